@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.18)
+project(isobatch LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/isa/*.cpp csrc/python/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${sources})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The flags that the same-bits promise rests on. The cross-compiled test reads the same file.
+file(STRINGS csrc/flags.txt flags)
+target_compile_options(_native PRIVATE ${flags})
+
+install(TARGETS _native LIBRARY DESTINATION isobatch/kernels)

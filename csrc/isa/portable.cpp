@@ -1,0 +1,23 @@
+// Any 64-bit CPU, through the compiler's generic vectors. The other variants are checked against this one.
+#include "prelude.h"
+
+namespace isobatch::portable {
+
+constexpr char kName[] = "portable";
+constexpr int kLanes = 4, kAccumulators = 12;
+using Reg = float __attribute__((vector_size(16)));
+
+INLINE Reg splat(float x) { return Reg{x, x, x, x}; }
+
+// IEEE 754 fixes the result of a fused multiply-add, so the C library's is the same everywhere.
+INLINE Reg fma(Reg a, Reg b, Reg c) {
+  UNROLL for (int i = 0; i < kLanes; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+// a * b + c where the product is exact, so that fusing makes no difference.
+INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return a * b + c; }
+
+#include "../ops/all.h"
+
+}  // namespace isobatch::portable

@@ -1,0 +1,58 @@
+// Packed weights. The layout is the same for every instruction set.
+//
+// Output channels are cut into strips of 16. A strip is a run of 64-byte lines along K, and a line holds one
+// 32-bit word for each channel: one f32, or two neighbouring bf16 with the even one in the low half.
+// So one vector lane is one output, and no product ever sums across lanes.
+#pragma once
+
+#include <cstdint>
+
+#include "threads.h"
+
+namespace isobatch {
+
+constexpr int kStrip = 16;
+constexpr int kPanelStrips = 4;  // strips that one pass over some rows computes
+constexpr int kPanel = kStrip * kPanelStrips;
+
+// bf16 operands outside this range become zero and NaN. Any product of two is then exact in f32, and no sum
+// of products is denormal, so it cannot matter how an instruction treats overflow or denormals.
+constexpr float kTiny = 0x1p-50f, kHuge = 0x1p63f;
+
+enum class Format { f32, bf16 };
+enum class Source { f32, bf16, f16 };
+// Where a checkpoint's rows go: in order, or into the even or the odd strips of a gated pair.
+enum class Part { whole, gate, up };
+
+struct alignas(64) Line {
+  uint32_t words[kStrip];
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+constexpr int depth_of(Format format) { return format == Format::bf16 ? 2 : 1; }
+
+struct Matrix {
+  Line* lines;  // zero where no weight was packed
+  Format format;
+  int outputs, inputs;
+  const float* bias = nullptr;  // in packed order, padded to whole strips
+
+  int strips() const { return int(ceil_div(outputs, kStrip)); }
+  int steps() const { return int(ceil_div(inputs, depth_of(format))); }
+  Line* strip(int64_t index) const { return lines + index * steps(); }
+};
+
+inline int64_t packed_row(int64_t row, Part part) {
+  if (part == Part::whole) return row;
+  return row / kStrip * 2 * kStrip + (part == Part::up ? kStrip : 0) + row % kStrip;
+}
+
+// Packs `rows` rows of a checkpoint tensor, which are rows `first` onwards of `part`.
+// Several threads may pack different rows of one matrix.
+void pack(const Matrix&, const void* source, Source, int first, int rows, Part part);
+
+// out[i] = scale * row indices[i] of the matrix. An embedding tied to the output head is thus stored once.
+void unpack(Threads&, const Matrix&, const int32_t* indices, int rows, float scale, float* out);
+
+}  // namespace isobatch

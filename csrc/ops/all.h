@@ -1,0 +1,25 @@
+// Every kernel, included once by each file of isa/ inside that variant's namespace, after its primitives:
+// Reg, kLanes, kAccumulators, splat, fma and add_exact_product.
+
+// clang-format off
+#include "vector.h"
+#include "activations.h"
+#include "formats.h"
+#include "tile.h"
+#include "product.h"
+#include "linear.h"
+#include "experts.h"
+#include "routing.h"
+#include "elementwise.h"
+#include "norm.h"
+#include "rotary.h"
+#include "kv_store.h"
+#include "attention.h"
+#include "log_softmax.h"
+#include "sample.h"
+#include "spin.h"
+// clang-format on
+
+extern const Variant variant;
+const Variant variant = {kName,    linear, experts,   route, combine, add_scaled, divide,
+                         rms_norm, rotate, attention, score, sample,  spin};

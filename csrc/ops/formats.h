@@ -1,0 +1,67 @@
+// The two formats of a product's operands, and one step along K in each.
+//
+// Order of summation: f32 adds one product a step, with an FMA. bf16 adds two, the odd one first, each
+// rounded into the f32 sum on its own. That is the order of vdpbf16ps, which two FMAs reproduce exactly.
+
+INLINE Reg limit_bf16(Reg x) {
+  const Reg size = magnitude(x);
+  return size < kTiny ? Reg{} : size < kHuge ? x : splat(kNan);
+}
+
+// Rounds to nearest even, and keeps the result as f32.
+INLINE Reg round_bf16(Reg x) {
+  const Bits bits = Bits(limit_bf16(x));
+  return Reg((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+// A format's step is `kPasses` rounds of add(left(row), right(line), sum).
+struct F32 {
+  using Stored = float;   // in weights and the KV cache
+  using Operand = float;  // in activations that are about to be multiplied
+  static constexpr int kDepth = 1, kPasses = 1;
+
+  static INLINE void put(Operand* to, Reg x) { store(to, x); }
+  static INLINE Stored stored(Operand x) { return x; }
+  static INLINE Reg left(const Operand* x, int) { return splat(*x); }
+  static INLINE Reg right(const uint32_t* words, int) { return load(words); }
+  static INLINE Reg add(Reg a, Reg b, Reg sum) { return fma(a, b, sum); }
+};
+
+#ifdef HAS_PAIR_DOT
+struct Bf16 {
+  using Stored = uint16_t;
+  using Operand = uint16_t;
+  static constexpr int kDepth = 2, kPasses = 1;
+
+  static INLINE void put(Operand* to, Reg x) { store_bf16(to, limit_bf16(x)); }
+  static INLINE Stored stored(Operand x) { return x; }
+  static INLINE Reg left(const Operand* x, int) {
+    float pair;
+    std::memcpy(&pair, x, sizeof pair);
+    return splat(pair);
+  }
+  static INLINE Reg right(const uint32_t* words, int) { return load(words); }
+  static INLINE Reg add(Reg a, Reg b, Reg sum) { return add_pair_products(a, b, sum); }
+};
+#else
+struct Bf16 {
+  using Stored = uint16_t;
+  using Operand = float;  // rounded but left wide, so that the inner loop widens only the weights
+  static constexpr int kDepth = 2, kPasses = 2;
+
+  static INLINE void put(Operand* to, Reg x) { store(to, round_bf16(x)); }
+  static INLINE Stored stored(Operand x) { return Stored(to_bits(x) >> 16); }
+  static INLINE Reg left(const Operand* x, int pass) { return splat(x[1 - pass]); }
+  static INLINE Reg right(const uint32_t* words, int pass) {
+    const Bits pairs = Bits(load(words));
+    return Reg(pass == 0 ? pairs & 0xffff0000 : pairs << 16);
+  }
+  static INLINE Reg add(Reg a, Reg b, Reg sum) { return add_exact_product(a, b, sum); }
+};
+#endif
+
+// Converts a row, and pads it with zeros to whole strips.
+template <class F>
+INLINE void put_row(typename F::Operand* to, const float* x, int size) {
+  for (int i = 0; i < round_up(size, kStrip); i += kLanes) F::put(to + i, load(x + i, size - i));
+}

@@ -1,0 +1,29 @@
+// Choosing the next token of each row; -1 for a row whose logits are out of range.
+//
+// Order of roundings: the adjustments of selection.h, then weight = exp((logit - max) / temperature).
+// Weights are summed only as integers. Temperature 0 takes the largest logit, the lowest token among equals.
+
+int32_t sample_row(const float* logits, int vocab, const Draw& draw) {
+  if (!in_range(logits, vocab)) return -1;
+  static thread_local std::vector<float> adjusted, weights;
+  if (adjusts_logits(draw)) {
+    adjusted.assign(logits, logits + vocab);
+    adjust_logits(draw, adjusted.data());
+    logits = adjusted.data();
+  }
+  const float maximum = largest(logits, vocab);
+  if (draw.temperature == 0) return int32_t(std::find(logits, logits + vocab - 1, maximum) - logits);
+  weights.resize(vocab);
+  float* weight = weights.data();
+  for (int i = 0; i < vocab; i += kLanes) {
+    store(weight + i, exp((load(logits + i, vocab - i) - maximum) / draw.temperature), vocab - i);
+  }
+  return draw_token(draw, logits, weight, vocab);
+}
+
+void sample(Threads& threads, const float* logits, int vocab, const int32_t* rows,
+            const std::vector<Draw>& draws, int32_t* tokens) {
+  threads.for_rows(int(draws.size()), vocab, [&](int64_t i) {
+    tokens[i] = sample_row(logits + int64_t(rows[i]) * vocab, vocab, draws[i]);
+  });
+}

@@ -1,0 +1,102 @@
+// The inner loop of every product: a few rows against up to four strips, with the sums in registers.
+//
+// Order of summation: each output is one lane, starts at +0 and takes the steps of formats.h in one unbroken
+// chain along K. The shape of a tile only decides which chains run side by side.
+
+// Six rows by four registers, or by two, fills the register file and covers the latency of two FMA units.
+constexpr int kTileRows = std::min(6, kAccumulators / kRegs);
+
+// A range of memory to fetch while computing, at `lines` lines a step.
+struct Prefetch {
+  const Line *next, *end;
+  int lines;
+};
+
+// The right side of a tile. K may be split into runs that lie apart, as the pages of a sequence do.
+struct Strips {
+  const Line* starts[kKeyBlock / kPageTokens][kPanelStrips];  // [run][strip]
+  int count, runs, steps;
+};
+
+using TileOutput = float[kTileRows][kPanel];
+
+template <class F, int kRows, int kColumns>
+INLINE void tile_step(Reg (&sums)[kRows][kColumns], const typename F::Operand* const* rows,
+                      const Line* const* strips, int64_t step) {
+  UNROLL for (int pass = 0; pass < F::kPasses; pass++) {
+    // Whichever side is shorter stays in registers, and the other streams through one.
+    if constexpr (kRows < kColumns) {
+      Reg left[kRows];
+      UNROLL for (int r = 0; r < kRows; r++) left[r] = F::left(rows[r] + step * F::kDepth, pass);
+      UNROLL for (int c = 0; c < kColumns; c++) {
+        const Reg right = F::right(strips[c / kRegs][step].words + c % kRegs * kLanes, pass);
+        UNROLL for (int r = 0; r < kRows; r++) sums[r][c] = F::add(left[r], right, sums[r][c]);
+      }
+    } else {
+      Reg right[kColumns];
+      UNROLL for (int c = 0; c < kColumns; c++) {
+        right[c] = F::right(strips[c / kRegs][step].words + c % kRegs * kLanes, pass);
+      }
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Reg left = F::left(rows[r] + step * F::kDepth, pass);
+        UNROLL for (int c = 0; c < kColumns; c++) sums[r][c] = F::add(left, right[c], sums[r][c]);
+      }
+    }
+    // Reloading the weights for the next pass is cheaper than the spill that keeping them would cause.
+    if constexpr (F::kPasses > 1) asm volatile("" ::: "memory");
+  }
+}
+
+template <class F, int kRows, int kStrips>
+__attribute__((noinline)) void tile_of(const typename F::Operand* const* row_starts, const Strips& right,
+                                       int first_strip, Prefetch& prefetch, TileOutput& out) {
+  constexpr int kColumns = kStrips * kRegs;
+  Reg sums[kRows][kColumns];
+  const typename F::Operand* rows[kRows];
+  UNROLL for (int r = 0; r < kRows; r++) {
+    rows[r] = row_starts[r];
+    UNROLL for (int c = 0; c < kColumns; c++) sums[r][c] = Reg{};
+  }
+  const int64_t steps = right.steps;
+  const int lines = prefetch.lines;
+  for (int run = 0; run < right.runs; run++) {
+    const Line* strips[kStrips];
+    UNROLL for (int s = 0; s < kStrips; s++) strips[s] = right.starts[run][first_strip + s];
+    const Line* next = prefetch.next;
+    const int64_t fetching = std::min(steps, (prefetch.end - next) >> (lines / 2));
+    int64_t step = 0;
+    for (; step < fetching; step++, next += lines) {
+      __builtin_prefetch(next, 0, 2);
+      if (lines > 1) __builtin_prefetch(next + 1, 0, 2);
+      if (lines > 2) __builtin_prefetch(next + 2, 0, 2), __builtin_prefetch(next + 3, 0, 2);
+      tile_step<F>(sums, rows, strips, step);
+    }
+    for (; step < steps; step++) tile_step<F>(sums, rows, strips, step);
+    prefetch.next = next;
+    UNROLL for (int r = 0; r < kRows; r++) rows[r] += steps * F::kDepth;
+  }
+  UNROLL for (int r = 0; r < kRows; r++) {
+    UNROLL for (int c = 0; c < kColumns; c++) store(&out[r][first_strip * kStrip + c * kLanes], sums[r][c]);
+  }
+}
+
+// out[r][16 s + lane] = rows[r] . strip s, for `count` rows, at most kTileRows.
+template <class F, int kRows = kTileRows>
+INLINE void tile(const typename F::Operand* const* rows, int count, const Strips& right, Prefetch& prefetch,
+                 TileOutput& out) {
+  if constexpr (kRows > 1) {
+    if (count < kRows) return tile<F, kRows - 1>(rows, count, right, prefetch, out);
+  }
+  constexpr int kFit = kAccumulators / (kRows * kRegs);
+  int s = 0;
+  if constexpr (kFit >= 4) {
+    for (; s + 4 <= right.count; s += 4) tile_of<F, kRows, 4>(rows, right, s, prefetch, out);
+  }
+  if constexpr (kFit >= 2) {
+    for (; s + 2 <= right.count; s += 2) tile_of<F, kRows, 2>(rows, right, s, prefetch, out);
+  }
+  for (; s < right.count; s++) tile_of<F, kRows, 1>(rows, right, s, prefetch, out);
+}
+
+// The height of the next tile. Heights are evened out, because a tile of one or two rows waits on latency.
+INLINE int next_tile_rows(int left) { return int(ceil_div(left, ceil_div(left, kTileRows))); }

@@ -1,0 +1,203 @@
+// The kernels' entry points: check shapes, allocate results, and run without the GIL.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../scalar.h"
+#include "objects.h"
+
+namespace isobatch {
+namespace {
+
+const Variant& find_variant(const std::string& name) {
+  for (const Variant* variant : supported_variants()) {
+    if (name == variant->name) return *variant;
+  }
+  throw std::invalid_argument("this CPU cannot run the variant " + name);
+}
+
+template <class T>
+void read_field(nb::handle tuple, int index, T& field) {
+  field = nb::cast<T>(tuple[index]);
+}
+
+// The fields are in the order of kernels.interface.Draw.
+Draw read_draw(nb::handle tuple, int vocab) {
+  Draw d;
+  int index = 0;
+  const auto read = [&](auto&... fields) { (read_field(tuple, index++, fields), ...); };
+  read(d.temperature, d.top_p, d.min_p, d.top_k, d.seed, d.choice, d.position, d.repetition, d.frequency,
+       d.presence, d.prompt, d.generated, d.bias_tokens, d.bias_values);
+  require(d.temperature >= 0 && d.min_p <= 1 && d.top_p >= 0 && d.repetition > 0, "a draw is out of range");
+  require(d.bias_tokens.size() == d.bias_values.size(), "a bias needs a value for each token");
+  for (const auto* tokens : {&d.prompt, &d.generated, &d.bias_tokens}) {
+    require_below(*tokens, vocab, "a token is out of range");
+  }
+  return d;
+}
+
+struct Cpu {
+  const Variant& variant;
+  Threads threads;
+
+  Cpu(const std::string& name, int count) : variant(find_variant(name)), threads(count) {}
+
+  Result<float> embed(const OwnedMatrix& matrix, Ints tokens, float scale) {
+    require_below(tokens, matrix.outputs, "a token is out of range");
+    auto out = result<float>(tokens.size(), matrix.inputs);
+    without_gil([&] { unpack(threads, matrix, tokens.data(), tokens.size(), scale, out.data()); });
+    return out;
+  }
+
+  Result<float> linear(Rows x, const OwnedMatrix& matrix) {
+    require(x.shape(1) == size_t(matrix.inputs), "rows do not match the matrix");
+    auto out = result<float>(x.shape(0), matrix.outputs);
+    without_gil([&] { variant.linear(threads, x.data(), x.shape(0), matrix, out.data()); });
+    return out;
+  }
+
+  Result<float> experts(Rows x, Array<const int32_t, 2> choices, const ExpertSet& set) {
+    require(x.shape(1) == size_t(set.experts[0].gate_up.inputs), "rows do not match the experts");
+    require(choices.shape(0) == x.shape(0), "choices do not match the rows");
+    require_below(choices, set.experts.size(), "an expert is out of range");
+    auto out = result<float>(x.shape(0), choices.shape(1), x.shape(1));
+    without_gil([&] {
+      variant.experts(threads, x.data(), x.shape(0), choices.data(), choices.shape(1), set.experts, out.data());
+    });
+    return out;
+  }
+
+  std::pair<Result<int32_t>, Result<float>> route(Rows logits, int slots) {
+    require(slots > 0 && size_t(slots) <= logits.shape(1), "more slots than experts");
+    auto choices = result<int32_t>(logits.shape(0), slots);
+    auto weights = result<float>(logits.shape(0), slots);
+    without_gil([&] {
+      variant.route(threads, logits.data(), logits.shape(0), logits.shape(1), slots, choices.data(), weights.data());
+    });
+    return {choices, weights};
+  }
+
+  Result<float> combine(Array<const float, 3> outputs, Rows weights) {
+    const size_t rows = outputs.shape(0), slots = outputs.shape(1), width = outputs.shape(2);
+    require(weights.shape(0) == rows && weights.shape(1) == slots, "weights do not match the outputs");
+    auto out = result<float>(rows, width);
+    without_gil([&] { variant.combine(threads, outputs.data(), weights.data(), rows, slots, width, out.data()); });
+    return out;
+  }
+
+  void add_scaled(Array<float, 2> x, Rows y, float scale) {
+    require(x.shape(0) == y.shape(0) && x.shape(1) == y.shape(1), "shapes differ");
+    without_gil([&] { variant.add_scaled(threads, x.data(), y.data(), x.shape(0), x.shape(1), scale); });
+  }
+
+  void divide(Array<float, 2> x, float divisor) {
+    without_gil([&] { variant.divide(threads, x.data(), x.shape(0), x.shape(1), divisor); });
+  }
+
+  Result<float> rms_norm(Rows x, Array<const float, 1> weight, float eps) {
+    require(weight.size() == x.shape(1), "the weight does not match the rows");
+    auto out = result<float>(x.shape(0), x.shape(1));
+    without_gil([&] { variant.rms_norm(threads, x.data(), weight.data(), x.shape(0), x.shape(1), eps, out.data()); });
+    return out;
+  }
+
+  Result<float> rotary_table(Ints positions, Array<const float, 1> frequencies) {
+    auto out = result<float>(positions.size(), 2 * frequencies.size());
+    without_gil([&] {
+      isobatch::rotary_table(threads, positions.data(), positions.size(), frequencies.data(), frequencies.size(),
+                             out.data());
+    });
+    return out;
+  }
+
+  void rotate(Array<float, 2> x, Rows table, int heads) {
+    require(table.shape(0) == x.shape(0) && heads >= 0 && heads * table.shape(1) <= x.shape(1),
+            "the table does not match the rows");
+    without_gil([&] { variant.rotate(threads, x.data(), x.shape(0), x.shape(1), table.data(), heads, table.shape(1)); });
+  }
+
+  Result<float> attention(Rows qkv, int heads, const OwnedPages& cache, const Batch& batch, float scale) {
+    require(heads > 0 && heads % cache.heads == 0, "query heads must be a multiple of key heads");
+    require(qkv.shape(0) == size_t(batch.rows) && qkv.shape(1) == size_t(heads + 2 * cache.heads) * cache.head_dim,
+            "rows do not match the batch and the cache");
+    require(batch.page_limit <= cache.pages, "a page is out of range");
+    auto out = result<float>(batch.rows, heads * cache.head_dim);
+    without_gil([&] { variant.attention(threads, qkv.data(), heads, cache, batch, scale, out.data()); });
+    return out;
+  }
+
+  std::tuple<Result<float>, Result<int32_t>, Result<float>> score(Rows logits, Ints rows, Ints tokens, int top) {
+    require(rows.size() == tokens.size(), "each row needs a token");
+    require(top >= 0 && size_t(top) <= logits.shape(1), "more alternatives than tokens");
+    require_below(rows, logits.shape(0), "a row is out of range");
+    require_below(tokens, logits.shape(1), "a token is out of range");
+    auto logprobs = result<float>(rows.size()), top_logprobs = result<float>(rows.size(), top);
+    auto top_tokens = result<int32_t>(rows.size(), top);
+    without_gil([&] {
+      variant.score(threads, logits.data(), logits.shape(1), rows.data(), tokens.data(), rows.size(),
+                    {top, logprobs.data(), top_tokens.data(), top_logprobs.data()});
+    });
+    return {logprobs, top_tokens, top_logprobs};
+  }
+
+  Result<int32_t> sample(Rows logits, Ints rows, nb::list tuples) {
+    require(rows.size() == tuples.size() && logits.shape(1) > 0, "each row needs a draw");
+    require_below(rows, logits.shape(0), "a row is out of range");
+    FloatMode mode;  // Python's doubles are rounded here
+    std::vector<Draw> draws;
+    for (nb::handle tuple : tuples) draws.push_back(read_draw(tuple, logits.shape(1)));
+    auto out = result<int32_t>(rows.size());
+    without_gil([&] { variant.sample(threads, logits.data(), logits.shape(1), rows.data(), draws, out.data()); });
+    return out;
+  }
+
+  double spin(Format format, int64_t rounds) {
+    nb::gil_scoped_release released;
+    return variant.spin(threads, format, rounds);
+  }
+};
+
+}  // namespace
+}  // namespace isobatch
+
+NB_MODULE(_native, module) {
+  using namespace isobatch;
+  bind_objects(module);
+  module.attr("NUMERICS_VERSION") = kNumericsVersion;
+  module.attr("STRIP") = kStrip;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.def("supported_variants", [] {
+    std::vector<std::string> names;
+    for (const Variant* variant : supported_variants()) names.push_back(variant->name);
+    return names;
+  });
+  module.def("self_check", [](const std::string& name) {
+    Threads threads(1);
+    return self_check(find_variant(name), threads);
+  });
+  module.def("rotary_frequencies", [](double base, int head_dim) {
+    require(base >= 1 && base < 1e30 && head_dim > 0, "the rotary base is out of range");
+    auto out = result<float>(head_dim / 2);
+    rotary_frequencies(base, head_dim, out.data());
+    return out;
+  });
+  // An array that is updated in place must not be swapped for a converted copy.
+  const auto in_place = nb::arg().noconvert();
+  nb::class_<Cpu>(module, "Cpu")
+      .def(nb::init<const std::string&, int>())
+      .def("embed", &Cpu::embed)
+      .def("linear", &Cpu::linear)
+      .def("experts", &Cpu::experts)
+      .def("route", &Cpu::route)
+      .def("combine", &Cpu::combine)
+      .def("add_scaled", &Cpu::add_scaled, in_place, nb::arg(), nb::arg())
+      .def("divide", &Cpu::divide, in_place, nb::arg())
+      .def("rms_norm", &Cpu::rms_norm)
+      .def("rotary_table", &Cpu::rotary_table)
+      .def("rotate", &Cpu::rotate, in_place, nb::arg(), nb::arg())
+      .def("attention", &Cpu::attention)
+      .def("score", &Cpu::score)
+      .def("sample", &Cpu::sample)
+      .def("spin", &Cpu::spin);
+}

@@ -1,0 +1,106 @@
+#include "objects.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+namespace isobatch {
+namespace {
+
+size_t matrix_bytes(Format format, int outputs, int inputs) {
+  require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
+  const Matrix shape = {nullptr, format, outputs, inputs};
+  return sizeof(Line) * shape.strips() * shape.steps();
+}
+
+size_t page_bytes(Format format, int heads, int head_dim) {
+  require(heads > 0 && head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "unsupported head size");
+  return sizeof(Line) * 2 * heads * KvPages{nullptr, format, 1, heads, head_dim}.page_lines();
+}
+
+Line* lines_of(const Bytes& memory, size_t bytes) {
+  require(memory.size() == bytes, "memory has the wrong size");
+  require(reinterpret_cast<uintptr_t>(memory.data()) % sizeof(Line) == 0, "memory is not aligned to 64 bytes");
+  return reinterpret_cast<Line*>(memory.data());
+}
+
+void make_matrix(OwnedMatrix* self, Bytes memory, Format format, int outputs, int inputs) {
+  Line* lines = lines_of(memory, matrix_bytes(format, outputs, inputs));
+  new (self) OwnedMatrix{{lines, format, outputs, inputs}, memory, {}};
+}
+
+void fill(const OwnedMatrix& matrix, Array<const uint8_t, 2> source, Source type, int first, Part part) {
+  const int rows = int(source.shape(0));
+  require(source.shape(1) == size_t(matrix.inputs) * (type == Source::f32 ? 4 : 2), "rows have the wrong width");
+  require(first >= 0 && rows > 0 && packed_row(first + rows - 1, part) < matrix.outputs, "too many rows");
+  without_gil([&] { pack(matrix, source.data(), type, first, rows, part); });
+}
+
+void set_bias(OwnedMatrix& matrix, Array<const float, 1> bias) {
+  require(bias.size() == size_t(matrix.strips()) * kStrip, "a bias must be padded to whole strips");
+  matrix.bias_memory = bias;
+  matrix.bias = bias.data();
+}
+
+void make_pages(OwnedPages* self, Bytes memory, Format format, int pages, int heads, int head_dim) {
+  Line* lines = lines_of(memory, pages * page_bytes(format, heads, head_dim));
+  new (self) OwnedPages{{lines, format, pages, heads, head_dim}, memory};
+}
+
+void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatrix>> pairs) {
+  require(!pairs.empty(), "no experts");
+  const Matrix& first = pairs[0].second;
+  std::vector<Expert> experts;
+  for (const auto& [gate_up, down] : pairs) {
+    require(gate_up.format == first.format && down.format == first.format, "experts differ in format");
+    require(down.inputs == first.inputs && down.outputs == first.outputs && gate_up.inputs == first.outputs &&
+                gate_up.outputs == 2 * round_up(first.inputs, kStrip),
+            "experts differ in shape");
+    experts.push_back({gate_up, down});
+  }
+  new (self) ExpertSet{std::move(experts), std::move(pairs)};
+}
+
+void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_starts,
+                Array<const bool, 1> causal, Array<const int32_t, 2> copies) {
+  const size_t count = causal.size();
+  require(starts.size() == count + 1 && page_starts.size() == count + 1, "offsets do not match the sequences");
+  require(starts(0) == 0 && size_t(starts(count)) == positions.size(), "offsets do not cover the tokens");
+  require_below(starts, positions.size() + 1, "a token offset is out of range");
+  require_below(page_starts, pages.size() + 1, "a page offset is out of range");
+  require(copies.shape(1) == 3, "a copy is a source, a target and a count");
+  Batch batch;
+  batch.rows = int(positions.size());
+  for (size_t i = 0; i < count; i++) {
+    const int rows = starts(i + 1) - starts(i);
+    require(rows > 0, "a sequence has no tokens");
+    const int64_t position = positions(starts(i));
+    require(position >= 0 && ceil_div(position + rows, kPageTokens) <= page_starts(i + 1) - page_starts(i),
+            "a sequence has too few pages");
+    batch.spans.push_back({starts(i), rows, int(position), causal(i),
+                           {pages.data() + page_starts(i), pages.data() + page_starts(i + 1)}});
+  }
+  require_below(pages, INT32_MAX, "a page is out of range");
+  for (size_t i = 0; i < pages.size(); i++) batch.page_limit = std::max(batch.page_limit, pages(i) + 1);
+  require_below(copies, INT32_MAX, "a copy is out of range");
+  for (size_t i = 0; i < copies.shape(0); i++) {
+    require(copies(i, 2) <= kPageTokens && copies(i, 0) != copies(i, 1), "a copy is out of range");
+    batch.copies.push_back({copies(i, 0), copies(i, 1), copies(i, 2)});
+    batch.page_limit = std::max({batch.page_limit, copies(i, 0) + 1, copies(i, 1) + 1});
+  }
+  new (self) Batch(std::move(batch));
+}
+
+}  // namespace
+
+void bind_objects(nb::module_& module) {
+  nb::enum_<Format>(module, "Format").value("f32", Format::f32).value("bf16", Format::bf16);
+  nb::enum_<Source>(module, "Source").value("f32", Source::f32).value("bf16", Source::bf16).value("f16", Source::f16);
+  nb::enum_<Part>(module, "Part").value("whole", Part::whole).value("gate", Part::gate).value("up", Part::up);
+  module.def("matrix_bytes", matrix_bytes).def("page_bytes", page_bytes);
+  nb::class_<OwnedMatrix>(module, "Matrix").def("__init__", make_matrix).def("fill", fill).def("set_bias", set_bias);
+  nb::class_<OwnedPages>(module, "Pages").def("__init__", make_pages);
+  nb::class_<ExpertSet>(module, "ExpertSet").def("__init__", make_experts);
+  nb::class_<Batch>(module, "Batch").def("__init__", make_batch);
+}
+
+}  // namespace isobatch

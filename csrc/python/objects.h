@@ -1,0 +1,28 @@
+// The kernels' argument structures, built from Python's arrays and checked once.
+#pragma once
+
+#include "../kernels.h"
+#include "arrays.h"
+
+namespace isobatch {
+
+using Bytes = Array<uint8_t, 1>;
+
+// These two keep alive the memory that they point into.
+struct OwnedMatrix : Matrix {
+  Bytes memory;
+  Array<const float, 1> bias_memory;
+};
+
+struct OwnedPages : KvPages {
+  Bytes memory;
+};
+
+struct ExpertSet {
+  std::vector<Expert> experts;
+  std::vector<std::pair<OwnedMatrix, OwnedMatrix>> owners;
+};
+
+void bind_objects(nb::module_&);
+
+}  // namespace isobatch

@@ -1,0 +1,62 @@
+#include "scratch.h"
+
+#include <sys/mman.h>
+
+#include <deque>
+#include <mutex>
+#include <new>
+
+namespace isobatch {
+namespace {
+
+constexpr size_t kSmallest = 4096;
+constexpr size_t kMostKept = size_t(160) << 20;
+
+struct Block {
+  void* data;
+  size_t capacity;
+};
+
+struct Shelf {
+  std::mutex lock;
+  std::deque<Block> blocks;  // oldest first
+  size_t bytes = 0;
+};
+
+// Never destroyed: arrays held by Python may outlive this library's statics.
+Shelf& shelf = *new Shelf;
+
+}  // namespace
+
+Scratch::Scratch(size_t bytes) : capacity_(kSmallest) {
+  while (capacity_ < bytes) capacity_ *= 2;
+  {
+    std::lock_guard guard(shelf.lock);
+    // Newest first, since that one is likeliest to be in the CPU's cache.
+    for (auto block = shelf.blocks.end(); block != shelf.blocks.begin();) {
+      if ((--block)->capacity != capacity_) continue;
+      data_ = block->data;
+      shelf.bytes -= capacity_;
+      shelf.blocks.erase(block);
+      return;
+    }
+  }
+  data_ = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data_ == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(data_, capacity_, MADV_HUGEPAGE);
+#endif
+}
+
+Scratch::~Scratch() {
+  std::lock_guard guard(shelf.lock);
+  shelf.blocks.push_back({data_, capacity_});
+  shelf.bytes += capacity_;
+  while (shelf.bytes > kMostKept && shelf.blocks.size() > 1) {
+    munmap(shelf.blocks.front().data, shelf.blocks.front().capacity);
+    shelf.bytes -= shelf.blocks.front().capacity;
+    shelf.blocks.pop_front();
+  }
+}
+
+}  // namespace isobatch

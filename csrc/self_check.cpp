@@ -1,0 +1,159 @@
+// Runs every kernel on fixed inputs of mixed magnitude and awkward shape, and hashes the outputs.
+// It takes milliseconds, so that a variant can be compared with the portable one at every start.
+#include <numeric>
+
+#include "kernels.h"
+#include "scalar.h"
+
+namespace isobatch {
+namespace {
+
+using Floats = std::vector<float>;
+constexpr int kRows = 11, kWidth = 75, kVocab = 1100;
+
+class Check {
+ public:
+  Check(const Variant& variant, Threads& threads) : variant_(variant), threads_(threads) {}
+
+  std::vector<std::pair<std::string, uint64_t>> run() {
+    for (Format format : {Format::f32, Format::bf16}) {
+      const std::string suffix = format == Format::f32 ? " f32" : " bf16";
+      linear(format), close("linear" + suffix);
+      experts(format), close("experts" + suffix);
+      attention(format), close("attention" + suffix);
+    }
+    rows(), close("rows");
+    tokens(), close("tokens");
+    return results_;
+  }
+
+ private:
+  // Random signs and mantissas, with exponents spread evenly from `low` to `high`.
+  Floats random(size_t size, int low = -6, int high = 1) {
+    Floats values(size);
+    for (float& value : values) {
+      const uint64_t bits = mix(counter_++);
+      const uint32_t exponent = 127 + low + (bits >> 32) % (high - low + 1);
+      value = from_bits((uint32_t(bits) & 0x807fffff) | exponent << 23);
+    }
+    return values;
+  }
+
+  // Rows of which one underflows, one straddles the smallest bf16 operand, and two are out of range.
+  Floats hard_rows(int width) {
+    Floats x = random(kRows * width);
+    std::copy_n(random(width, -127, -120).begin(), width, x.begin() + width);
+    std::copy_n(random(width, -54, -47).begin(), width, x.begin() + 2 * width);
+    x[9 * width - 1] = 0x1p100f;
+    x[10 * width] = from_bits(0xffffffff);
+    return x;
+  }
+
+  Line* lines(size_t count) { return memory_.emplace_back(count).data(); }
+
+  Matrix matrix(Format format, int outputs, int inputs) {
+    Matrix packed = {nullptr, format, outputs, inputs};
+    packed.lines = lines(packed.strips() * packed.steps());
+    pack(packed, random(outputs * inputs).data(), Source::f32, 0, outputs, Part::whole);
+    return packed;
+  }
+
+  void add(const Floats& values) {
+    // The sign and payload of a NaN differ between CPUs, and never reach a result.
+    for (float value : values) hash_ = mix(hash_ + (value == value ? to_bits(value) : 0x7fc00000));
+  }
+
+  void add(const std::vector<int32_t>& values) {
+    for (int32_t value : values) hash_ = mix(hash_ + uint32_t(value));
+  }
+
+  void close(const std::string& name) {
+    results_.emplace_back(name, hash_);
+    hash_ = 0;
+  }
+
+  void linear(Format format) {
+    Matrix weights = matrix(format, 100, kWidth);
+    const Floats x = hard_rows(kWidth), bias = random(weights.strips() * kStrip);
+    for (int rows : {1, 2, 3, 4, kRows}) {
+      weights.bias = rows == 3 ? bias.data() : nullptr;
+      Floats out(rows * weights.outputs);
+      variant_.linear(threads_, x.data(), rows, weights, out.data());
+      add(out);
+    }
+    const int32_t index = 37;
+    Floats row(kWidth);
+    unpack(threads_, weights, &index, 1, 12, row.data());
+    add(row);
+  }
+
+  void experts(Format format) {
+    constexpr int kExperts = 4, kSlots = 2;
+    std::vector<Expert> weights;
+    for (int i = 0; i < kExperts; i++) weights.push_back({matrix(format, 64, kWidth), matrix(format, kWidth, 32)});
+    Floats shares(kRows * kSlots), outputs(kRows * kSlots * kWidth), out(kRows * kWidth);
+    std::vector<int32_t> choices(kRows * kSlots);
+    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, kSlots, choices.data(), shares.data());
+    variant_.experts(threads_, hard_rows(kWidth).data(), kRows, choices.data(), kSlots, weights, outputs.data());
+    variant_.combine(threads_, outputs.data(), shares.data(), kRows, kSlots, kWidth, out.data());
+    add(choices), add(shares), add(outputs), add(out);
+  }
+
+  void attention(Format format) {
+    constexpr int kHeads = 2, kSize = 24, kLong = 66;
+    KvPages cache = {nullptr, format, 6, 1, kSize};
+    cache.lines = lines(cache.pages * 2 * cache.page_lines());
+    // The second sequence shares a page and a part of one with the first, which ends in a NaN.
+    const Batch batch = {kLong + 3, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}, {kLong, 3, 21, true, {4, 5}}}, {{0, 5, 5}}};
+    Floats qkv = random(batch.rows * (kHeads + 2) * kSize), out(batch.rows * kHeads * kSize);
+    qkv[kLong * (kHeads + 2) * kSize - 1] = from_bits(0x7fc00000);
+    variant_.attention(threads_, qkv.data(), kHeads, cache, batch, 0.7f, out.data());
+    add(out);
+  }
+
+  void rows() {
+    constexpr int kSize = 36;
+    Floats x = hard_rows(kWidth), out(x.size()), frequencies(kSize / 2), table(kRows * kSize);
+    variant_.rms_norm(threads_, x.data(), random(kWidth).data(), kRows, kWidth, 1e-6f, out.data());
+    variant_.add_scaled(threads_, out.data(), x.data(), kRows, kWidth, 0.22f);
+    variant_.divide(threads_, out.data(), kRows, kWidth, 6);
+    std::vector<int32_t> positions(kRows);
+    for (int i = 0; i < kRows; i++) positions[i] = i * i * i * 131;
+    rotary_frequencies(1.5e6, kSize, frequencies.data());
+    rotary_table(threads_, positions.data(), kRows, frequencies.data(), kSize / 2, table.data());
+    variant_.rotate(threads_, x.data(), kRows, kWidth, table.data(), 2, kSize);
+    add(out), add(table), add(x);
+  }
+
+  void tokens() {
+    constexpr int kTop = 3;
+    const Floats logits = hard_rows(kVocab);
+    std::vector<int32_t> rows(kRows), chosen(kRows), top_tokens(kRows * kTop);
+    std::iota(rows.begin(), rows.end(), 0);
+    Floats logprobs(kRows), top_logprobs(kRows * kTop);
+    variant_.score(threads_, logits.data(), kVocab, rows.data(), rows.data(), kRows,
+                   {kTop, logprobs.data(), top_tokens.data(), top_logprobs.data()});
+    std::vector<Draw> draws(kRows);
+    for (uint64_t i = 1; i < kRows; i++) {
+      draws[i] = {0.2f * i, i % 2 ? 0.8f : 1, i % 5 ? 0 : 0.1f, i % 3 ? 0 : 40, i, 1, 2, 1.1f, 0.3f, 0.2f,
+                  {1, 2}, {2, 3, 3}, {7}, {4}};
+    }
+    variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
+    add(logprobs), add(top_tokens), add(top_logprobs), add(chosen);
+  }
+
+  const Variant& variant_;
+  Threads& threads_;
+  uint64_t counter_ = 0, hash_ = 0;
+  std::vector<std::vector<Line>> memory_;
+  std::vector<std::pair<std::string, uint64_t>> results_;
+};
+
+}  // namespace
+
+std::vector<std::pair<std::string, uint64_t>> self_check(const Variant& variant, Threads& threads) {
+  FloatMode mode;
+  return Check(variant, threads).run();
+}
+
+}  // namespace isobatch

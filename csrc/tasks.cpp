@@ -1,0 +1,65 @@
+#include "tasks.h"
+
+#include <algorithm>
+
+namespace isobatch {
+namespace {
+
+// A task's rows stay in L2 while panels of weights stream past them.
+constexpr int64_t kRowBlockBytes = 400 << 10;
+constexpr int64_t kFewestBlockRows = 48;
+// Fetching a panel from memory takes about as long as multiplying it by this many rows.
+constexpr int kRowsPerFetch = 8;
+// Query rows that take their turn at a block of keys while it is in L1.
+constexpr int kAttentionRows = 96;
+
+int64_t panels_of(const Group& group) { return ceil_div(group.matrix->strips(), kPanelStrips); }
+int64_t panel_cost(const Group& group) { return std::max(group.rows, kRowsPerFetch); }
+
+}  // namespace
+
+std::vector<ProductTask> plan_products(const std::vector<Group>& groups, int threads) {
+  std::vector<Group> blocks;
+  int64_t left = 0;
+  for (const Group& group : groups) {
+    const int64_t fit = std::max(kFewestBlockRows, kRowBlockBytes / (group.matrix->steps() * 4));
+    // A narrow matrix, such as a router, has too few panels to go round.
+    const int64_t wanted = ceil_div(2 * threads, panels_of(group) * groups.size());
+    const int64_t count = std::max(ceil_div(group.rows, fit), std::min<int64_t>(wanted, group.rows / 12));
+    for (int64_t i = 0; i < count; i++) {
+      const int begin = int(group.rows * i / count), end = int(group.rows * (i + 1) / count);
+      blocks.push_back({group.matrix, group.first_row + begin, end - begin});
+      left += panel_cost(blocks.back()) * panels_of(group);
+    }
+  }
+  // Tasks shrink with the work left: long ones prefetch well, and short ones let the threads end together.
+  std::vector<ProductTask> tasks;
+  for (const Group& block : blocks) {
+    for (int64_t first = 0, panels = panels_of(block); first < panels;) {
+      const int64_t count = std::clamp<int64_t>(left / (2 * threads * panel_cost(block)), 1, panels - first);
+      tasks.push_back({block, int(first), int(first + count)});
+      first += count;
+      left -= count * panel_cost(block);
+    }
+  }
+  return tasks;
+}
+
+std::vector<AttentionTask> plan_attention(const Batch& batch, int kv_heads, int group, int threads) {
+  const int most = std::max(1, kAttentionRows / group);
+  // With enough sequences to go round, a decoding one keeps its heads together: they are neighbours in memory.
+  const bool plenty = int(batch.spans.size()) >= 8 * threads;
+  std::vector<AttentionTask> tasks;
+  for (const Span& span : batch.spans) {
+    const int heads = plenty && span.rows == 1 ? kv_heads : 1;
+    for (int head = 0; head < kv_heads; head += heads) {
+      // Later tokens see more keys, so they start first.
+      for (int end = span.rows; end > 0; end -= most) {
+        tasks.push_back({&span, std::max(0, end - most), std::min(most, end), head, head + heads});
+      }
+    }
+  }
+  return tasks;
+}
+
+}  // namespace isobatch
