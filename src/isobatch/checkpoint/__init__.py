@@ -1,0 +1,1 @@
+"""Finding a checkpoint and reading it, lazily and strictly."""

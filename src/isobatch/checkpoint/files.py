@@ -1,0 +1,121 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from isobatch.errors import SetupError, excerpt
+
+T = TypeVar("T")
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+]
+
+
+class ModelFiles:
+    """Fetches the small files at once and the weights on demand, so that a refusal costs no long download."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self._commit: str | None = None
+        if folder := _folder(name):
+            if revision:
+                raise SetupError(f"{name} is a folder, and --revision applies only to models on the Hub.")
+            self.folder = folder
+        else:
+            self.folder = _download(name, revision, SMALL_FILES, progress=False)
+            self._commit = self.folder.name
+
+    def text(self, file: str) -> str | None:
+        try:
+            return (self.folder / file).read_text("utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"Cannot read {file} of {self.name}: {error}.") from error
+
+    def json(self, file: str, required: bool = False) -> dict[str, Any]:
+        text = self.text(file)
+        if text is None and required:
+            raise SetupError(f"{self.name} has no {file}.")
+        try:
+            return {} if text is None else msgspec.json.decode(text, type=dict[str, Any])
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise SetupError(f"{file} of {self.name} is damaged: {error}.") from error
+
+    def parse(self, file: str, schema: type[T], required: bool = False) -> T:
+        """The file's fields as `schema`, with a null taken to mean the default."""
+        fields = {key: value for key, value in self.json(file, required).items() if value is not None}
+        try:
+            return msgspec.convert(fields, schema)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{file} of {self.name} is not supported: {error}.") from error
+
+    def weight_files(self) -> list[Path]:
+        index = self.parse("model.safetensors.index.json", _Index)
+        names = sorted(set(index.weight_map.values())) or ["model.safetensors"]
+        for name in names:
+            if Path(name).name != name:
+                raise SetupError(f"The index of {self.name} names {excerpt(name)}, which is outside its folder.")
+        if self._commit and not all((self.folder / name).exists() for name in names):
+            _download(self.name, self._commit, names, progress=True)
+        for name in names:
+            if not (self.folder / name).exists():
+                raise SetupError(f"{self.name} has no {name}. Weights must be in safetensors files.")
+        return [self.folder / name for name in names]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
+
+
+def _folder(name: str) -> Path | None:
+    try:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return path
+        looks_local = name.startswith((".", "/", "~")) or path.exists()
+    except (OSError, ValueError, RuntimeError):
+        looks_local = True
+    if looks_local:
+        raise SetupError(f"The model {excerpt(name, 300)} is not a folder.")
+    return None
+
+
+def _download(name: str, revision: str | None, files: list[str], progress: bool) -> Path:
+    # Imported here because it is slow, and a local model does not need it.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """Shown for weights even when standard error is a log, where the Hub's own bar hides."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            shown = progress and options.get("unit") == "B" and not options.get("disable")
+            options.pop("name", None)
+            super().__init__(*args, **options | {"disable": not shown, "mininterval": 0.5})  # type: ignore[no-untyped-call]
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=Bar))
+    except errors.GatedRepoError as error:
+        raise SetupError(f"{name} is gated. Accept its licence on huggingface.co and set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{name} has no revision {excerpt(revision)}.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise SetupError(
+            f"The model {excerpt(name)} is neither a folder nor on the Hugging Face Hub. Name another with --model."
+        ) from error
+    except Exception as error:  # The Hub's client lets the errors of its HTTP library through.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(
+            f"The model {excerpt(name)} is not a folder, and could not be downloaded. "
+            f"Name another with --model, or try again. The Hub's client says: {reason}"
+        ) from error

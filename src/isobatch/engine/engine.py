@@ -1,0 +1,128 @@
+"""The loop: schedule, run, update."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from isobatch.engine.cost import StepCost
+from isobatch.engine.request import Finish, Request, Update
+from isobatch.engine.runner import Runner
+from isobatch.engine.sampling import Reading, read_logits
+from isobatch.engine.scheduler import Plan, Scheduler
+from isobatch.engine.sequence import Sequence
+from isobatch.models.decoder import Decoder
+from isobatch.step import PAGE_TOKENS
+
+
+@dataclass
+class Counters:
+    """Totals since the engine was made."""
+
+    steps: int = 0
+    tokens: int = 0
+    """Tokens that passed through the model, recomputed ones included."""
+    prompt_tokens: int = 0
+    """The part of `tokens` that belongs to prompts."""
+    modelled_seconds: float = 0.0
+
+
+class Engine:
+    """Runs requests to their end. It is for one thread at a time."""
+
+    def __init__(self, model: Decoder, pages: int, step_tokens: int, max_running: int, cost: StepCost) -> None:
+        self.model = model
+        self.cost = cost
+        self.counters = Counters()
+        self.scheduler = Scheduler(pages, step_tokens, max_running)
+        self._runner = Runner(model, pages)
+        self._sequences: dict[Hashable, Sequence] = {}
+        self._refused: dict[Hashable, Update] = {}
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.scheduler.pool.total * PAGE_TOKENS
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._refused)
+
+    def add(self, request: Request) -> None:
+        """The request's tokens must be in the vocabulary, and its id must not be in use."""
+        if not request.prompt or request.id in self._sequences:
+            raise ValueError("a request needs a prompt and an id of its own")
+        sequence = Sequence(request, list(request.prompt))
+        if len(request.prompt) > self.kv_tokens:
+            self._refused[request.id] = _update(sequence, Reading(None, None), "out_of_pages")
+        else:
+            self._sequences[request.id] = sequence
+            self.scheduler.add(sequence)
+
+    def abort(self, request_id: Hashable) -> None:
+        """Ends a request with no further update. One that has ended already is passed over."""
+        self._refused.pop(request_id, None)
+        if sequence := self._sequences.pop(request_id, None):
+            self.scheduler.remove(sequence)
+
+    def clear(self) -> None:
+        """Forgets every request and every cached prefix."""
+        old = self.scheduler
+        self.scheduler = Scheduler(old.pool.total, old.step_tokens, old.max_running)
+        self._sequences.clear()
+        self._refused.clear()
+
+    def step(self) -> list[Update]:
+        """One pass through the model. If it raises, the engine is left empty and usable."""
+        updates = list(self._refused.values())
+        self._refused.clear()
+        try:
+            return updates + (self._run(self.scheduler.schedule()) if self._sequences else [])
+        except BaseException:
+            self.clear()  # The prefix tree names pages that the step never filled.
+            raise
+
+    def _run(self, plan: Plan) -> list[Update]:
+        step, places = plan.step(), plan.outputs()
+        readings: list[Reading] = []
+        for logits in self._runner.run(step):
+            done = len(readings)
+            readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
+        self._count(plan, int(step.positions.sum()), len(places))
+        self.scheduler.update(plan)
+
+        updates = []
+        for (sequence, at), reading in zip(places, readings, strict=True):
+            if sequence.request.id not in self._sequences:
+                continue
+            if reading.score and at + 1 < len(sequence.tokens):
+                sequence.prompt_scores.append(reading.score)
+                continue
+            update = self._advance(sequence, reading)
+            updates.append(update)
+            if update.finish:
+                self.abort(update.id)
+        return updates
+
+    def _advance(self, sequence: Sequence, reading: Reading) -> Update:
+        request = sequence.request
+        if reading.token is None:
+            return _update(sequence, reading, "not_finite")
+        if request.max_tokens == 0:
+            return _update(sequence, Reading(None, None), "length")
+        sequence.tokens.append(reading.token)
+        if reading.token in request.stop_tokens:
+            return _update(sequence, reading, "stop")
+        if sequence.generated == request.max_tokens:
+            return _update(sequence, reading, "length")
+        return _update(sequence, reading, "out_of_pages" if len(sequence.tokens) > self.kv_tokens else None)
+
+    def _count(self, plan: Plan, keys: int, outputs: int) -> None:
+        tokens = sum(count for _, count in plan.chunks)
+        self.counters.steps += 1
+        self.counters.tokens += tokens
+        self.counters.modelled_seconds += self.cost.seconds(tokens, keys, outputs)
+        for sequence, count in plan.chunks:
+            self.counters.prompt_tokens += max(0, min(count, len(sequence.request.prompt) - sequence.computed))
+
+
+def _update(sequence: Sequence, reading: Reading, finish: Finish | None) -> Update:
+    cached = sequence.cached_tokens or 0
+    return Update(sequence.request.id, reading.token, reading.score, finish, sequence.prompt_scores, cached)

@@ -1,0 +1,74 @@
+"""From a model's files and the options to an engine that suits this machine."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from isobatch import machine
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.engine.cost import rough_cost
+from isobatch.engine.engine import Engine
+from isobatch.engine.options import EngineOptions
+from isobatch.engine.runner import most_step_tokens, page_bytes
+from isobatch.errors import SetupError
+from isobatch.experts.resident import ResidentExperts
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.interface import Precision
+from isobatch.models.common import DecoderConfig
+from isobatch.models.decoder import Decoder
+from isobatch.step import pages_for
+
+STEP_TOKENS = 1024
+MAX_RUNNING = 512
+KV_TOKENS = 65536
+LOADING_THREADS = 16
+# Memory left for the workspace, the tokeniser and Python itself.
+RESERVE_BYTES = 500 << 20
+BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    threads: int
+    weights_digest: str
+
+
+def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions) -> Loaded:
+    tensors = Tensors(files.name, files.weight_files())
+    stored = tensors.parameters()
+    in_f32 = 2 * stored["f32"] > stored.total() if options.precision == "auto" else options.precision == "f32"
+    precision: Precision = "f32" if in_f32 else "bf16"
+    needed, total = stored.total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
+    if needed > total:
+        raise SetupError(
+            f"{files.name} needs {needed / 1e9:.1f} GB in {precision}, and this machine has {total / 1e9:.1f} GB."
+        )
+    threads = options.threads or machine.usable_cores()
+    kernels = CpuKernels(precision, threads)
+    with ThreadPoolExecutor(min(threads, LOADING_THREADS)) as executor:
+        with kernels.packer.in_background(executor):
+            model = config.build(tensors, kernels, ResidentExperts)
+            tensors.check_all_taken()
+        digest = tensors.digest(executor)
+    engine = Engine(
+        model,
+        _pool_pages(model, options.kv_tokens),
+        min(options.step_tokens or STEP_TOKENS, most_step_tokens(model)),
+        options.max_running or MAX_RUNNING,
+        rough_cost(model, kernels.peak_rate(rounds=20_000, trials=3)),
+    )
+    return Loaded(engine, threads, digest)
+
+
+def _pool_pages(model: Decoder, kv_tokens: int | None) -> int:
+    each = page_bytes(model)
+    if kv_tokens is None:
+        room = (machine.available_memory() - RESERVE_BYTES) // 2
+        return max(pages_for(1024), min(pages_for(KV_TOKENS), room // each))
+    pages, total = pages_for(kv_tokens), machine.total_memory()
+    if pages * each > total:
+        raise SetupError(
+            f"--kv-tokens {kv_tokens:,} needs {pages * each / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB."
+        )
+    return pages

@@ -1,0 +1,56 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Finish = Literal["stop", "length", "not_finite", "out_of_pages"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Random draws are keyed by (seed, choice, position), so no request's draws depend on another's."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    id: Hashable
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    choice: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's log probability. None reports nothing."""
+    score_prompt: bool = False
+    tenant: str = ""
+    """Requests share cached prefixes only within a tenant."""
+
+
+class Score(NamedTuple):
+    """Log probabilities under the model itself, before any bias, penalty or temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Update(NamedTuple):
+    """One request's progress in a step. Its last update has a `finish`."""
+
+    id: Hashable
+    token: int | None
+    score: Score | None
+    finish: Finish | None
+    prompt_scores: Sequence[Score]
+    """For every prompt token but the first, if the request asked."""
+    cached_tokens: int

@@ -1,0 +1,62 @@
+"""From rows of logits to tokens and scores."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from isobatch.engine.request import Score
+from isobatch.engine.sequence import Sequence
+from isobatch.kernels.interface import Array, Draw, Kernels
+
+
+class Reading(NamedTuple):
+    """The token after a position, drawn or given by the prompt. It is None if the logits were not finite."""
+
+    token: int | None
+    score: Score | None
+
+
+def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, int]]) -> list[Reading]:
+    """`places` has the sequence and position of each row."""
+    tokens = [sequence.tokens[at + 1] if at + 1 < len(sequence.tokens) else -1 for sequence, at in places]
+    if drawn := [row for row, token in enumerate(tokens) if token < 0]:
+        draws = [_draw(places[row][0]) for row in drawn]
+        for row, token in zip(drawn, kernels.sample(logits, np.array(drawn, np.int32), draws).tolist(), strict=True):
+            tokens[row] = token
+    readings = [Reading(token if token >= 0 else None, None) for token in tokens]
+
+    wanted = {
+        row: sequence.request.logprobs or 0
+        for row, (sequence, _) in enumerate(places)
+        if tokens[row] >= 0 and (sequence.request.logprobs is not None or sequence.request.score_prompt)
+    }
+    if wanted:
+        rows, chosen = np.array(list(wanted), np.int32), np.array([tokens[row] for row in wanted], np.int32)
+        scores = kernels.score(logits, rows, chosen, min(max(wanted.values()), logits.shape[1]))
+        for row, logprob, top, top_logprobs in zip(wanted, *(part.tolist() for part in scores), strict=True):
+            score = Score(logprob, list(zip(top, top_logprobs, strict=True))[: wanted[row]])
+            readings[row] = Reading(None, None) if math.isnan(logprob) else Reading(tokens[row], score)
+    return readings
+
+
+def _draw(sequence: Sequence) -> Draw:
+    request, sampling = sequence.request, sequence.request.sampling
+    repeats = sampling.repetition_penalty != 1
+    penalised = repeats or sampling.frequency_penalty or sampling.presence_penalty
+    return Draw(
+        sampling.temperature,
+        sampling.top_p,
+        sampling.min_p,
+        sampling.top_k,
+        sampling.seed % 2**64,
+        request.choice,
+        len(sequence.tokens),
+        sampling.repetition_penalty,
+        sampling.frequency_penalty,
+        sampling.presence_penalty,
+        request.prompt if repeats else (),
+        sequence.tokens[len(request.prompt) :] if penalised else (),
+        tuple(sampling.logit_bias),
+        tuple(sampling.logit_bias.values()),
+    )

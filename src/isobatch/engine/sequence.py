@@ -1,0 +1,33 @@
+"""A request while the engine holds it."""
+
+from dataclasses import dataclass, field
+
+from isobatch.engine.request import Request, Score
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """It has tokens known and tokens computed. Each step spends a budget on closing the gap."""
+
+    request: Request
+    tokens: list[int]
+    computed: int = 0
+    pages: list[int] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """Prompt tokens found in the cache when it was first admitted."""
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still needed. The cache can stand in for those before it."""
+        if self.request.score_prompt and not self.generated:
+            return len(self.prompt_scores)
+        return len(self.tokens) - 1

@@ -1,0 +1,27 @@
+"""The errors that reach users. Each message names the cause and the place."""
+
+
+class IsobatchError(Exception):
+    """Work stopped part way. What had finished is kept."""
+
+
+class SetupError(IsobatchError):
+    """Refused before starting: a file, a model or a setting cannot be used."""
+
+
+class RequestError(IsobatchError):
+    """One request cannot be served. Its neighbours are unaffected."""
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str = "invalid_value", status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    """A user's value, quoted and cut short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,0 +1,1 @@
+"""All arithmetic between token ids and results: one interface, and its implementations."""

@@ -1,0 +1,68 @@
+"""The kernel interface on a CPU. The arithmetic is in csrc/; arrays are NumPy's, in f32."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from isobatch.kernels import _native
+from isobatch.kernels._native import Format
+from isobatch.kernels.interface import Floats, GatedWeights, Precision, Weights
+from isobatch.kernels.memory import zeroed
+from isobatch.kernels.packing import Packer
+from isobatch.kernels.variants import choose_variant
+from isobatch.step import Ints, Step
+
+NUMERICS_VERSION = _native.NUMERICS_VERSION
+
+
+class CpuKernels(_native.Cpu):
+    device = "cpu"
+    numerics_version = NUMERICS_VERSION
+    max_head_dim = _native.MAX_HEAD_DIM
+
+    def __init__(self, precision: Precision, threads: int, isa: str | None = None) -> None:
+        self.isa = isa or choose_variant()
+        self.precision = precision
+        super().__init__(self.isa, threads)
+        self._format = Format[precision]
+        self.packer = Packer()
+
+    def vector(self, values: Floats) -> Floats:
+        return values
+
+    def matrix(self, *parts: Weights, exact: bool = False) -> _native.Matrix:
+        return self.packer.matrix(Format.f32 if exact else self._format, parts)
+
+    def expert_set(self, experts: Sequence[GatedWeights]) -> _native.ExpertSet:
+        return self.packer.expert_set(self._format, experts)
+
+    def page_bytes(self, heads: int, head_dim: int) -> int:
+        return _native.page_bytes(self._format, heads, head_dim)
+
+    def pages(self, count: int, heads: int, head_dim: int) -> _native.Pages:
+        memory = zeroed(count * self.page_bytes(heads, head_dim))
+        return _native.Pages(memory, self._format, count, heads, head_dim)
+
+    def batch(self, step: Step) -> _native.Batch:
+        return _native.Batch(step.positions, step.starts, step.pages, step.page_starts, step.causal, step.copies)
+
+    def take(self, x: Floats, rows: Ints) -> Floats:
+        return x[rows]
+
+    def rotary_frequencies(self, base: float, head_dim: int) -> Floats:
+        return _native.rotary_frequencies(base, head_dim)
+
+    def experts(self, x: Floats, choices: Ints | None, experts: _native.ExpertSet) -> Floats:
+        if choices is None:
+            return super().experts(x, np.zeros((len(x), 1), np.int32), experts).reshape(x.shape)
+        return super().experts(x, choices, experts)
+
+    def peak_rate(self, rounds: int, trials: int = 1) -> float:
+        """Operations a second of the products' own instruction, on all threads, with no memory traffic."""
+        best = 0.0
+        for _ in range(trials):
+            start = time.perf_counter()
+            operations = self.spin(self._format, rounds)
+            best = max(best, operations / (time.perf_counter() - start))
+        return best

@@ -1,0 +1,42 @@
+"""Gated feed-forward blocks: dense, or a mixture of experts."""
+
+from collections.abc import Sequence
+
+from isobatch.experts.interface import Placement
+from isobatch.kernels.interface import Array, GatedWeights, Kernels, Weights
+from isobatch.layers.interface import Work
+
+
+class GatedMlp:
+    def __init__(self, kernels: Kernels, weights: GatedWeights) -> None:
+        self._kernels = kernels
+        self._weights = kernels.expert_set([weights])
+        self.work = _work(weights, slots=1)
+
+    def __call__(self, x: Array) -> Array:
+        return self._kernels.experts(x, None, self._weights)
+
+
+class Moe:
+    """Each token takes its `slots` best experts. None is ever dropped, so tokens cannot crowd each other out."""
+
+    def __init__(
+        self, kernels: Kernels, place: Placement, router: Weights, experts: Sequence[GatedWeights], slots: int
+    ) -> None:
+        self._kernels = kernels
+        # A rounding in the router can swap a whole expert, and its product is tiny.
+        self._router = kernels.matrix(router, exact=True)
+        self._experts = place(kernels, experts)
+        self._slots = slots
+        work = _work(experts[0], slots)
+        self.work = work._replace(weights=work.weights + router.weight.height * router.weight.width)
+
+    def __call__(self, x: Array) -> Array:
+        choices, weights = self._kernels.route(self._kernels.linear(x, self._router), self._slots)
+        self._experts.submit(x, choices)
+        return self._kernels.combine(self._experts.result(), weights)
+
+
+def _work(expert: GatedWeights, slots: int) -> Work:
+    inner, width = expert.gate.weight.height, expert.gate.weight.width
+    return Work(3 * slots * inner * width, floats=slots * (inner + width))

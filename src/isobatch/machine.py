@@ -1,0 +1,65 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask and the CPU quota. Two threads of one core share its FMA units."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cpus = root / "sys/devices/system/cpu"
+    siblings = {
+        _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)
+    }
+    cores = len(siblings)
+    for group in _control_groups(root, "cpu"):
+        old = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or old).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(cores, 1)
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for limit, _ in _memory_limits(root))])
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be taken without swapping. Cached files count as free."""
+    kibibytes = _fields(root / "proc/meminfo").get("MemAvailable:")
+    system = total_memory(root) if kibibytes is None else kibibytes * 1024
+    return max(0, min([system, *(limit - used for limit, used in _memory_limits(root))]))
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            usage = _fields(group / "memory.stat")
+            yield int(limit), usage.get("anon", usage.get("total_rss", 0))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, in cgroups of version 1 or 2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(name.lstrip("/"))
+            for group in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""One file for each family: its mathematics and its weight names."""
