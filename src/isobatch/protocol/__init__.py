@@ -1,0 +1,1 @@
+"""OpenAI request bodies in, response bodies out: validation, chat templates and text."""

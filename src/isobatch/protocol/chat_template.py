@@ -1,0 +1,58 @@
+"""Chat templates, rendered in a sandbox with the settings that transformers gives them."""
+
+import datetime
+import json
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from isobatch.errors import RequestError
+
+# What a template is told the date is, so that a row does not change from one day to the next.
+DEFAULT_DATE = datetime.date(2025, 1, 1)
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks an assistant's words for training, and renders as its contents."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    def __init__(self, source: str | None, special_tokens: dict[str, str], date: datetime.date) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationBlock]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(special_tokens, raise_exception=_raise, strftime_now=date.strftime)
+        # A missing or broken template fails the chat rows only: completions do not need one.
+        self._template: jinja2.Template | None = None
+        self._problem = "This model has no chat template. Send its prompts to /v1/completions."
+        try:
+            self._template = environment.from_string(source) if source else None
+        except jinja2.TemplateError as error:
+            self._problem = f"This model's chat template is damaged: {error}."
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        if self._template is None:
+            raise RequestError(self._problem, "messages", "no_chat_template")
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

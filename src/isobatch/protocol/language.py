@@ -1,0 +1,70 @@
+"""Everything about a checkpoint that is text: tokeniser, chat template and stop ids."""
+
+import datetime
+from dataclasses import dataclass
+
+import msgspec
+
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.errors import SetupError
+from isobatch.protocol.chat_template import ChatTemplate
+from isobatch.protocol.tokenizer import Tokenizer
+
+
+class _Spelling(msgspec.Struct):
+    content: str
+
+
+class _SpecialTokens(msgspec.Struct):
+    bos_token: str | _Spelling | None = None
+    eos_token: str | _Spelling | None = None
+    unk_token: str | _Spelling | None = None
+    pad_token: str | _Spelling | None = None
+
+    def spellings(self) -> dict[str, str]:
+        given = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
+        return {name: value if isinstance(value, str) else value.content for name, value in given.items()}
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Templates(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] = []
+
+
+class _Ends(msgspec.Struct):
+    eos_token_id: int | list[int] = []
+
+
+@dataclass(frozen=True)
+class Language:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    end_tokens: frozenset[int]
+    sources: dict[str, object]
+    """What these were built from, for the fingerprint."""
+
+
+def load_language(files: ModelFiles, date: datetime.date) -> Language:
+    definition = files.text("tokenizer.json")
+    if definition is None:
+        raise SetupError(f"{files.name} has no tokenizer.json. Saving its tokeniser with transformers writes one.")
+    tokenizer = Tokenizer(files.name, definition)
+    special = files.parse("special_tokens_map.json", _SpecialTokens).spellings()
+    special |= files.parse("tokenizer_config.json", _SpecialTokens).spellings()
+
+    source = files.text("chat_template.jinja") or files.parse("tokenizer_config.json", _Templates).chat_template
+    if isinstance(source, list):
+        source = next((named.template for named in source if named.name == "default"), "")
+
+    declared = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
+    for file in ("config.json", "generation_config.json"):
+        ids = files.parse(file, _Ends).eos_token_id
+        declared += [ids] if isinstance(ids, int) else ids
+    ends = frozenset(id for id in declared if id is not None)
+
+    sources = {"tokenizer": [definition, sorted(ends)], "template": [source, special]}
+    return Language(tokenizer, ChatTemplate(source, special, date), ends, dict(sources))

@@ -1,0 +1,109 @@
+"""The response bodies of OpenAI's API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from isobatch.engine.request import Score
+from isobatch.errors import RequestError
+from isobatch.protocol.bodies import ChatBody, CompletionBody
+from isobatch.protocol.choice import Choice
+from isobatch.protocol.text import TextBuilder
+from isobatch.protocol.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+# OpenAI's stand-in for minus infinity, which JSON lacks.
+LOWEST_LOGPROB = -9999.0
+
+
+def error_body(error: RequestError, prefix: str = "") -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": f"{prefix}{error}", "type": kind, "param": error.param, "code": error.code}}
+
+
+def choices_and_usage(body: ChatBody | CompletionBody, choices: list[Choice], tokenizer: Tokenizer) -> Json:
+    """All of a response that depends on what the model did."""
+    firsts = choices[:: body.n]  # One for each prompt.
+    prompt_tokens = sum(len(choice.prompt.tokens) for choice in firsts)
+    completion_tokens = sum(len(choice.tokens) for choice in choices)
+    return {
+        "choices": [
+            {"index": index}
+            | (
+                _chat_choice(body, choice, tokenizer)
+                if isinstance(body, ChatBody)
+                else _text_choice(body, choice, firsts[index // body.n].prompt_scores, tokenizer)
+            )
+            | {"finish_reason": choice.finish_reason}
+            for index, choice in enumerate(choices)
+        ],
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+        },
+    }
+
+
+def _chat_choice(body: ChatBody, choice: Choice, tokenizer: Tokenizer) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        data = tokenizer.token_bytes(token)
+        return {"token": _spell(data), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
+
+    logprobs = None
+    if body.logprobs:
+        content = [
+            entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.top]}
+            for token, score in zip(choice.tokens, choice.scores, strict=True)
+        ]
+        logprobs = {"content": content, "refusal": None}
+    message = {"role": "assistant", "content": choice.builder.text, "refusal": None}
+    return {"message": message, "logprobs": logprobs}
+
+
+def _text_choice(
+    body: CompletionBody, choice: Choice, prompt_scores: Sequence[Score], tokenizer: Tokenizer
+) -> Json:
+    prompt, offsets = _prompt_text(choice, tokenizer) if body.echo else ("", [])
+    text = prompt + choice.builder.text
+    if body.logprobs is None:
+        return {"text": text, "logprobs": None}
+    tokens = choice.prompt.tokens + choice.tokens if body.echo else choice.tokens
+    scores = [None, *prompt_scores, *choice.scores] if body.echo else list(choice.scores)
+
+    def name(token: int) -> str:
+        return _spell(tokenizer.token_bytes(token))
+
+    def alternatives(token: int, score: Score) -> dict[str, float]:
+        top = {name(other): logprob for other, logprob in score.top} | {name(token): score.logprob}
+        return {spelling: max(logprob, LOWEST_LOGPROB) for spelling, logprob in top.items()}
+
+    logprobs = {
+        "tokens": [name(token) for token in tokens],
+        "token_logprobs": [score and max(score.logprob, LOWEST_LOGPROB) for score in scores],
+        "top_logprobs": [score and alternatives(t, score) for t, score in zip(tokens, scores, strict=True)],
+        "text_offset": offsets + [min(len(prompt) + offset, len(text)) for offset in choice.offsets],
+    }
+    return {"text": text, "logprobs": logprobs}
+
+
+def _prompt_text(choice: Choice, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """The prompt as it is echoed, and where each of its tokens starts."""
+    builder = TextBuilder(tokenizer, starts_text=True, controls=True)
+    offsets = []
+    for token in choice.prompt.tokens:
+        offsets.append(len(builder.text))
+        builder.add(token)
+    builder.close()
+    text = builder.text if choice.prompt.text is None else choice.prompt.text
+    added = len(builder.text) - len(text) if builder.text.endswith(text) else 0  # A BOS, which is not echoed.
+    return text, [min(max(offset - added, 0), len(text)) for offset in offsets]
+
+
+def _spell(data: bytes) -> str:
+    """A token's text. Part of a character is written as OpenAI writes it, so that tokens stay distinct."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

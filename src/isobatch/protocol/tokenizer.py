@@ -1,0 +1,133 @@
+"""A checkpoint's tokeniser: text to tokens, and tokens to bytes."""
+
+import functools
+import re
+import secrets
+from typing import Any
+
+import tokenizers
+
+from isobatch.errors import RequestError, SetupError
+
+# Longer texts are counted in pieces first, so that one far over the limit is refused in little time and memory.
+PIECE_CHARACTERS = 1 << 16
+# More than a cut can add to the count.
+TOKENS_PER_CUT = 64
+
+
+class Tokenizer:
+    def __init__(self, model: str, definition: str) -> None:
+        self._definition = definition
+        try:
+            self._backend = self._load()
+        except Exception as error:  # The library raises nothing more specific.
+            raise SetupError(f"tokenizer.json of {model} is damaged: {error}.") from error
+        self._added: dict[int, Any] = self._backend.get_added_tokens_decoder()
+        self._control = {token.content: id for id, token in self._added.items() if token.special}
+        spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
+        self._spelt = re.compile(spellings or "(?!)")
+        # Unguessable, so that no text can hold it. It never reaches the tokens.
+        self._mark = f"\ue000{secrets.token_hex(16)}"
+        self._shielded = re.compile(f"{self._mark}data(\\d+)\ue001")
+        self._byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        self._bytes: dict[int, bytes] = {}
+        self._anchor = self._ids("a")
+        with_ends = self._backend.encode("a").ids
+        start = next((i for i in range(len(with_ends)) if with_ends[i:][: len(self._anchor)] == self._anchor), 0)
+        self._opening, self._closing = with_ends[:start], with_ends[start + len(self._anchor) :]
+        self.adds_space = b"".join(map(self.token_bytes, self._anchor)) == b" a"
+        """Whether a text's first token starts with a space that is not part of the text."""
+
+    def token_id(self, spelling: str) -> int | None:
+        id: int | None = self._backend.token_to_id(spelling)
+        return id
+
+    def is_control(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def encode_prompt(self, text: str, limit: int) -> list[int]:
+        """A raw prompt, in which control tokens count. It gets the tokeniser's BOS unless it has one."""
+        self._refuse_long(text, limit)
+        ids = self._ids(text)
+        return (ids if ids[: len(self._opening)] == self._opening else self._opening + ids) + self._closing
+
+    def shield(self, text: str) -> str:
+        """Marks the control tokens that users' text happens to spell, for `encode_chat` to keep as text."""
+        return self._spelt.sub(lambda found: f"{self._mark}data{self._control[found[0]]}\ue001", text)
+
+    def encode_chat(self, text: str, limit: int) -> list[int]:
+        """A rendered chat, in which only the template's own control tokens count."""
+        if self._mark not in text:
+            self._refuse_long(text, limit)
+            return self._ids(text)
+        self._refuse_long(self._unshield(text), limit)
+        literal, real_ids = self._literal
+        text = self._spelt.sub(lambda found: self._alias(self._control[found[0]]), text)
+        return [real_ids.get(id, id) for id in literal.encode(self._unshield(text), add_special_tokens=False).ids]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
+        spelling: str = self._backend.id_to_token(token) or ""
+        if token in self._added:
+            return spelling.encode()
+        if self._byte_level:
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in spelling)
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        # Decoders treat a text's first token specially, so decode this one after another.
+        before: str = self._backend.decode(self._anchor)
+        both: str = self._backend.decode([*self._anchor, token])
+        return both[len(before) :].encode()
+
+    def _load(self) -> tokenizers.Tokenizer:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+        backend.no_truncation()
+        backend.no_padding()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        return backend
+
+    def _ids(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def _refuse_long(self, text: str, limit: int) -> None:
+        count = 0
+        for start in range(0, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
+            count += len(self._ids(text[start : start + PIECE_CHARACTERS])) - TOKENS_PER_CUT
+            if count > limit:
+                message = f"The prompt has more tokens than the model's context of {limit:,}."
+                raise RequestError(message, code="context_length_exceeded")
+
+    def _alias(self, token: int) -> str:
+        return f"{self._mark}control{token}\ue001"
+
+    def _unshield(self, text: str) -> str:
+        return self._shielded.sub(lambda found: self._added[int(found[1])].content, text)
+
+    @functools.cached_property
+    def _literal(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A copy that knows control tokens only by their aliases, and each alias's real id."""
+        backend = self._load()
+        backend.encode_special_tokens = True
+        real_ids = {}
+        for id in self._control.values():
+            real, alias = self._added[id], self._alias(id)
+            backend.add_tokens([tokenizers.AddedToken(alias, lstrip=real.lstrip, rstrip=real.rstrip, normalized=False)])
+            real_ids[backend.token_to_id(alias)] = id
+        return backend, real_ids
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): bytes([b]) for b in printable} | {chr(256 + i): bytes([b]) for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
