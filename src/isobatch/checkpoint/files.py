@@ -25,14 +25,14 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self._commit: str | None = None
+        self.commit: str | None = None
         if folder := _folder(name):
             if revision:
                 raise SetupError(f"{name} is a folder, and --revision applies only to models on the Hub.")
             self.folder = folder
         else:
             self.folder = _download(name, revision, SMALL_FILES, progress=False)
-            self._commit = self.folder.name
+            self.commit = self.folder.name
 
     def text(self, file: str) -> str | None:
         try:
@@ -64,9 +64,11 @@ class ModelFiles:
         names = sorted(set(index.weight_map.values())) or ["model.safetensors"]
         for name in names:
             if Path(name).name != name:
-                raise SetupError(f"The index of {self.name} names {excerpt(name)}, which is outside its folder.")
-        if self._commit and not all((self.folder / name).exists() for name in names):
-            _download(self.name, self._commit, names, progress=True)
+                raise SetupError(
+                    f"The index of {self.name} names {excerpt(name)}, which is outside its folder."
+                )
+        if self.commit and not all((self.folder / name).exists() for name in names):
+            _download(self.name, self.commit, names, progress=True)
         for name in names:
             if not (self.folder / name).exists():
                 raise SetupError(f"{self.name} has no {name}. Weights must be in safetensors files.")
@@ -106,7 +108,9 @@ def _download(name: str, revision: str | None, files: list[str], progress: bool)
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=Bar))
     except errors.GatedRepoError as error:
-        raise SetupError(f"{name} is gated. Accept its licence on huggingface.co and set HF_TOKEN.") from error
+        raise SetupError(
+            f"{name} is gated. Accept its licence on huggingface.co and set HF_TOKEN."
+        ) from error
     except errors.RevisionNotFoundError as error:
         raise SetupError(f"{name} has no revision {excerpt(revision)}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

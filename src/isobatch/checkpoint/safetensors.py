@@ -84,7 +84,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             if length > min(size - 8, MAX_HEADER_BYTES):
-                raise SetupError(f"{path} is not a safetensors file. It may be a Git LFS pointer, or cut short.")
+                raise SetupError(
+                    f"{path} is not a safetensors file. It may be a Git LFS pointer, or cut short."
+                )
             header = msgspec.json.decode(file.read(length), type=dict[str, object])
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Entry])

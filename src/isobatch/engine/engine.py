@@ -22,13 +22,16 @@ class Counters:
     """Tokens that passed through the model, recomputed ones included."""
     prompt_tokens: int = 0
     """The part of `tokens` that belongs to prompts."""
+    cached_tokens: int = 0
     modelled_seconds: float = 0.0
 
 
 class Engine:
     """Runs requests to their end. It is for one thread at a time."""
 
-    def __init__(self, model: Decoder, pages: int, step_tokens: int, max_running: int, cost: StepCost) -> None:
+    def __init__(
+        self, model: Decoder, pages: int, step_tokens: int, max_running: int, cost: StepCost
+    ) -> None:
         self.model = model
         self.cost = cost
         self.counters = Counters()
@@ -118,9 +121,12 @@ class Engine:
         tokens = sum(count for _, count in plan.chunks)
         self.counters.steps += 1
         self.counters.tokens += tokens
+        self.counters.cached_tokens += plan.cached
         self.counters.modelled_seconds += self.cost.seconds(tokens, keys, outputs)
         for sequence, count in plan.chunks:
-            self.counters.prompt_tokens += max(0, min(count, len(sequence.request.prompt) - sequence.computed))
+            self.counters.prompt_tokens += max(
+                0, min(count, len(sequence.request.prompt) - sequence.computed)
+            )
 
 
 def _update(sequence: Sequence, reading: Reading, finish: Finish | None) -> Update:

@@ -28,4 +28,6 @@ class EngineOptions:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 1 <= value <= limit):
                 flag = name.replace("_", "-")
-                raise SetupError(f"--{flag} is {excerpt(value)}, but must be a whole number from 1 to {limit:,}.")
+                raise SetupError(
+                    f"--{flag} is {excerpt(value)}, but must be a whole number from 1 to {limit:,}."
+                )

@@ -35,7 +35,9 @@ class _Node:
         """The most tokens that a child has in common with `edge`, and that child's page."""
         at = bisect_left(self.edges, edge)
         neighbours = self.edges[max(at - 1, 0) : at + 1]
-        return max(((_common(edge, other), self.children[other].page) for other in neighbours), default=(0, -1))
+        return max(
+            ((_common(edge, other), self.children[other].page) for other in neighbours), default=(0, -1)
+        )
 
 
 class Match(NamedTuple):

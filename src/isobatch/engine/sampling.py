@@ -22,7 +22,9 @@ def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, in
     tokens = [sequence.tokens[at + 1] if at + 1 < len(sequence.tokens) else -1 for sequence, at in places]
     if drawn := [row for row, token in enumerate(tokens) if token < 0]:
         draws = [_draw(places[row][0]) for row in drawn]
-        for row, token in zip(drawn, kernels.sample(logits, np.array(drawn, np.int32), draws).tolist(), strict=True):
+        for row, token in zip(
+            drawn, kernels.sample(logits, np.array(drawn, np.int32), draws).tolist(), strict=True
+        ):
             tokens[row] = token
     readings = [Reading(token if token >= 0 else None, None) for token in tokens]
 

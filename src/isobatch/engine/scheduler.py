@@ -24,6 +24,7 @@ QUEUED_TOKENS = 1 << 18
 @dataclass
 class Plan:
     budget: int
+    cached: int = 0
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)
     copies: list[tuple[int, int, int]] = field(default_factory=list)
 
@@ -147,6 +148,7 @@ class Scheduler:
         if part := match.tokens % PAGE_TOKENS:
             plan.copies.append((match.pages[whole], sequence.pages[whole], part))
         sequence.computed = match.tokens
+        plan.cached += match.tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = match.tokens
         self.running[self.waiting.popleft()] = None

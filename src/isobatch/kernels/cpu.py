@@ -45,7 +45,9 @@ class CpuKernels(_native.Cpu):
         return _native.Pages(memory, self._format, count, heads, head_dim)
 
     def batch(self, step: Step) -> _native.Batch:
-        return _native.Batch(step.positions, step.starts, step.pages, step.page_starts, step.causal, step.copies)
+        return _native.Batch(
+            step.positions, step.starts, step.pages, step.page_starts, step.causal, step.copies
+        )
 
     def take(self, x: Floats, rows: Ints) -> Floats:
         return x[rows]

@@ -17,7 +17,9 @@ def usable_variants() -> tuple[str, ...]:
     usable = []
     for name in _native.supported_variants():
         if differing := [kernel for kernel, _ in set(_native.self_check(name)) - set(expected)]:
-            log.warning("Not using the %s kernels: on this CPU they round %s differently.", name, min(differing))
+            log.warning(
+                "Not using the %s kernels: on this CPU they round %s differently.", name, min(differing)
+            )
         else:
             usable.append(name)
     return tuple(usable)

@@ -26,7 +26,13 @@ class KvState:
 
 class Attention:
     def __init__(
-        self, kernels: Kernels, qkv: list[Weights], output: Weights, head_dim: int, rotary: Rotary, scale: float
+        self,
+        kernels: Kernels,
+        qkv: list[Weights],
+        output: Weights,
+        head_dim: int,
+        rotary: Rotary,
+        scale: float,
     ) -> None:
         if head_dim % 2 or head_dim > kernels.max_head_dim:
             raise SetupError(f"head_dim is {head_dim}, but must be even and at most {kernels.max_head_dim}.")

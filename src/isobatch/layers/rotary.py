@@ -28,7 +28,9 @@ class RotaryConfig(msgspec.Struct, forbid_unknown_fields=True):
 
     def required(self, name: str) -> np.float32:
         if getattr(self, name) is None:
-            raise SetupError(f"config.json asks for {self.rope_type or self.type} rotary scaling without {name}.")
+            raise SetupError(
+                f"config.json asks for {self.rope_type or self.type} rotary scaling without {name}."
+            )
         return np.float32(getattr(self, name))
 
 

@@ -43,7 +43,11 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     quantization_config: object = None
 
     def __post_init__(self) -> None:
-        for name, plain in (("rope_interleaved", False), ("partial_rotary_factor", 1), ("quantization_config", None)):
+        for name, plain in (
+            ("rope_interleaved", False),
+            ("partial_rotary_factor", 1),
+            ("quantization_config", None),
+        ):
             if getattr(self, name) != plain:
                 raise ValueError(f"it sets {name}")
         if self.num_attention_heads % (self.num_key_value_heads or 1):
@@ -80,7 +84,10 @@ def build_decoder(
 
     def attention(name: str) -> Attention:
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        qkv = [tensors.linear(f"{name}.{part}", size, width, config.attention_bias) for part, size in sizes.items()]
+        qkv = [
+            tensors.linear(f"{name}.{part}", size, width, config.attention_bias)
+            for part, size in sizes.items()
+        ]
         output = tensors.linear(f"{name}.o_proj", width, queries, config.attention_bias)
         return Attention(kernels, qkv, output, head_dim, rotary, scale)
 
@@ -100,5 +107,14 @@ def build_decoder(
     output = embedding if tied else kernels.matrix(tensors.linear("lm_head", vocab, width))
     context = config.max_position_embeddings
     return Decoder(
-        kernels, embedding, layers, norm("model.norm"), output, width, vocab, context, embedding_scale, logit_divisor
+        kernels,
+        embedding,
+        layers,
+        norm("model.norm"),
+        output,
+        width,
+        vocab,
+        context,
+        embedding_scale,
+        logit_divisor,
     )

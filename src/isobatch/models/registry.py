@@ -25,5 +25,7 @@ def read_config(files: ModelFiles) -> DecoderConfig:
         )
     for architecture in identity.architectures:
         if architecture.lower() != f"{identity.model_type}forcausallm":
-            raise SetupError(f"{files.name} has the architecture {excerpt(architecture)}, which is not supported.")
+            raise SetupError(
+                f"{files.name} has the architecture {excerpt(architecture)}, which is not supported."
+            )
     return files.parse("config.json", FAMILIES[identity.model_type])

@@ -97,7 +97,9 @@ def parse_body(url: object, fields: object) -> ChatBody | CompletionBody:
     given = {name: value for name, value in fields.items() if value is not None}
     for name in [name for name in given if name in NEUTRAL]:
         if (value := given.pop(name)) not in NEUTRAL[name]:
-            raise RequestError(f"{name} is not supported (got {excerpt(value)}).", name, "unsupported_parameter")
+            raise RequestError(
+                f"{name} is not supported (got {excerpt(value)}).", name, "unsupported_parameter"
+            )
     try:
         body = msgspec.convert(given, BODIES[url], str_keys=True)
     except msgspec.ValidationError as error:

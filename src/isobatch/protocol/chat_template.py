@@ -44,9 +44,13 @@ class ChatTemplate:
         if self._template is None:
             raise RequestError(self._problem, "messages", "no_chat_template")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
+            raise RequestError(
+                f"The model's chat template refused the messages: {error}", "messages"
+            ) from error
 
 
 def _raise(message: str) -> NoReturn:

@@ -51,12 +51,16 @@ class Language:
 def load_language(files: ModelFiles, date: datetime.date) -> Language:
     definition = files.text("tokenizer.json")
     if definition is None:
-        raise SetupError(f"{files.name} has no tokenizer.json. Saving its tokeniser with transformers writes one.")
+        raise SetupError(
+            f"{files.name} has no tokenizer.json. Saving its tokeniser with transformers writes one."
+        )
     tokenizer = Tokenizer(files.name, definition)
     special = files.parse("special_tokens_map.json", _SpecialTokens).spellings()
     special |= files.parse("tokenizer_config.json", _SpecialTokens).spellings()
 
-    source = files.text("chat_template.jinja") or files.parse("tokenizer_config.json", _Templates).chat_template
+    source = (
+        files.text("chat_template.jinja") or files.parse("tokenizer_config.json", _Templates).chat_template
+    )
     if isinstance(source, list):
         source = next((named.template for named in source if named.name == "default"), "")
 

@@ -65,12 +65,16 @@ def _tokenised(
         return
     items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if len({type(item) for item in items}) > 1:
-        raise RequestError("prompt must be a string, or a list of strings, token ids or lists of ids.", "prompt")
+        raise RequestError(
+            "prompt must be a string, or a list of strings, token ids or lists of ids.", "prompt"
+        )
     prompts = cast(list[str | list[int]], [items] if isinstance(items[0], int) else items)
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError(f"The number of prompts times n must be at most {MAX_CHOICES:,}.", "prompt")
     for prompt in prompts:
-        yield (tokenizer.encode_prompt(prompt, context), prompt) if isinstance(prompt, str) else (prompt, None)
+        yield (
+            (tokenizer.encode_prompt(prompt, context), prompt) if isinstance(prompt, str) else (prompt, None)
+        )
 
 
 def _plain(message: Message) -> dict[str, str]:

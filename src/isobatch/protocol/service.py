@@ -2,7 +2,8 @@
 
 import datetime
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -30,6 +31,11 @@ def hash_of(value: object) -> str:
     return blake3(msgspec.json.encode(value, order="sorted")).hexdigest(16)
 
 
+def seed_for(job_seed: int, name: object) -> int:
+    """The seed of a request that gives none."""
+    return int(hash_of([job_seed, name])[:16], 16)
+
+
 class Answer(NamedTuple):
     key: Hashable
     outcome: Json | RequestError
@@ -47,7 +53,7 @@ class Service:
     def __init__(self, model: str, revision: str | None, options: EngineOptions, date: datetime.date) -> None:
         files = ModelFiles(model, revision)
         config = read_config(files)
-        self.model = model
+        self.model, self.revision = model, files.commit
         self.language = load_language(files, date)
         try:
             loaded = load_engine(files, config, options)
@@ -83,7 +89,9 @@ class Service:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
         model = self.engine.model
         chat = isinstance(body, ChatBody)
-        logprobs = (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatBody) else body.logprobs
+        logprobs = (
+            (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatBody) else body.logprobs
+        )
         scored = isinstance(body, CompletionBody) and body.echo and logprobs is not None
         sampling = sampling_of(body, default_seed)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
@@ -130,10 +138,15 @@ class Service:
         for choice in self._calls.pop(key).choices:
             self.engine.abort(choice.request.id)
 
-    def clear(self) -> None:
-        """Forgets every request, and every cached prefix."""
-        self._calls.clear()
-        self.engine.clear()
+    @contextmanager
+    def cleared_on_error(self) -> Iterator[None]:
+        """An error or an interrupt can strike anywhere. This leaves no request behind for the next caller."""
+        try:
+            yield
+        except BaseException:
+            self._calls.clear()
+            self.engine.clear()
+            raise
 
     def _response(self, call: _Call) -> Json:
         chat = isinstance(call.body, ChatBody)
@@ -147,7 +160,9 @@ class Service:
 
     def _failure(self, choice: Choice) -> RequestError:
         if choice.finish_reason == "not_finite":
-            return RequestError("The model's logits for this request are not finite.", None, "not_finite", 500)
+            return RequestError(
+                "The model's logits for this request are not finite.", None, "not_finite", 500
+            )
         return RequestError(
             f"This request needs room for {len(choice.prompt.tokens) + len(choice.tokens):,} tokens or more, and "
             f"the KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run the command again.",

@@ -10,7 +10,11 @@ class TextBuilder:
     """Its text is always valid: bytes wait until they complete a character, or become U+FFFD."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), starts_text: bool = False, controls: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        starts_text: bool = False,
+        controls: bool = False,
     ) -> None:
         """`starts_text` is false for a continuation. `controls` spells out control tokens."""
         self._tokenizer = tokenizer

@@ -33,7 +33,9 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self._anchor = self._ids("a")
         with_ends = self._backend.encode("a").ids
-        start = next((i for i in range(len(with_ends)) if with_ends[i:][: len(self._anchor)] == self._anchor), 0)
+        start = next(
+            (i for i in range(len(with_ends)) if with_ends[i:][: len(self._anchor)] == self._anchor), 0
+        )
         self._opening, self._closing = with_ends[:start], with_ends[start + len(self._anchor) :]
         self.adds_space = b"".join(map(self.token_bytes, self._anchor)) == b" a"
         """Whether a text's first token starts with a space that is not part of the text."""
@@ -63,7 +65,9 @@ class Tokenizer:
         self._refuse_long(self._unshield(text), limit)
         literal, real_ids = self._literal
         text = self._spelt.sub(lambda found: self._alias(self._control[found[0]]), text)
-        return [real_ids.get(id, id) for id in literal.encode(self._unshield(text), add_special_tokens=False).ids]
+        return [
+            real_ids.get(id, id) for id in literal.encode(self._unshield(text), add_special_tokens=False).ids
+        ]
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character."""
@@ -118,7 +122,9 @@ class Tokenizer:
         real_ids = {}
         for id in self._control.values():
             real, alias = self._added[id], self._alias(id)
-            backend.add_tokens([tokenizers.AddedToken(alias, lstrip=real.lstrip, rstrip=real.rstrip, normalized=False)])
+            backend.add_tokens(
+                [tokenizers.AddedToken(alias, lstrip=real.lstrip, rstrip=real.rstrip, normalized=False)]
+            )
             real_ids[backend.token_to_id(alias)] = id
         return backend, real_ids
 

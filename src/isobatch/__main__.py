@@ -1,0 +1,3 @@
+from isobatch.cli import main
+
+main()

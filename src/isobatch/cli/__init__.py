@@ -1,0 +1,69 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import contextlib
+import logging
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from isobatch.cli.bench import bench
+from isobatch.cli.info import info
+from isobatch.cli.run import run
+from isobatch.errors import IsobatchError, SetupError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (run, info, bench):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("isobatch"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run large batches through language models, with the same bits whatever else is in the batch."""
+
+
+class _ToStandardError(logging.Handler):
+    """Looks the stream up each time, because the progress bar swaps it to keep messages above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
+
+
+def main() -> None:
+    # The engine has its own threads. These libraries' pools would only compete with them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    logger = logging.getLogger("isobatch")
+    logger.addHandler(_ToStandardError())
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="isobatch")
+    except IsobatchError as error:
+        _fail(str(error), 2 if isinstance(error, SetupError) else 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    _say(f"isobatch: {message}")
+    sys.exit(status)
+
+
+def _say(message: str) -> None:
+    # Messages quote users' files, which must not be able to steer the terminal.
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)

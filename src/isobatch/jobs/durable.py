@@ -1,0 +1,33 @@
+"""Replacing a file so that a crash leaves either the old one or the new."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    draft = draft_of(path)
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("x+b") as file:
+            with contextlib.suppress(OSError):  # It may be new, or on a file system without modes.
+                draft.chmod(path.stat().st_mode & 0o777)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

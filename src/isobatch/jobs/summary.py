@@ -1,0 +1,67 @@
+"""What a job did."""
+
+from dataclasses import dataclass
+
+from isobatch.jobs.records import Outcome
+from isobatch.protocol.service import hash_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Rows and their tokens count the whole job, resumed rows too. Work and time count this run."""
+
+    rows: int
+    succeeded: int
+    failed: int
+    truncated: int
+    resumed: int
+    prompt_tokens: int
+    completion_tokens: int
+    computed_prompt_tokens: int
+    preemptions: int
+    seconds: float
+    load_seconds: float
+    model: str
+    isa: str
+    precision: str
+    threads: int
+    step_tokens: int
+    kv_tokens: int
+    fingerprint: str
+    digest: str
+
+
+@dataclass
+class Tally:
+    """Running totals of the outcomes."""
+
+    succeeded: int = 0
+    failed: int = 0
+    truncated: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    _hashes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.succeeded + self.failed
+
+    @property
+    def digest(self) -> str:
+        """A sum of the rows' hashes, so that it follows neither their order nor the batch nor the clock."""
+        return hash_of(f"{self._hashes:x}")
+
+    def add(self, outcome: Outcome) -> None:
+        self.succeeded += outcome.error_code is None
+        self.failed += outcome.error_code is not None
+        self.truncated += outcome.truncated
+        self.prompt_tokens += outcome.prompt_tokens
+        self.completion_tokens += outcome.completion_tokens
+        result = [
+            outcome.custom_id,
+            outcome.error_code,
+            outcome.choices,
+            outcome.prompt_tokens,
+            outcome.completion_tokens,
+        ]
+        self._hashes += int(hash_of(result), 16)
