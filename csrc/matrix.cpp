@@ -1,4 +1,5 @@
-// Packing and unpacking. Nothing is summed: a weight is widened exactly, then rounded once if it is to be bf16.
+// Packing and unpacking. Nothing is summed: a weight is widened exactly, then rounded once if it is to be
+// bf16.
 #include "matrix.h"
 
 #include <cstring>
@@ -56,7 +57,8 @@ template <class Stored>
 void pack_as(const Matrix& matrix, const void* source, Source type, int first, int rows, Part part) {
   constexpr int kDepth = 4 / sizeof(Stored);
   const int steps = matrix.steps();
-  const int64_t stride = int64_t(steps + kStrip) * kDepth;  // staggered, so that rows use different cache sets
+  const int64_t stride =
+      int64_t(steps + kStrip) * kDepth;  // staggered, so that rows use different cache sets
   std::vector<Stored> converted(stride * kStrip);
   for (int begin = first, count; begin < first + rows; begin += count) {
     count = std::min(first + rows - begin, kStrip - begin % kStrip);

@@ -31,6 +31,7 @@ double log64(double x);
 void rotary_frequencies(double base, int head_dim, float* out);
 
 // out[row] = the cosines, then the sines, of positions[row] * frequencies.
-void rotary_table(Threads&, const int32_t* positions, int rows, const float* frequencies, int half, float* out);
+void rotary_table(Threads&, const int32_t* positions, int rows, const float* frequencies, int half,
+                  float* out);
 
 }  // namespace isobatch

@@ -110,7 +110,8 @@ void adjust_logits(const Draw& draw, float* logits) {
 int32_t draw_token(const Draw& draw, const float* logits, const float* weights, int vocab) {
   const uint64_t floor = lowest_rank(draw, logits, weights, vocab);
   const auto kept_mass = [&](int i) {
-    return weights[i] >= draw.min_p && (floor == 0 || rank_of(logits[i], i) >= floor) ? mass_of(weights[i]) : 0;
+    return weights[i] >= draw.min_p && (floor == 0 || rank_of(logits[i], i) >= floor) ? mass_of(weights[i])
+                                                                                      : 0;
   };
   uint64_t total = 0;
   for (int i = 0; i < vocab; i++) total += kept_mass(i);

@@ -90,11 +90,14 @@ class Check {
   void experts(Format format) {
     constexpr int kExperts = 4, kSlots = 2;
     std::vector<Expert> weights;
-    for (int i = 0; i < kExperts; i++) weights.push_back({matrix(format, 64, kWidth), matrix(format, kWidth, 32)});
+    for (int i = 0; i < kExperts; i++)
+      weights.push_back({matrix(format, 64, kWidth), matrix(format, kWidth, 32)});
     Floats shares(kRows * kSlots), outputs(kRows * kSlots * kWidth), out(kRows * kWidth);
     std::vector<int32_t> choices(kRows * kSlots);
-    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, kSlots, choices.data(), shares.data());
-    variant_.experts(threads_, hard_rows(kWidth).data(), kRows, choices.data(), kSlots, weights, outputs.data());
+    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, kSlots, choices.data(),
+                   shares.data());
+    variant_.experts(threads_, hard_rows(kWidth).data(), kRows, choices.data(), kSlots, weights,
+                     outputs.data());
     variant_.combine(threads_, outputs.data(), shares.data(), kRows, kSlots, kWidth, out.data());
     add(choices), add(shares), add(outputs), add(out);
   }
@@ -104,7 +107,8 @@ class Check {
     KvPages cache = {nullptr, format, 6, 1, kSize};
     cache.lines = lines(cache.pages * 2 * cache.page_lines());
     // The second sequence shares a page and a part of one with the first, which ends in a NaN.
-    const Batch batch = {kLong + 3, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}, {kLong, 3, 21, true, {4, 5}}}, {{0, 5, 5}}};
+    const Batch batch = {
+        kLong + 3, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}, {kLong, 3, 21, true, {4, 5}}}, {{0, 5, 5}}};
     Floats qkv = random(batch.rows * (kHeads + 2) * kSize), out(batch.rows * kHeads * kSize);
     qkv[kLong * (kHeads + 2) * kSize - 1] = from_bits(0x7fc00000);
     variant_.attention(threads_, qkv.data(), kHeads, cache, batch, 0.7f, out.data());
@@ -135,8 +139,20 @@ class Check {
                    {kTop, logprobs.data(), top_tokens.data(), top_logprobs.data()});
     std::vector<Draw> draws(kRows);
     for (uint64_t i = 1; i < kRows; i++) {
-      draws[i] = {0.2f * i, i % 2 ? 0.8f : 1, i % 5 ? 0 : 0.1f, i % 3 ? 0 : 40, i, 1, 2, 1.1f, 0.3f, 0.2f,
-                  {1, 2}, {2, 3, 3}, {7}, {4}};
+      draws[i] = {0.2f * i,
+                  i % 2 ? 0.8f : 1,
+                  i % 5 ? 0 : 0.1f,
+                  i % 3 ? 0 : 40,
+                  i,
+                  1,
+                  2,
+                  1.1f,
+                  0.3f,
+                  0.2f,
+                  {1, 2},
+                  {2, 3, 3},
+                  {7},
+                  {4}};
     }
     variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
     add(logprobs), add(top_tokens), add(top_logprobs), add(chosen);

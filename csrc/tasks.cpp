@@ -47,7 +47,8 @@ std::vector<ProductTask> plan_products(const std::vector<Group>& groups, int thr
 
 std::vector<AttentionTask> plan_attention(const Batch& batch, int kv_heads, int group, int threads) {
   const int most = std::max(1, kAttentionRows / group);
-  // With enough sequences to go round, a decoding one keeps its heads together: they are neighbours in memory.
+  // With enough sequences to go round, a decoding one keeps its heads together: they are neighbours in
+  // memory.
   const bool plenty = int(batch.spans.size()) >= 8 * threads;
   std::vector<AttentionTask> tasks;
   for (const Span& span : batch.spans) {

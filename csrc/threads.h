@@ -33,7 +33,8 @@ class Threads {
   // threads, so a worker that has lost its core delays nobody unless it holds a task.
   template <class Task>
   void run(int tasks, const Task& task) {
-    dispatch(tasks, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); }, &task);
+    dispatch(
+        tasks, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); }, &task);
   }
 
   // Calls task(row) for each row, in runs long enough to be worth handing to another thread.

@@ -97,7 +97,8 @@ void attend(const AttentionTask& task, const float* qkv, int heads, const KvPage
             float* out) {
   using Operand = typename F::Operand;
   const Span& span = *task.span;
-  const int64_t size = cache.head_dim, padded = round_up(size, kStrip), width = (heads + 2 * cache.heads) * size;
+  const int64_t size = cache.head_dim, padded = round_up(size, kStrip),
+                width = (heads + 2 * cache.heads) * size;
   const int group = heads / cache.heads, count = task.tokens * group;
   static thread_local std::vector<Line> memory;
   memory.resize(ceil_div(count * (sizeof(Query) + padded * (sizeof(float) + sizeof(Operand))), sizeof(Line)));
@@ -129,7 +130,8 @@ void attend(const AttentionTask& task, const float* qkv, int heads, const KvPage
       const int64_t row = span.first_row + task.first + i / group;
       float* result = out + (row * heads + head * group + i % group) * size;
       const float sum = total(queries[i].sums);
-      for (int d = 0; d < size; d += kLanes) store(result + d, load(queries[i].output + d) / sum + 0.0f, size - d);
+      for (int d = 0; d < size; d += kLanes)
+        store(result + d, load(queries[i].output + d) / sum + 0.0f, size - d);
     }
   }
 }

@@ -28,6 +28,7 @@ void score(Threads& threads, const float* logits, int vocab, const int32_t* rows
     out.logprobs[i] = row[tokens[i]] - maximum - offset + 0.0f;
     int32_t* top = out.top_tokens + i * out.top;
     top_indices(row, vocab, out.top, top);
-    for (int j = 0; j < out.top; j++) out.top_logprobs[i * out.top + j] = row[top[j]] - maximum - offset + 0.0f;
+    for (int j = 0; j < out.top; j++)
+      out.top_logprobs[i * out.top + j] = row[top[j]] - maximum - offset + 0.0f;
   });
 }

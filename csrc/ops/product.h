@@ -35,7 +35,9 @@ void run_product(const ProductTask& task, const RowOf& row_of, const Emit& emit)
     // The next panel arrives from memory while the rows pass over this one.
     Prefetch prefetch = {matrix.strip(strip + right.count),
                          matrix.strip(std::min(end_strip, strip + 2 * kPanelStrips)),
-                         tiles * kRegs >= 4 ? 1 : tiles * kRegs >= 2 ? 2 : 4};
+                         tiles * kRegs >= 4   ? 1
+                         : tiles * kRegs >= 2 ? 2
+                                              : 4};
     for (int row = first_row, count; row < end_row; row += count) {
       count = next_tile_rows(end_row - row);
       const typename F::Operand* rows[kTileRows];

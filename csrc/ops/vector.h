@@ -48,15 +48,19 @@ INLINE Reg swap_lanes(Reg x) {
 template <int kDistance = kLanes / 2>
 INLINE float largest_lane(Reg x) {
   x = larger(swap_lanes<kDistance>(x), x);
-  if constexpr (kDistance == 1) return x[0];
-  else return largest_lane<kDistance / 2>(x);
+  if constexpr (kDistance == 1)
+    return x[0];
+  else
+    return largest_lane<kDistance / 2>(x);
 }
 
 template <int kDistance = kLanes / 2>
 INLINE float sum_lanes(Reg x) {
   x += swap_lanes<kDistance>(x);
-  if constexpr (kDistance == 1) return x[0];
-  else return sum_lanes<kDistance / 2>(x);
+  if constexpr (kDistance == 1)
+    return x[0];
+  else
+    return sum_lanes<kDistance / 2>(x);
 }
 
 // Sixteen running sums.

@@ -26,7 +26,8 @@ inline void require(bool condition, const char* message) {
 
 template <class Indices>
 void require_below(const Indices& indices, int64_t limit, const char* message) {
-  for (size_t i = 0; i < indices.size(); i++) require(indices.data()[i] >= 0 && indices.data()[i] < limit, message);
+  for (size_t i = 0; i < indices.size(); i++)
+    require(indices.data()[i] >= 0 && indices.data()[i] < limit, message);
 }
 
 // An uninitialised array whose memory is recycled when Python drops it.

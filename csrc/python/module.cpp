@@ -63,7 +63,8 @@ struct Cpu {
     require_below(choices, set.experts.size(), "an expert is out of range");
     auto out = result<float>(x.shape(0), choices.shape(1), x.shape(1));
     without_gil([&] {
-      variant.experts(threads, x.data(), x.shape(0), choices.data(), choices.shape(1), set.experts, out.data());
+      variant.experts(threads, x.data(), x.shape(0), choices.data(), choices.shape(1), set.experts,
+                      out.data());
     });
     return out;
   }
@@ -73,7 +74,8 @@ struct Cpu {
     auto choices = result<int32_t>(logits.shape(0), slots);
     auto weights = result<float>(logits.shape(0), slots);
     without_gil([&] {
-      variant.route(threads, logits.data(), logits.shape(0), logits.shape(1), slots, choices.data(), weights.data());
+      variant.route(threads, logits.data(), logits.shape(0), logits.shape(1), slots, choices.data(),
+                    weights.data());
     });
     return {choices, weights};
   }
@@ -82,7 +84,8 @@ struct Cpu {
     const size_t rows = outputs.shape(0), slots = outputs.shape(1), width = outputs.shape(2);
     require(weights.shape(0) == rows && weights.shape(1) == slots, "weights do not match the outputs");
     auto out = result<float>(rows, width);
-    without_gil([&] { variant.combine(threads, outputs.data(), weights.data(), rows, slots, width, out.data()); });
+    without_gil(
+        [&] { variant.combine(threads, outputs.data(), weights.data(), rows, slots, width, out.data()); });
     return out;
   }
 
@@ -98,15 +101,16 @@ struct Cpu {
   Result<float> rms_norm(Rows x, Array<const float, 1> weight, float eps) {
     require(weight.size() == x.shape(1), "the weight does not match the rows");
     auto out = result<float>(x.shape(0), x.shape(1));
-    without_gil([&] { variant.rms_norm(threads, x.data(), weight.data(), x.shape(0), x.shape(1), eps, out.data()); });
+    without_gil(
+        [&] { variant.rms_norm(threads, x.data(), weight.data(), x.shape(0), x.shape(1), eps, out.data()); });
     return out;
   }
 
   Result<float> rotary_table(Ints positions, Array<const float, 1> frequencies) {
     auto out = result<float>(positions.size(), 2 * frequencies.size());
     without_gil([&] {
-      isobatch::rotary_table(threads, positions.data(), positions.size(), frequencies.data(), frequencies.size(),
-                             out.data());
+      isobatch::rotary_table(threads, positions.data(), positions.size(), frequencies.data(),
+                             frequencies.size(), out.data());
     });
     return out;
   }
@@ -114,12 +118,15 @@ struct Cpu {
   void rotate(Array<float, 2> x, Rows table, int heads) {
     require(table.shape(0) == x.shape(0) && heads >= 0 && heads * table.shape(1) <= x.shape(1),
             "the table does not match the rows");
-    without_gil([&] { variant.rotate(threads, x.data(), x.shape(0), x.shape(1), table.data(), heads, table.shape(1)); });
+    without_gil([&] {
+      variant.rotate(threads, x.data(), x.shape(0), x.shape(1), table.data(), heads, table.shape(1));
+    });
   }
 
   Result<float> attention(Rows qkv, int heads, const OwnedPages& cache, const Batch& batch, float scale) {
     require(heads > 0 && heads % cache.heads == 0, "query heads must be a multiple of key heads");
-    require(qkv.shape(0) == size_t(batch.rows) && qkv.shape(1) == size_t(heads + 2 * cache.heads) * cache.head_dim,
+    require(qkv.shape(0) == size_t(batch.rows) &&
+                qkv.shape(1) == size_t(heads + 2 * cache.heads) * cache.head_dim,
             "rows do not match the batch and the cache");
     require(batch.page_limit <= cache.pages, "a page is out of range");
     auto out = result<float>(batch.rows, heads * cache.head_dim);
@@ -127,7 +134,8 @@ struct Cpu {
     return out;
   }
 
-  std::tuple<Result<float>, Result<int32_t>, Result<float>> score(Rows logits, Ints rows, Ints tokens, int top) {
+  std::tuple<Result<float>, Result<int32_t>, Result<float>> score(Rows logits, Ints rows, Ints tokens,
+                                                                  int top) {
     require(rows.size() == tokens.size(), "each row needs a token");
     require(top >= 0 && size_t(top) <= logits.shape(1), "more alternatives than tokens");
     require_below(rows, logits.shape(0), "a row is out of range");
@@ -148,7 +156,8 @@ struct Cpu {
     std::vector<Draw> draws;
     for (nb::handle tuple : tuples) draws.push_back(read_draw(tuple, logits.shape(1)));
     auto out = result<int32_t>(rows.size());
-    without_gil([&] { variant.sample(threads, logits.data(), logits.shape(1), rows.data(), draws, out.data()); });
+    without_gil(
+        [&] { variant.sample(threads, logits.data(), logits.shape(1), rows.data(), draws, out.data()); });
     return out;
   }
 

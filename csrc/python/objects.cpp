@@ -19,7 +19,8 @@ size_t page_bytes(Format format, int heads, int head_dim) {
 
 Line* lines_of(const Bytes& memory, size_t bytes) {
   require(memory.size() == bytes, "memory has the wrong size");
-  require(reinterpret_cast<uintptr_t>(memory.data()) % sizeof(Line) == 0, "memory is not aligned to 64 bytes");
+  require(reinterpret_cast<uintptr_t>(memory.data()) % sizeof(Line) == 0,
+          "memory is not aligned to 64 bytes");
   return reinterpret_cast<Line*>(memory.data());
 }
 
@@ -30,7 +31,8 @@ void make_matrix(OwnedMatrix* self, Bytes memory, Format format, int outputs, in
 
 void fill(const OwnedMatrix& matrix, Array<const uint8_t, 2> source, Source type, int first, Part part) {
   const int rows = int(source.shape(0));
-  require(source.shape(1) == size_t(matrix.inputs) * (type == Source::f32 ? 4 : 2), "rows have the wrong width");
+  require(source.shape(1) == size_t(matrix.inputs) * (type == Source::f32 ? 4 : 2),
+          "rows have the wrong width");
   require(first >= 0 && rows > 0 && packed_row(first + rows - 1, part) < matrix.outputs, "too many rows");
   without_gil([&] { pack(matrix, source.data(), type, first, rows, part); });
 }
@@ -63,7 +65,8 @@ void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatri
 void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_starts,
                 Array<const bool, 1> causal, Array<const int32_t, 2> copies) {
   const size_t count = causal.size();
-  require(starts.size() == count + 1 && page_starts.size() == count + 1, "offsets do not match the sequences");
+  require(starts.size() == count + 1 && page_starts.size() == count + 1,
+          "offsets do not match the sequences");
   require(starts(0) == 0 && size_t(starts(count)) == positions.size(), "offsets do not cover the tokens");
   require_below(starts, positions.size() + 1, "a token offset is out of range");
   require_below(page_starts, pages.size() + 1, "a page offset is out of range");
@@ -76,7 +79,10 @@ void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_
     const int64_t position = positions(starts(i));
     require(position >= 0 && ceil_div(position + rows, kPageTokens) <= page_starts(i + 1) - page_starts(i),
             "a sequence has too few pages");
-    batch.spans.push_back({starts(i), rows, int(position), causal(i),
+    batch.spans.push_back({starts(i),
+                           rows,
+                           int(position),
+                           causal(i),
                            {pages.data() + page_starts(i), pages.data() + page_starts(i + 1)}});
   }
   require_below(pages, INT32_MAX, "a page is out of range");
@@ -94,10 +100,16 @@ void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_
 
 void bind_objects(nb::module_& module) {
   nb::enum_<Format>(module, "Format").value("f32", Format::f32).value("bf16", Format::bf16);
-  nb::enum_<Source>(module, "Source").value("f32", Source::f32).value("bf16", Source::bf16).value("f16", Source::f16);
+  nb::enum_<Source>(module, "Source")
+      .value("f32", Source::f32)
+      .value("bf16", Source::bf16)
+      .value("f16", Source::f16);
   nb::enum_<Part>(module, "Part").value("whole", Part::whole).value("gate", Part::gate).value("up", Part::up);
   module.def("matrix_bytes", matrix_bytes).def("page_bytes", page_bytes);
-  nb::class_<OwnedMatrix>(module, "Matrix").def("__init__", make_matrix).def("fill", fill).def("set_bias", set_bias);
+  nb::class_<OwnedMatrix>(module, "Matrix")
+      .def("__init__", make_matrix)
+      .def("fill", fill)
+      .def("set_bias", set_bias);
   nb::class_<OwnedPages>(module, "Pages").def("__init__", make_pages);
   nb::class_<ExpertSet>(module, "ExpertSet").def("__init__", make_experts);
   nb::class_<Batch>(module, "Batch").def("__init__", make_batch);

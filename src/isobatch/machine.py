@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the CPU quota. Two threads of one core share its FMA units."""
+    """Physical cores within the affinity mask and the CPU quota. Hyperthreads share their FMA units."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cpus = root / "sys/devices/system/cpu"

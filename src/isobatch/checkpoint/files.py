@@ -115,7 +115,7 @@ def _download(name: str, revision: str | None, files: list[str], progress: bool)
         raise SetupError(f"{name} has no revision {excerpt(revision)}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(
-            f"The model {excerpt(name)} is neither a folder nor on the Hugging Face Hub. Name another with --model."
+            f"The model {excerpt(name)} is neither a folder nor on the Hub. Name another with --model."
         ) from error
     except Exception as error:  # The Hub's client lets the errors of its HTTP library through.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -97,9 +97,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in entries.items():
         if entry.dtype.lower() not in ITEM_BYTES:
-            raise SetupError(
-                f"{path}: tensor {name} has type {excerpt(entry.dtype)}; only F32, BF16 and F16 are supported."
-            )
+            raise SetupError(f"{path}: tensor {name} has type {excerpt(entry.dtype)}, not F32, BF16 or F16.")
         begin, end = entry.data_offsets
         tensor = StoredTensor(path, 8 + length + begin, entry.dtype.lower(), entry.shape)
         if end - begin != tensor.height * tensor.row_bytes or 8 + length + end > size:

@@ -1,2 +1,77 @@
-def bench() -> None:
-    pass
+"""`isobatch bench`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from isobatch.cli import options
+
+
+def bench(
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILES]...", help="Batch files. Default: four built-in workloads."),
+    ] = None,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    precision: options.Precision = "auto",
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    step_tokens: options.StepTokens = None,
+    max_running: options.MaxRunning = None,
+    kv_tokens: options.KvTokens = None,
+    scale: Annotated[
+        float, Option(min=0.001, max=100, metavar="X", help="Sizes the built-in workloads.")
+    ] = 1.0,
+    repeat: Annotated[int, Option(min=1, metavar="N", help="Report the median of N runs.")] = 1,
+    transformers: Annotated[bool, Option("--transformers", help="Time transformers' generate too.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Time jobs against this machine's arithmetic ceiling, and against transformers."""
+    from isobatch.bench.measure import measure
+    from isobatch.engine.options import EngineOptions
+
+    engine = EngineOptions(
+        precision=precision,
+        device=device,
+        threads=threads,
+        step_tokens=step_tokens,
+        max_running=max_running,
+        kv_tokens=kv_tokens,
+    )
+    report = measure(
+        files or [], model, revision, engine, scale=scale, repeat=repeat, with_transformers=transformers
+    )
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+        return
+    print(f"{report.model}, {report.precision}, {report.isa}, {report.threads} threads")
+    print(f"Peak arithmetic: {report.peak_operations_per_second / 1e9:,.0f} G operations/s\n")
+    table = [
+        ["workload", "rows", "prompt", "unique", "computed", "output", "seconds", "rows/h", "of ceiling"]
+    ]
+    table[0] += ["transformers", "speed-up"] * transformers
+    for t in report.workloads:
+        counts = (
+            t.rows,
+            t.prompt_tokens,
+            t.unique_prompt_tokens,
+            t.computed_prompt_tokens,
+            t.completion_tokens,
+        )
+        row = [
+            t.name,
+            *(f"{count:,}" for count in counts),
+            f"{t.seconds:.1f}",
+            f"{3600 * t.rows / t.seconds:,.0f}",
+        ]
+        row.append(f"{t.ceiling_seconds / t.seconds:.0%}")
+        if t.transformers_seconds is not None:
+            row += [f"{t.transformers_seconds:.1f}", f"{t.transformers_seconds / t.seconds:.1f}x"]
+        table.append(row)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for name, *cells in table:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")

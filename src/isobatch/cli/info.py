@@ -30,7 +30,5 @@ def info(as_json: options.Json = False) -> None:
     print(f"isobatch {facts['version']}, numerics version {NUMERICS_VERSION}")
     print(f"kernels  {facts['isa']} (this CPU runs {', '.join(usable_variants())})")
     print(f"threads  {facts['threads']}")
-    print(
-        f"memory   {machine.available_memory() / 1e9:.1f} GB available of {machine.total_memory() / 1e9:.1f} GB"
-    )
+    print(f"memory   {machine.available_memory() / 1e9:.1f} GB free of {machine.total_memory() / 1e9:.1f} GB")
     print(f"models   {', '.join(FAMILIES)}")

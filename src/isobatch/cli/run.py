@@ -34,7 +34,7 @@ def run(
 ) -> None:
     """Run a batch file. The same command again resumes it.
 
-    Exit status: 0 all rows succeeded; 3 finished, and some rows failed; 2 refused before starting; 1 anything else.
+    Exit status: 0 all rows succeeded; 3 some rows failed; 2 refused before starting; 1 anything else.
     """
     try:
         from isobatch import api

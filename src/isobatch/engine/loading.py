@@ -42,7 +42,7 @@ def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions
     needed, total = stored.total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
     if needed > total:
         raise SetupError(
-            f"{files.name} needs {needed / 1e9:.1f} GB in {precision}, and this machine has {total / 1e9:.1f} GB."
+            f"{files.name} needs {_gb(needed)} in {precision}, and this machine has {_gb(total)}."
         )
     threads = options.threads or machine.usable_cores()
     kernels = CpuKernels(precision, threads)
@@ -56,7 +56,7 @@ def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions
         _pool_pages(model, options.kv_tokens),
         min(options.step_tokens or STEP_TOKENS, most_step_tokens(model)),
         options.max_running or MAX_RUNNING,
-        rough_cost(model, kernels.peak_rate(rounds=20_000, trials=3)),
+        rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3)),
     )
     return Loaded(engine, threads, digest)
 
@@ -69,6 +69,10 @@ def _pool_pages(model: Decoder, kv_tokens: int | None) -> int:
     pages, total = pages_for(kv_tokens), machine.total_memory()
     if pages * each > total:
         raise SetupError(
-            f"--kv-tokens {kv_tokens:,} needs {pages * each / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB."
+            f"--kv-tokens {kv_tokens:,} needs {_gb(pages * each)}, and this machine has {_gb(total)}."
         )
     return pages
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"

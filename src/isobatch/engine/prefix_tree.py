@@ -36,7 +36,7 @@ class _Node:
         at = bisect_left(self.edges, edge)
         neighbours = self.edges[max(at - 1, 0) : at + 1]
         return max(
-            ((_common(edge, other), self.children[other].page) for other in neighbours), default=(0, -1)
+            ((shared_length(edge, other), self.children[other].page) for other in neighbours), default=(0, -1)
         )
 
 
@@ -92,5 +92,5 @@ class PrefixTree:
         return [node.page for node in nodes]
 
 
-def _common(a: Edge, b: Edge) -> int:
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -113,8 +113,8 @@ class BatchFile:
             raise SetupError(f"{self.path} has no rows.")
         if not recognised:
             raise SetupError(
-                f"{self.path} is not an OpenAI Batch file, in which each line is a JSON object with custom_id, "
-                f"url and body. Line {first[0].number}: {first[1].problem}"
+                f"{self.path} is not an OpenAI Batch file, in which each line is a JSON object with "
+                f"custom_id, url and body. Line {first[0].number}: {first[1].problem}"
             )
         return models
 

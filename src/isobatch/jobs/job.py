@@ -40,7 +40,7 @@ class Job:
 
 
 def run_job(job: Job, load: Callable[[str], Service]) -> Summary:
-    """`load` gives the service for a model's name. It is called only once the files are found to be in order."""
+    """`load` gives the service for a model's name. It is called after the files have been checked."""
     source = BatchFile(job.input)
     output = check_paths(job.input, job.output, job.summary)
     model = job.model or source.usual_model()

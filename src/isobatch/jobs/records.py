@@ -1,7 +1,7 @@
 """The lines of a Batch job's output.
 
-A line's id holds the key of the row that it answers, so the output is its own journal: no second file can fall
-out of step with it. A failure's id also holds the line number, because its message does.
+A line's id holds the key of the row that it answers, so the output is its own journal: no second file can
+fall out of step with it. A failure's id also holds the line number, because its message does.
 """
 
 import re

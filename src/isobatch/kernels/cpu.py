@@ -60,11 +60,12 @@ class CpuKernels(_native.Cpu):
             return super().experts(x, np.zeros((len(x), 1), np.int32), experts).reshape(x.shape)
         return super().experts(x, choices, experts)
 
-    def peak_rate(self, rounds: int, trials: int = 1) -> float:
+    def peak_rate(self, seconds: float, trials: int) -> float:
         """Operations a second of the products' own instruction, on all threads, with no memory traffic."""
-        best = 0.0
-        for _ in range(trials):
+        best, rounds = 0.0, 1000
+        for _ in range(trials + 1):
             start = time.perf_counter()
             operations = self.spin(self._format, rounds)
-            best = max(best, operations / (time.perf_counter() - start))
+            elapsed = time.perf_counter() - start
+            best, rounds = max(best, operations / elapsed), max(1, round(rounds * seconds / elapsed))
         return best

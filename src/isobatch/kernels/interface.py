@@ -129,7 +129,7 @@ class Kernels(Protocol):
         """The weighted sum over slots, in slot order."""
 
     def score(self, logits: Array, rows: Ints, tokens: Ints, top: int) -> tuple[Floats, Ints, Floats]:
-        """Log probabilities of `tokens`, NaN where the logits are not finite; the `top` tokens; and theirs."""
+        """Log probabilities of `tokens` (NaN if the logits are not finite), the `top` tokens, and theirs."""
 
     def sample(self, logits: Array, rows: Ints, draws: list[Draw]) -> Ints:
         """A token for each of `rows`, or -1 where the logits are not finite."""

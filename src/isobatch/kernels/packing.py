@@ -30,7 +30,7 @@ class Packer:
     def in_background(self, executor: Executor) -> Iterator[None]:
         """Matrices made inside are filled by `executor`, and can be used once the block ends.
 
-        Reading the file and faulting in fresh memory cost more than packing does, and both spread over threads.
+        Reading the file and faulting in fresh memory cost more than packing, and both spread over threads.
         """
         self._executor = executor
         try:

@@ -10,7 +10,7 @@ from isobatch.layers.norm import RmsNorm
 
 @dataclass(frozen=True)
 class Block:
-    """Its halves update the residual stream in place. They are apart so that a runner can batch them apart."""
+    """Its halves update the residual stream in place. A runner may batch each in its own way."""
 
     kernels: Kernels
     mixer_norm: RmsNorm

@@ -18,7 +18,7 @@ class GatedMlp:
 
 
 class Moe:
-    """Each token takes its `slots` best experts. None is ever dropped, so tokens cannot crowd each other out."""
+    """Each token takes its `slots` best experts. None is dropped, so tokens cannot crowd each other."""
 
     def __init__(
         self, kernels: Kernels, place: Placement, router: Weights, experts: Sequence[GatedWeights], slots: int

@@ -164,7 +164,7 @@ class Service:
                 "The model's logits for this request are not finite.", None, "not_finite", 500
             )
         return RequestError(
-            f"This request needs room for {len(choice.prompt.tokens) + len(choice.tokens):,} tokens or more, and "
-            f"the KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run the command again.",
+            f"This request needs room for {len(choice.prompt.tokens) + len(choice.tokens):,} tokens or "
+            f"more, and the KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run again.",
             code=OUT_OF_PAGES,
         )

@@ -9,7 +9,7 @@ import tokenizers
 
 from isobatch.errors import RequestError, SetupError
 
-# Longer texts are counted in pieces first, so that one far over the limit is refused in little time and memory.
+# Longer texts are counted in pieces first, so that one far over the limit is refused cheaply.
 PIECE_CHARACTERS = 1 << 16
 # More than a cut can add to the count.
 TOKENS_PER_CUT = 64
@@ -119,7 +119,7 @@ class Tokenizer:
         """A copy that knows control tokens only by their aliases, and each alias's real id."""
         backend = self._load()
         backend.encode_special_tokens = True
-        real_ids = {}
+        real_ids: dict[Any, int] = {}
         for id in self._control.values():
             real, alias = self._added[id], self._alias(id)
             backend.add_tokens(

@@ -1,0 +1,1 @@
+"""Timing jobs against the machine's ceiling and against transformers."""

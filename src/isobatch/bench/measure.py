@@ -1,0 +1,140 @@
+"""Timing whole jobs, from the input file to the output file, without loading."""
+
+import logging
+import statistics
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import cast
+
+from isobatch.bench import transformers_peer
+from isobatch.bench.workloads import write_workloads
+from isobatch.engine.cost import operations
+from isobatch.engine.options import EngineOptions
+from isobatch.engine.prefix_tree import shared_length
+from isobatch.errors import SetupError
+from isobatch.jobs.batch_file import BatchFile, parse_row
+from isobatch.jobs.job import Job, run_job
+from isobatch.jobs.records import read_outcome
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.protocol.chat_template import DEFAULT_DATE
+from isobatch.protocol.prompts import prompts_of
+from isobatch.protocol.service import Service
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+Rows = list[tuple[list[int], int]]  # Each sequence's prompt, and the length of its answer.
+
+
+@dataclass
+class Timing:
+    name: str
+    rows: int
+    prompt_tokens: int
+    unique_prompt_tokens: int
+    computed_prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+    ceiling_seconds: float
+    """The products of each unique token, and the head for each sampled one, at the peak rate."""
+    digest: str
+    transformers_seconds: float | None = None
+
+
+@dataclass
+class Report:
+    model: str
+    isa: str
+    precision: str
+    threads: int
+    peak_operations_per_second: float
+    workloads: list[Timing] = field(default_factory=list)
+
+
+def measure(
+    files: list[Path],
+    model: str | None,
+    revision: str | None,
+    options: EngineOptions,
+    *,
+    scale: float = 1.0,
+    repeat: int = 1,
+    with_transformers: bool = False,
+) -> Report:
+    """Each time is the median of `repeat` runs from an empty cache. `scale` sizes the built-in workloads."""
+    if with_transformers:
+        transformers_peer.check_installed()
+    sources = [BatchFile(file) for file in files]
+    service = Service(
+        model or (sources[0].usual_model() if files else DEFAULT_MODEL), revision, options, DEFAULT_DATE
+    )
+    kernels = cast(CpuKernels, service.engine.model.kernels)
+    peak = kernels.peak_rate(seconds=0.1, trials=9)
+    report = Report(service.model, kernels.isa, kernels.precision, service.threads, peak)
+    work = []
+    with tempfile.TemporaryDirectory() as folder:
+        for file in files or write_workloads(Path(folder), service.engine.model.vocab, scale):
+            log.info("Timing %s", file.stem)
+            job = Job(
+                input=file, output=Path(folder, "out"), model=service.model, overwrite=True, progress=False
+            )
+            timing, rows = _time_job(service, job, peak, repeat)
+            report.workloads.append(timing)
+            work.append(rows)
+    if with_transformers:
+        peer = transformers_peer.TransformersPeer(service.model, revision, kernels.precision, service.threads)
+        for timing, rows in zip(report.workloads, work, strict=True):
+            log.info("Timing %s in transformers", timing.name)
+            times = []
+            for _ in range(repeat):
+                start = time.perf_counter()
+                peer.generate(rows)
+                times.append(time.perf_counter() - start)
+            timing.transformers_seconds = statistics.median(times)
+    return report
+
+
+def unique_tokens(prompts: Iterable[list[int]]) -> int:
+    """The size of the prompts' prefix tree: what perfect sharing would compute."""
+    return sum(len(b) - shared_length(a, b) for a, b in pairwise([[], *sorted(prompts)]))
+
+
+def _time_job(service: Service, job: Job, peak: float, repeat: int) -> tuple[Timing, Rows]:
+    times = []
+    for _ in range(repeat):
+        service.engine.clear()
+        summary = run_job(job, lambda _: service)
+        if summary.failed:
+            raise SetupError(f"{summary.failed:,} rows of {job.input.name} failed, so it cannot be timed.")
+        times.append(summary.seconds)
+    rows = _rows_of(service, job)
+    unique = unique_tokens(prompt for prompt, _ in rows)
+    decoded = sum(max(answer - 1, 0) for _, answer in rows)
+    ceiling = operations(service.engine.model).seconds(unique + decoded, 0, summary.completion_tokens) / peak
+    timing = Timing(
+        name=job.input.stem,
+        rows=summary.rows,
+        prompt_tokens=summary.prompt_tokens,
+        unique_prompt_tokens=unique,
+        computed_prompt_tokens=summary.computed_prompt_tokens,
+        completion_tokens=summary.completion_tokens,
+        seconds=max(statistics.median(times), 1e-3),
+        ceiling_seconds=ceiling,
+        digest=summary.digest,
+    )
+    return timing, rows
+
+
+def _rows_of(service: Service, job: Job) -> Rows:
+    model, rows = service.engine.model, Rows()
+    with job.output.open("rb") as records:
+        for line, outcome in zip(BatchFile(job.input).lines(), map(read_outcome, records), strict=True):
+            assert outcome is not None
+            body = parse_row(line.data).request()
+            prompts = prompts_of(body, service.language, model.vocab, model.context) * body.n
+            rows += [(prompt.tokens, outcome.completion_tokens // len(prompts)) for prompt in prompts]
+    return rows

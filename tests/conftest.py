@@ -1,0 +1,43 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import isobatch
+from support.tiny import write_model
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {family: write_model(root / family, family) for family in ("granitemoe", "llama")}
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_models):
+    return tiny_models["granitemoe"]
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return Path(shutil.copytree(tiny, tmp_path / "model"))
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    return isobatch.LLM(tiny, precision="bf16")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("ISOBATCH_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip("needs the data sets of docs/performance.md, in the folder that ISOBATCH_DATA names")
+    return folder

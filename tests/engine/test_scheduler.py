@@ -1,0 +1,171 @@
+"""The scheduler and the page pool, against a runner that stores token ids where keys would go."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from isobatch.engine.request import Request
+from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.sequence import Sequence
+from isobatch.step import PAGE_TOKENS, pages_for
+
+
+class Simulation:
+    def __init__(self, pages=1000, step_tokens=1000, max_running=1000):
+        self.scheduler = Scheduler(pages, step_tokens, max_running)
+        self.memory = {}
+        self.computed = 0
+
+    def add(self, name, prompt, max_tokens=1, tenant=""):
+        sequence = Sequence(Request(name, list(prompt), max_tokens, tenant=tenant), list(prompt))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self, apply_copies=True):
+        """Checks that every sequence would read exactly its own prefix. Returns each one's share."""
+        plan = self.scheduler.schedule()
+        step = plan.step()
+        assert 0 < len(step.tokens) <= self.scheduler.step_tokens
+        slots = []
+        for i, (sequence, count) in enumerate(plan.chunks):
+            table = step.pages[step.page_starts[i] : step.page_starts[i + 1]].tolist()
+            slots.append(
+                [(table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(sequence.computed + count)]
+            )
+            for at in step.positions[step.starts[i] : step.starts[i + 1]]:
+                self.memory[slots[i][at]] = (sequence.request.tenant, sequence.tokens[: at + 1])
+        for source, target, tokens in step.copies.tolist() if apply_copies else []:
+            self.memory |= {(target, slot): self.memory[source, slot] for slot in range(tokens)}
+        for (sequence, _), places in zip(plan.chunks, slots, strict=True):
+            for at, place in enumerate(places):
+                assert self.memory.get(place) == (sequence.request.tenant, sequence.tokens[: at + 1])
+        outputs = plan.outputs()
+        assert step.positions[step.outputs].tolist() == [at for _, at in outputs]
+        self.scheduler.update(plan)
+        self.computed += len(step.tokens)
+        for sequence, at in outputs:
+            assert at == len(sequence.tokens) - 1
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            if sequence.generated == sequence.request.max_tokens:
+                self.scheduler.remove(sequence)
+        self.scheduler.check()
+        return {sequence.request.id: count for sequence, count in plan.chunks}
+
+    def drain(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+        assert self.scheduler.pool.available == self.scheduler.pool.total
+
+
+def test_the_trace_of_sarathi_serve():
+    simulation = Simulation(step_tokens=8)
+    for name in "xyz":
+        simulation.add(name, [ord(name)], max_tokens=99)
+    decodes = simulation.step()
+    a, b = simulation.add("A", [1] * 12, 99), simulation.add("B", [2] * 6, 99)
+    trace = [(simulation.step(), a.generated, b.generated) for _ in range(5)]
+    assert trace == [
+        (decodes | {"A": 5}, 0, 0),
+        (decodes | {"A": 5}, 0, 0),
+        (decodes | {"A": 2, "B": 3}, 1, 0),
+        (decodes | {"A": 1, "B": 3}, 2, 1),
+        (decodes | {"A": 1, "B": 1}, 3, 2),
+    ]
+
+
+def test_decodes_never_stall_behind_a_long_prompt():
+    simulation = Simulation(step_tokens=128)
+    decoding = [simulation.add(i, [i], max_tokens=99) for i in range(8)]
+    simulation.step()
+    long, steps = simulation.add("long", [9] * 2048), 0
+    while not long.generated:
+        simulation.step()
+        steps += 1
+        assert [sequence.generated for sequence in decoding] == [steps + 1] * 8
+    assert steps == 18
+
+
+def test_no_more_than_max_running_run():
+    simulation = Simulation(max_running=2)
+    for i in range(3):
+        simulation.add(i, [i], max_tokens=2)
+    assert [list(simulation.step()) for _ in range(3)] == [[0, 1], [0, 1], [2]]
+
+
+def test_the_youngest_is_preempted_and_nobody_overtakes_it():
+    simulation = Simulation(pages=4)
+    old, young = simulation.add("old", [1] * 32, 10), simulation.add("young", [2] * 32, 10)
+    late = simulation.add("late", [3])
+    assert list(simulation.step()) == ["old", "young"]
+    assert list(simulation.step()) == ["old"]
+    assert list(simulation.scheduler.waiting) == [young, late]
+    simulation.drain()
+    assert (old.generated, young.generated, simulation.scheduler.preemptions) == (10, 10, 1)
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("shared", [0, 1, 15, 16, 17, 47])
+def test_sharing_goes_down_to_the_token(shared, together):
+    simulation = Simulation()
+    simulation.add("first", [7] * shared + [1] * 20)
+    if not together:
+        simulation.drain()
+    second = simulation.add("second", [7] * shared + [2] * 20)
+    simulation.drain()
+    assert (second.cached_tokens, simulation.computed) == (shared, shared + 40)
+
+
+def test_control_the_simulation_notices_a_missing_copy():
+    simulation = Simulation()
+    simulation.add("first", [7, 7, 1])
+    simulation.add("second", [7, 7, 2])
+    with pytest.raises(AssertionError):
+        simulation.step(apply_copies=False)
+
+
+def test_tenants_share_nothing():
+    simulation = Simulation()
+    sequences = [simulation.add(i, range(40), tenant=tenant) for i, tenant in enumerate("aba")]
+    simulation.drain()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 39]
+
+
+def test_the_oldest_prefix_is_evicted_first_and_from_its_end():
+    simulation = Simulation(pages=7)
+    for token in (1, 2, 3):
+        simulation.add(token, [token] * (48 if token < 3 else 32))
+        simulation.drain()
+    assert [simulation.scheduler.pool.prefixes.match("", [t] * 48).tokens for t in (1, 2, 3)] == [32, 48, 32]
+
+
+@settings(max_examples=300)
+@given(
+    rows=st.lists(
+        st.tuples(
+            st.integers(0, 50),
+            st.lists(st.integers(0, 1), min_size=1, max_size=20),
+            st.integers(1, 40),
+            st.sampled_from("aab"),
+            st.sampled_from(["wait", "wait", "step", "abort"]),
+        ),
+        min_size=1,
+        max_size=10,
+    ),
+    spare_pages=st.integers(0, 8),
+    step_tokens=st.sampled_from([1, 3, 16, 17, 500]),
+    max_running=st.sampled_from([1, 3, 99]),
+)
+def test_every_sequence_reads_its_own_prefix_and_ends(rows, spare_pages, step_tokens, max_running):
+    pages = max(pages_for(stem + len(tail) + answer - 1) for stem, tail, answer, _, _ in rows) + spare_pages
+    simulation = Simulation(pages, step_tokens, max_running)
+    kept = []
+    for i, (stem, tail, answer, tenant, then) in enumerate(rows):
+        sequence = simulation.add(i, [0] * stem + tail, answer, tenant)
+        if then != "wait":
+            simulation.step()
+        if then == "abort" and sequence.generated < answer:
+            simulation.scheduler.remove(sequence)
+        else:
+            kept.append(sequence)
+    simulation.drain()
+    assert all(sequence.generated == sequence.request.max_tokens for sequence in kept)

@@ -1,0 +1,106 @@
+"""Real processes that are killed, interrupted or run out of room."""
+
+import json
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+
+import isobatch as api
+from isobatch.engine.runner import Runner
+from support.batches import COMMAND, isobatch, read_records, varied_rows
+
+ROWS = varied_rows(400)
+
+
+@pytest.fixture
+def undisturbed(job):
+    digest = job.run(ROWS).digest
+    size = job.output.stat().st_size
+    job.output.unlink()
+    job.manifest.unlink()
+    return digest, size
+
+
+def start(job):
+    command = [*COMMAND, *map(str, job.arguments), "--max-running", "3"]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def wait_for_size(process, path, size):
+    while process.poll() is None and (not path.exists() or path.stat().st_size < size):
+        time.sleep(0.0005)
+
+
+def assert_completes(job, digest):
+    summary = job.output.with_name("summary.json")
+    assert isobatch(*job.arguments, "--summary", summary).returncode in (0, 3)
+    assert [record["custom_id"] for record in read_records(job.output)] == [row["custom_id"] for row in ROWS]
+    totals = json.loads(summary.read_text())
+    assert totals["digest"] == digest
+    return totals["resumed"]
+
+
+def test_sigkill_at_random_moments(job, undisturbed):
+    digest, size = undisturbed
+    rng, finished = random.Random(0), []
+    # The last target is the whole output, so that kill lands in or near the final reordering.
+    for share in [0, 0, *sorted(rng.random() for _ in range(12)), 0.999]:
+        with start(job) as process:
+            wait_for_size(process, job.output, share * size)
+            time.sleep(rng.random() * 0.01)
+            process.kill()
+        finished.append(job.output.read_bytes().count(b"\n"))
+    assert finished == sorted(finished)
+    assert len(set(finished)) > 5
+    assert assert_completes(job, digest) == finished[-1]
+
+
+def test_ctrl_c(job, undisturbed):
+    with start(job) as process:
+        wait_for_size(process, job.output, 1)
+        process.send_signal(signal.SIGINT)
+        message = process.stderr.read()
+    assert process.returncode == 1
+    assert "Interrupted" in message and "Traceback" not in message
+    assert 0 < assert_completes(job, undisturbed[0]) < len(ROWS)
+
+
+def test_a_full_disk(job, undisturbed):
+    digest, size = undisturbed
+    done = isobatch(
+        *job.arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2,) * 2)
+    )
+    assert done.returncode == 1
+    assert str(job.output) in done.stderr and "again" in done.stderr
+    assert 0 < assert_completes(job, digest) < len(ROWS)
+
+
+def test_running_out_of_memory(job, undisturbed, monkeypatch):
+    llm, real = api.LLM(job.model, max_running=8), Runner.run
+
+    def run(self, step):
+        if job.output.stat().st_size:
+            raise MemoryError
+        return real(self, step)
+
+    with monkeypatch.context() as patch, pytest.raises(api.IsobatchError, match="Out of memory"):
+        patch.setattr(Runner, "run", run)
+        llm.run(job.input, job.output, progress=False)
+    again = llm.run(job.input, job.output, progress=False)
+    assert again.resumed and again.digest == undisturbed[0]
+
+
+def test_an_input_that_changes_under_the_job(job, undisturbed, monkeypatch):
+    real = Runner.run
+
+    def run(self, step):
+        job.input.write_bytes(b"")
+        return real(self, step)
+
+    monkeypatch.setattr(Runner, "run", run)
+    with pytest.raises(api.IsobatchError, match="changed at line"):
+        job.run(max_running=2)

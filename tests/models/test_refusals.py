@@ -1,0 +1,76 @@
+"""A checkpoint that cannot be run as it is meant is refused by name."""
+
+import numpy as np
+import pytest
+
+import isobatch
+from isobatch import machine
+from support.tiny import edit_json, edit_tensors
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": None}, "model_type"),
+        ({"architectures": ["GraniteMoeForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"intermediate_size": 41}, r"input_linear.*\[5, 82, 72\]"),
+        ({"num_hidden_layers": 3}, r"lacks.*layers\.2"),
+        ({"num_hidden_layers": 1}, r"does not use.*layers\.1"),
+        ({"eos_token_id": "end"}, "eos_token_id"),
+    ],
+)
+def test_config(tiny_copy, fields, named):
+    edit_json(tiny_copy / "config.json", **fields)
+    with pytest.raises(isobatch.SetupError, match=named):
+        isobatch.LLM(tiny_copy)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("damage", ["missing", "empty", "cut", "noise"])
+def test_files(tiny_copy, file, damage):
+    path = tiny_copy / file
+    whole = path.read_bytes()
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes({"empty": b"", "cut": whole[:-9], "noise": whole[:8] + b"\xff" * len(whole)}[damage])
+    with pytest.raises(isobatch.SetupError, match=file):
+        isobatch.LLM(tiny_copy)
+
+
+def test_an_unknown_stored_type(tiny_copy):
+    edit_tensors(tiny_copy, lambda tensors: tensors.update({"model.norm.weight": np.ones(72, np.int8)}))
+    with pytest.raises(isobatch.SetupError, match=r"model\.norm\.weight.*I8"):
+        isobatch.LLM(tiny_copy)
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"), [("../x.safetensors", "outside"), ("gone.safetensors", "no gone")]
+)
+def test_a_bad_index(tiny_copy, shard, message):
+    edit_json(tiny_copy / "model.safetensors.index.json", weight_map={"a": shard})
+    with pytest.raises(isobatch.SetupError, match=message):
+        isobatch.LLM(tiny_copy)
+
+
+def test_a_folder_that_is_not_there(tmp_path):
+    with pytest.raises(isobatch.SetupError, match="not a folder"):
+        isobatch.LLM(tmp_path / "nothing")
+
+
+def test_what_cannot_fit_in_memory(tiny, monkeypatch):
+    monkeypatch.setattr(machine, "total_memory", lambda: 10**8)
+    with pytest.raises(isobatch.SetupError, match="--kv-tokens 1,000,000 needs"):
+        isobatch.LLM(tiny, kv_tokens=10**6)
+    monkeypatch.setattr(machine, "total_memory", lambda: 1000)
+    with pytest.raises(isobatch.SetupError, match="GB in f32"):
+        isobatch.LLM(tiny)

@@ -1,0 +1,92 @@
+"""Driving the engine and the kernels below the public API."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.engine.cost import LinearCost
+from isobatch.engine.engine import Engine
+from isobatch.engine.runner import Runner
+from isobatch.experts.resident import ResidentExperts
+from isobatch.kernels.interface import Weights
+from isobatch.models.registry import read_config
+from isobatch.step import Step, pages_for
+
+
+@dataclass
+class InMemory:
+    """An array with the interface of a stored tensor."""
+
+    values: np.ndarray
+    dtype: str = "f32"
+
+    @property
+    def height(self):
+        return len(np.atleast_2d(self.values))
+
+    @property
+    def width(self):
+        return self.values.shape[-1]
+
+    def slabs(self):
+        raw = self.values.view(np.uint8)
+        return (raw[first : first + 23] for first in range(0, len(raw), 23))
+
+    def floats(self):
+        return self.values.astype(np.float32)
+
+
+def weights(weight, bias=None):
+    return Weights(InMemory(weight), None if bias is None else InMemory(bias))
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def bits(x):
+    return np.asarray(x, np.float32).tobytes()
+
+
+def step_of(*spans, copies=(), causal=True, tokens=None):
+    """Each span is (first position, count, page table)."""
+    positions = [at for first, count, _ in spans for at in range(first, first + count)]
+    return Step(
+        tokens=ints(positions if tokens is None else tokens),
+        positions=ints(positions),
+        starts=ints(np.cumsum([0] + [count for _, count, _ in spans])),
+        pages=ints([page for _, _, table in spans for page in table]),
+        page_starts=ints(np.cumsum([0] + [len(table) for _, _, table in spans])),
+        causal=np.full(len(spans), causal),
+        copies=ints(copies).reshape(-1, 3),
+        outputs=ints(range(len(positions))),
+    )
+
+
+def build_model(name, kernels):
+    files = ModelFiles(str(name))
+    return read_config(files).build(Tensors(files.name, files.weight_files()), kernels, ResidentExperts)
+
+
+def all_logits(model, tokens):
+    pages = pages_for(len(tokens))
+    return np.vstack(list(Runner(model, pages).run(step_of((0, len(tokens), range(pages)), tokens=tokens))))
+
+
+def engine_of(model, pages=200, step_tokens=1024, max_running=256):
+    return Engine(model, pages, step_tokens, max_running, LinearCost(0, 0, 0, 0))
+
+
+def run_requests(engine, requests):
+    """Each request's tokens, scores and finish, by id. Floats compare exactly."""
+    results = {request.id: [] for request in requests}
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        for update in engine.step():
+            results[update.id].append((update.token, update.score, update.finish, list(update.prompt_scores)))
+    engine.scheduler.check()
+    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    return results
