@@ -78,10 +78,10 @@ def test_arm_has_the_golden_bits_under_emulation(tmp_path):
         Path(__file__).with_name("self_check_main.cpp"),
     }
     with ThreadPoolExecutor(2) as pool:
-        exact, inexact = pool.submit(build, neon), pool.submit(build, neon, "-freciprocal-math")
+        exact, inexact = pool.submit(build, neon), pool.submit(build, neon, "-funsafe-math-optimizations")
         rest = list(pool.map(build, sources - {neon}))
     assert run([*rest, exact.result()]) == {"neon": GOLDEN, "portable": GOLDEN}
-    # The control: a compiler that may rewrite divisions changes the bits, and the check sees it.
+    # The control: a compiler that may reorder arithmetic changes the bits, and the check sees it.
     assert run([*rest, inexact.result()])["neon"] != GOLDEN
 
 
