@@ -19,7 +19,7 @@ class Step:
     """Consecutive tokens of several sequences. Nothing marks them as prefill or decode.
 
     Sequence `i` has rows `starts[i]:starts[i + 1]` and the page table
-    `pages[page_starts[i]:page_starts[i + 1]]`, which reaches from its first token to its last in this step.
+    `pages[page_starts[i]:page_starts[i + 1]]`, which reaches from its first token to its last or beyond.
     """
 
     tokens: Ints
@@ -32,4 +32,4 @@ class Step:
     copies: Ints
     """Rows of (source page, target page, tokens), applied in order after the step's own state is written."""
     outputs: Ints
-    """The rows whose logits are needed, ascending."""
+    """The rows whose logits are needed, in order. A row is repeated for each sequence that reads it."""

@@ -44,7 +44,12 @@ def requests(draw):
         seed=draw(st.integers(0, 1)),
     )
     return Request(
-        0, prompt, draw(st.integers(0, 24)), sampling, logprobs=2, score_prompt=draw(st.booleans())
+        0,
+        prompt,
+        draw(st.sampled_from([0, 1, 2, 9, 17, 60])),
+        sampling,
+        logprobs=2,
+        score_prompt=draw(st.booleans()),
     )
 
 
@@ -80,8 +85,8 @@ def test_a_row_depends_on_nothing_but_itself(
 def test_a_poisoned_neighbour_fails_alone_under_preemption(tiny, precision):
     model = model_of(tiny, precision, 2, usable_variants()[0])
     prompts = [[*STEM[:21], POISON, 1], [*STEM[:21], 2], STEM[:18], [POISON], STEM[40:60]]
-    batch = numbered(Request(0, prompt, 40, logprobs=1) for prompt in prompts)
-    engine = engine_of(model, pages=7)
+    batch = numbered(Request(0, prompt, 80, logprobs=1) for prompt in prompts)
+    engine = engine_of(model, pages=9)
     results = run_requests(engine, batch)
     assert results == one_by_one(model, batch)
     assert [updates[-1][2] for updates in results.values()] == [
@@ -119,7 +124,7 @@ def test_golden_digests(tiny_models, tmp_path, monkeypatch, family, precision, i
 
 def test_control_the_last_bit_of_one_weight_changes_the_digest(tiny_copy, tmp_path):
     def nudge(tensors):
-        tensors["model.norm.weight"].view(np.uint32)[0] ^= 1
+        tensors["model.norm.weight"].view(np.uint32)[1] ^= 1
 
     edit_tensors(tiny_copy, nudge)
     assert digest(tiny_copy, tmp_path, precision="f32") != GOLDEN["granitemoe", "f32"]

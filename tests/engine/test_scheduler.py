@@ -16,8 +16,10 @@ class Simulation:
         self.memory = {}
         self.computed = 0
 
-    def add(self, name, prompt, max_tokens=1, tenant=""):
-        sequence = Sequence(Request(name, list(prompt), max_tokens, tenant=tenant), list(prompt))
+    def add(self, name, prompt, max_tokens=1, tenant="", planned=False):
+        sequence = Sequence(
+            Request(name, list(prompt), max_tokens, tenant=tenant, planned=planned), list(prompt)
+        )
         self.scheduler.add(sequence)
         return sequence
 
@@ -27,7 +29,8 @@ class Simulation:
         step = plan.step()
         assert 0 < len(step.tokens) <= self.scheduler.step_tokens
         slots = []
-        for i, (sequence, count) in enumerate(plan.chunks):
+        chunks = [chunk for chunk in plan.chunks if chunk[1]]
+        for i, (sequence, count) in enumerate(chunks):
             table = step.pages[step.page_starts[i] : step.page_starts[i + 1]].tolist()
             slots.append(
                 [(table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(sequence.computed + count)]
@@ -36,11 +39,13 @@ class Simulation:
                 self.memory[slots[i][at]] = (sequence.request.tenant, sequence.tokens[: at + 1])
         for source, target, tokens in step.copies.tolist() if apply_copies else []:
             self.memory |= {(target, slot): self.memory[source, slot] for slot in range(tokens)}
-        for (sequence, _), places in zip(plan.chunks, slots, strict=True):
+        for (sequence, _), places in zip(chunks, slots, strict=True):
             for at, place in enumerate(places):
                 assert self.memory.get(place) == (sequence.request.tenant, sequence.tokens[: at + 1])
         outputs = plan.outputs()
         assert step.positions[step.outputs].tolist() == [at for _, at in outputs]
+        rows = [sequence for sequence, count in chunks for _ in range(count)]
+        assert [rows[row].tokens for row in step.outputs] == [sequence.tokens for sequence, _ in outputs]
         self.scheduler.update(plan)
         self.computed += len(step.tokens)
         for sequence, at in outputs:
@@ -92,7 +97,8 @@ def test_no_more_than_max_running_run():
     assert [list(simulation.step()) for _ in range(3)] == [[0, 1], [0, 1], [2]]
 
 
-def test_the_youngest_is_preempted_and_nobody_overtakes_it():
+def test_the_youngest_is_preempted_and_nobody_overtakes_it(monkeypatch):
+    monkeypatch.setattr("isobatch.engine.scheduler.RESERVED_TOKENS", 0)
     simulation = Simulation(pages=4)
     old, young = simulation.add("old", [1] * 32, 10), simulation.add("young", [2] * 32, 10)
     late = simulation.add("late", [3])
@@ -123,6 +129,34 @@ def test_control_the_simulation_notices_a_missing_copy():
         simulation.step(apply_copies=False)
 
 
+@pytest.mark.parametrize("length", [5, 16, 40])
+def test_equal_prompts_of_one_step_share_their_last_token_too(length):
+    simulation = Simulation()
+    for i in range(4):
+        simulation.add(i, range(length), max_tokens=3)
+    assert simulation.step() == {0: length, 1: 0, 2: 0, 3: 0}
+    simulation.drain()
+
+
+def test_short_answers_are_never_preempted():
+    simulation = Simulation(pages=8)
+    for i in range(9):
+        simulation.add(i, [i] * 30, max_tokens=30)
+    simulation.drain()
+    assert simulation.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize(("planned", "touched"), [(True, range(40)), (False, range(400, 1000))])
+def test_a_planned_group_gives_its_pages_to_the_next(planned, touched):
+    simulation = Simulation(step_tokens=100)
+    for group in range(40):
+        for member in range(4):
+            simulation.add((group, member), [group] * 70 + [100 + member] * 20, 3, planned=planned)
+    simulation.drain()
+    assert simulation.computed == 40 * (70 + 4 * (20 + 2))
+    assert simulation.scheduler.pool.touched in touched
+
+
 def test_tenants_share_nothing():
     simulation = Simulation()
     sequences = [simulation.add(i, range(40), tenant=tenant) for i, tenant in enumerate("aba")]
@@ -142,9 +176,9 @@ def test_the_oldest_prefix_is_evicted_first_and_from_its_end():
 @given(
     rows=st.lists(
         st.tuples(
-            st.integers(0, 50),
-            st.lists(st.integers(0, 1), min_size=1, max_size=20),
-            st.integers(1, 40),
+            st.integers(0, 50) | st.sampled_from([15, 20]),
+            st.lists(st.integers(0, 1), min_size=1, max_size=20) | st.just([0]),
+            st.integers(1, 70),
             st.sampled_from("aab"),
             st.sampled_from(["wait", "wait", "step", "abort"]),
         ),
@@ -154,13 +188,14 @@ def test_the_oldest_prefix_is_evicted_first_and_from_its_end():
     spare_pages=st.integers(0, 8),
     step_tokens=st.sampled_from([1, 3, 16, 17, 500]),
     max_running=st.sampled_from([1, 3, 99]),
+    planned=st.booleans(),
 )
-def test_every_sequence_reads_its_own_prefix_and_ends(rows, spare_pages, step_tokens, max_running):
+def test_every_sequence_reads_its_own_prefix_and_ends(rows, spare_pages, step_tokens, max_running, planned):
     pages = max(pages_for(stem + len(tail) + answer - 1) for stem, tail, answer, _, _ in rows) + spare_pages
     simulation = Simulation(pages, step_tokens, max_running)
     kept = []
     for i, (stem, tail, answer, tenant, then) in enumerate(rows):
-        sequence = simulation.add(i, [0] * stem + tail, answer, tenant)
+        sequence = simulation.add(i, [0] * stem + tail, answer, tenant, planned)
         if then != "wait":
             simulation.step()
         if then == "abort" and sequence.generated < answer:

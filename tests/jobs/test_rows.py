@@ -3,10 +3,12 @@
 import codecs
 import gzip
 import json
+from unittest.mock import Mock
 
 import pytest
 
 import isobatch
+from isobatch.engine.runner import Runner
 from isobatch.jobs import batch_file
 from support.batches import chat, choices_by_id, completion, error_of, read_records, varied_rows
 
@@ -79,9 +81,11 @@ def test_a_bad_row_fails_alone(job, case):
     assert (again.resumed, again.digest) == (3, summary.digest)
 
 
-def test_a_repeated_id_is_reported_before_its_turn(job):
-    job.run([*varied_rows(30), completion("row-0")], max_running=1)
-    assert "already used on line 1" in error_of(read_records(job.output)[-1])["message"]
+def test_a_repeated_id_is_reported_before_any_row_runs(job, monkeypatch, caplog):
+    monkeypatch.setattr(Runner, "run", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        job.run([*varied_rows(30), completion("row-0")], max_running=1)
+    assert "line 31: custom_id 'row-0' was already used on line 1" in caplog.text
 
 
 def test_a_row_too_big_for_the_pool_is_tried_again_with_a_larger_one(job):

@@ -20,13 +20,14 @@ NEW_TOKENS = 16
 
 @pytest.fixture(scope="module")
 def prompts(data):
-    lines = (data / "gsm8k-test.jsonl").read_text("utf-8").splitlines()[:20]
+    lines = (data / "gsm8k-test.jsonl").read_text("utf-8").splitlines()[:24]
     return [f"Question: {json.loads(line)['question']}\nAnswer:" for line in lines]
 
 
 @pytest.fixture(scope="module")
 def oracle(model_name, prompts):
-    """transformers' logits on four prompts in f32 and bf16, and its greedy f32 text on all."""
+    """transformers' logits on four prompts in f32 and bf16, and its greedy f32 text on all, with the
+    smallest lead that a chosen token had."""
     tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="left")
     tokens, found = [tokenizer(prompt).input_ids for prompt in prompts[:4]], {}
     for precision, dtype in (("bf16", torch.bfloat16), ("f32", torch.float32)):
@@ -34,9 +35,13 @@ def oracle(model_name, prompts):
         with torch.no_grad():
             found[precision] = np.vstack([model(torch.tensor([t])).logits[0].float().numpy() for t in tokens])
     inputs = tokenizer(prompts, return_tensors="pt", padding=True)
-    answers = model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS)[:, -NEW_TOKENS:]
+    made = model.generate(
+        **inputs, do_sample=False, max_new_tokens=NEW_TOKENS, output_logits=True, return_dict_in_generate=True
+    )
+    answers = made.sequences[:, -NEW_TOKENS:]
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return found | {"tokens": tokens, "texts": texts}
+    leads = torch.stack(made.logits).topk(2).values.diff().abs().amin((0, 2)).tolist()
+    return found | {"tokens": tokens, "texts": texts, "leads": leads}
 
 
 def ours(model_name, precision, oracle):
@@ -62,7 +67,11 @@ def test_f32_greedy_text_matches(model_name, prompts, oracle):
     results = isobatch.LLM(model_name, precision="f32").generate(
         prompts, temperature=0, max_tokens=NEW_TOKENS
     )
-    assert [result.text for result in results] == oracle["texts"]
+    # Where transformers' two best logits are equal to rounding, greedy text is not defined.
+    decided = [i for i, lead in enumerate(oracle["leads"]) if lead > 1e-4]
+    print(f"{len(decided)} of {len(prompts)} prompts have no tie; smallest lead {min(oracle['leads']):.1e}")
+    assert len(decided) >= 20
+    assert [results[i].text for i in decided] == [oracle["texts"][i] for i in decided]
 
 
 def test_chat_prompts_match(model_name):

@@ -67,7 +67,10 @@ def test_alone_warm_and_shuffled(model_name, precision, expected, run):
     [{"step_tokens": 1}, {"step_tokens": 17, "threads": 1}, {"step_tokens": 10**6, "kv_tokens": 96}],
     ids=str,
 )
-def test_budgets_threads_and_preemption(model_name, precision, expected, run, options):
+def test_budgets_threads_and_preemption(model_name, precision, expected, run, monkeypatch, options):
+    monkeypatch.setattr(
+        "isobatch.engine.scheduler.RESERVED_TOKENS", 0
+    )  # Or these short answers would all fit.
     choices, summary = run(isobatch.LLM(model_name, precision=precision, **options))
     assert choices == expected
     assert bool(summary.preemptions) == ("kv_tokens" in options)

@@ -4,10 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from isobatch.engine.cost import StepCost
+from isobatch.engine.plan import Plan
 from isobatch.engine.request import Finish, Request, Update
 from isobatch.engine.runner import Runner
 from isobatch.engine.sampling import Reading, read_logits
-from isobatch.engine.scheduler import Plan, Scheduler
+from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.models.decoder import Decoder
 from isobatch.step import PAGE_TOKENS

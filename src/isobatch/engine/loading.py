@@ -1,5 +1,6 @@
 """From a model's files and the options to an engine that suits this machine."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -19,7 +20,6 @@ from isobatch.models.decoder import Decoder
 from isobatch.step import pages_for
 
 STEP_TOKENS = 1024
-MAX_RUNNING = 512
 KV_TOKENS = 65536
 LOADING_THREADS = 16
 # Memory left for the workspace, the tokeniser and Python itself.
@@ -55,7 +55,7 @@ def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions
         model,
         _pool_pages(model, options.kv_tokens),
         min(options.step_tokens or STEP_TOKENS, most_step_tokens(model)),
-        options.max_running or MAX_RUNNING,
+        options.max_running or sys.maxsize,
         rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3)),
     )
     return Loaded(engine, threads, digest)

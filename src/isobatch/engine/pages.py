@@ -13,26 +13,32 @@ class PagePool:
         self.total = total
         self.prefixes = PrefixTree()
         self._users = [0] * total
-        # A stack, so that memory which was touched already is used again first.
-        self._free = list(reversed(range(total)))
+        # Pages come from these in turn. Untouched ones cost page faults, and idle ones may yet be wanted.
+        self._free: list[int] = []
+        self._spent: OrderedDict[int, None] = OrderedDict()
+        self._untouched = list(reversed(range(total)))
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + len(self._spent) + len(self._untouched) + len(self._idle)
 
-    def count_idle(self, pages: Iterable[int]) -> int:
+    @property
+    def touched(self) -> int:
+        return self.total - len(self._untouched)
+
+    def count_unused(self, pages: Iterable[int]) -> int:
         """How many pages would stop being available if these were held."""
-        return sum(page in self._idle for page in pages)
+        return sum(not self._users[page] for page in pages)
 
     def allocate(self) -> int:
-        """Takes a page, evicting the prefix that has been idle longest if need be. One must be available."""
-        if not self._free:
-            for page in self.prefixes.remove(next(iter(self._idle))):
-                if page in self._idle:
-                    del self._idle[page]
+        """Takes a page, evicting a cached prefix if need be. One must be available."""
+        if not self._free and (self._spent or not self._untouched):
+            for page in self.prefixes.remove(next(iter(self._spent or self._idle))):
+                if not self._users[page]:
+                    self._unlist(page)
                     self._free.append(page)
-        page = self._free.pop()
+        page = (self._free or self._untouched).pop()
         self._users[page] = 1
         return page
 
@@ -40,21 +46,27 @@ class PagePool:
         """Adds a user to pages that the prefix tree matched."""
         for page in pages:
             self._users[page] += 1
-            self._idle.pop(page, None)
+            self._unlist(page)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], spent: bool = False) -> None:
+        """`spent` pages are not expected to be wanted again. They can be found until they are reused."""
         # Last first, so that a prefix is evicted from its end.
         for page in reversed(pages):
             self._users[page] -= 1
             if self._users[page]:
                 continue
             if page in self.prefixes:
-                self._idle[page] = None
+                (self._spent if spent else self._idle)[page] = None
             else:
                 self._free.append(page)
+
+    def _unlist(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._spent.pop(page, None)
 
     def check(self, held: Iterable[int]) -> None:
         """Raises unless `held` lists every use of a page, and all other pages are available once."""
         users = Counter({page: count for page, count in enumerate(self._users) if count})
-        if users != Counter(held) or sorted([*users, *self._free, *self._idle]) != list(range(self.total)):
+        everywhere = [*users, *self._free, *self._spent, *self._untouched, *self._idle]
+        if users != Counter(held) or sorted(everywhere) != list(range(self.total)):
             raise AssertionError("the page pool has lost count of its pages")

@@ -35,6 +35,8 @@ class Request:
     score_prompt: bool = False
     tenant: str = ""
     """Requests share cached prefixes only within a tenant."""
+    planned: bool = False
+    """Whether requests that share its prefix are added next to it. If so its pages need not outlive them."""
 
 
 class Score(NamedTuple):

@@ -5,53 +5,19 @@ A prompt enters the prefix tree as soon as it is scheduled, so sequences of one 
 """
 
 from collections import deque
-from dataclasses import dataclass, field
-from itertools import accumulate, chain
-
-import numpy as np
 
 from isobatch.engine.pages import PagePool
-from isobatch.engine.prefix_tree import Match
+from isobatch.engine.plan import Plan
+from isobatch.engine.prefix_tree import Match, shared_length
 from isobatch.engine.sequence import Sequence
-from isobatch.step import PAGE_TOKENS, Step, pages_for
+from isobatch.step import PAGE_TOKENS, pages_for
 
 # Admission leaves this share of the pool for running sequences to grow into.
 WATERMARK = 0.01
+# A sequence is admitted with room for this much of its answer, so that short answers are never preempted.
+RESERVED_TOKENS = 32
 # Enough waiting tokens to fill a step even when nearly all are cached.
 QUEUED_TOKENS = 1 << 18
-
-
-@dataclass
-class Plan:
-    budget: int
-    cached: int = 0
-    chunks: list[tuple[Sequence, int]] = field(default_factory=list)
-    copies: list[tuple[int, int, int]] = field(default_factory=list)
-
-    def outputs(self) -> list[tuple[Sequence, int]]:
-        """The sequence and position of each row in `Step.outputs`."""
-        return [(sequence, at) for sequence, count in self.chunks for at in _wanted(sequence, count)]
-
-    def step(self) -> Step:
-        tokens: list[int] = []
-        positions: list[int] = []
-        outputs: list[int] = []
-        for sequence, count in self.chunks:
-            start = sequence.computed
-            outputs.extend(len(tokens) + at - start for at in _wanted(sequence, count))
-            tokens.extend(sequence.tokens[start : start + count])
-            positions.extend(range(start, start + count))
-        tables = [sequence.pages for sequence, _ in self.chunks]
-        return Step(
-            tokens=np.array(tokens, np.int32),
-            positions=np.array(positions, np.int32),
-            starts=np.array([0, *accumulate(count for _, count in self.chunks)], np.int32),
-            pages=np.fromiter(chain.from_iterable(tables), np.int32),
-            page_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
-            causal=np.ones(len(self.chunks), np.bool_),
-            copies=np.array(self.copies, np.int32).reshape(-1, 3),
-            outputs=np.array(outputs, np.int32),
-        )
 
 
 class Scheduler:
@@ -60,11 +26,12 @@ class Scheduler:
     def __init__(self, pages: int, step_tokens: int, max_running: int) -> None:
         self.pool = PagePool(pages)
         self.step_tokens = step_tokens
-        self.max_running = max_running
+        self.max_running = min(max_running, step_tokens)  # More could not all decode in every step.
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # An ordered set, oldest first.
         self.preemptions = 0
         self._queued = 0
+        self._latest: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -72,7 +39,7 @@ class Scheduler:
 
     def wants_more(self) -> bool:
         """Whether the next step might run out of waiting sequences. Cache hits can make each very cheap."""
-        return len(self.waiting) < min(self.max_running, self.step_tokens) and self._queued < QUEUED_TOKENS
+        return len(self.waiting) < self.max_running and self._queued < QUEUED_TOKENS
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence. What it computed stays in the cache until the pages are needed."""
@@ -80,10 +47,11 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._queued -= len(sequence.tokens)
             return
-        del self.running[sequence]
-        self._publish(sequence, sequence.computed)
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        wanted = len(sequence.tokens)
+        if sequence.request.planned and self._latest:
+            # In a planned order, whatever a later request shares with this one, the latest shares too.
+            wanted = shared_length(sequence.request.prompt, self._latest.request.prompt)
+        self._vacate(sequence, pages_for(wanted))
 
     def schedule(self) -> Plan:
         """The plan must be run, and passed to `update`, before any other call."""
@@ -106,10 +74,16 @@ class Scheduler:
     def check(self) -> None:
         self.pool.check(page for sequence in self.running for page in sequence.pages)
 
+    def _vacate(self, sequence: Sequence, wanted_pages: int) -> None:
+        del self.running[sequence]
+        self._publish(sequence, sequence.computed)
+        self.pool.release(sequence.pages[wanted_pages:], spent=True)
+        self.pool.release(sequence.pages[:wanted_pages])
+        sequence.pages, sequence.computed = [], 0
+
     def _take(self, plan: Plan, sequence: Sequence) -> None:
         count = min(sequence.gap, plan.budget)
-        plan.chunks.append((sequence, count))
-        plan.budget -= count
+        plan.add(sequence, count)
         if sequence.computed < len(sequence.request.prompt):
             self._publish(sequence, sequence.computed + count)
 
@@ -118,11 +92,11 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for a decode's token by preempting the youngest, which may be the sequence itself."""
-        if len(sequence.pages) == pages_for(len(sequence.tokens)):
+        if len(sequence.pages) >= pages_for(len(sequence.tokens)):
             return True
         while not self.pool.available:
             victim = next(reversed(self.running))
-            self.remove(victim)
+            self._vacate(victim, len(victim.pages))
             self.waiting.appendleft(victim)
             self._queued += len(victim.tokens)
             self.preemptions += 1
@@ -134,11 +108,16 @@ class Scheduler:
     def _admit(self, plan: Plan) -> bool:
         """Starts the first waiting sequence if there are pages for all its tokens. Nobody overtakes it."""
         sequence = self.waiting[0]
-        match = self.pool.prefixes.match(sequence.request.tenant, sequence.tokens[: sequence.first_output])
+        request, known = sequence.request, len(sequence.tokens)
+        twin = plan.ends_with(sequence)
+        match = self.pool.prefixes.match(
+            request.tenant, sequence.tokens[: known if twin else sequence.first_output]
+        )
         whole = match.tokens // PAGE_TOKENS
-        fresh = pages_for(len(sequence.tokens)) - whole
+        reserved = min(max(request.max_tokens - sequence.generated - 1, 0), RESERVED_TOKENS)
+        fresh = min(pages_for(known + reserved), self.pool.total) - whole
         room = self.pool.available - (int(self.pool.total * WATERMARK) if self.running else 0)
-        if fresh + self.pool.count_idle(match.pages) > room:
+        if fresh + self.pool.count_unused(match.pages) > room:
             if self.running:
                 return False
             # It fills the pool by itself, and has no page to spare for the source of a copy.
@@ -150,12 +129,8 @@ class Scheduler:
         sequence.computed = match.tokens
         plan.cached += match.tokens
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = match.tokens
+            sequence.cached_tokens, self._latest = match.tokens, sequence
         self.running[self.waiting.popleft()] = None
-        self._queued -= len(sequence.tokens)
+        self._queued -= known
         self._take(plan, sequence)
         return True
-
-
-def _wanted(sequence: Sequence, count: int) -> range:
-    return range(max(sequence.computed, sequence.first_output), sequence.computed + count)

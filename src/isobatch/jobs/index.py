@@ -34,7 +34,6 @@ class Index:
         self._db = sqlite3.connect("")
         self._db.executescript(SCHEMA)
         self.rows = 0
-        self._taken = 0
 
     def close(self) -> None:
         self._db.close()
@@ -46,14 +45,8 @@ class Index:
     def by_id(self, custom_id: str | None) -> Entry | None:
         return self._find("custom_id = ?", custom_id)
 
-    def by_line(self, line: int) -> Entry | None:
+    def by_line(self, line: int | None) -> Entry | None:
         return self._find("line = ?", line)
-
-    def take(self) -> Entry | None:
-        """The next row that has no record and was not taken before."""
-        entry = self._find("line > ? AND record_offset IS NULL ORDER BY line", self._taken)
-        self._taken = entry.line if entry else self._taken
-        return entry
 
     def set_record(self, line: int, offset: int, size: int) -> None:
         self._db.execute(

@@ -90,6 +90,7 @@ class _Run:
             computed_prompt_tokens=engine.counters.prompt_tokens - forecast.before.prompt_tokens,
             preemptions=engine.scheduler.preemptions - preemptions,
             seconds=round(time.perf_counter() - started, 3),
+            planning_seconds=round(self._ledger.planning_seconds, 3),
             load_seconds=round(load_seconds, 3),
             model=service.model,
             isa=engine.model.kernels.isa,
@@ -123,7 +124,9 @@ class _Run:
                 "model",
                 MODEL_MISMATCH,
             )
-        self._service.submit(entry.line, entry.key, body, seed_for(self._job.seed, row.custom_id))
+        self._service.submit(
+            entry.line, entry.key, body, seed_for(self._job.seed, row.custom_id), planned=True
+        )
         self._open[entry.line] = entry, row.custom_id
 
     def _close(self, entry: Entry, custom_id: str | None, outcome: Json | RequestError) -> None:

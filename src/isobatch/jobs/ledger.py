@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -11,10 +11,11 @@ import msgspec
 
 from isobatch.errors import IsobatchError, RequestError, SetupError, excerpt
 from isobatch.jobs import records
-from isobatch.jobs.batch_file import BatchFile, Row, parse_row
+from isobatch.jobs.batch_file import BatchFile, Line, Row, parse_row
 from isobatch.jobs.index import Entry, Index
 from isobatch.jobs.manifest import START_OVER, Manifest, manifest_path, read_manifest
 from isobatch.jobs.output_file import OutputFile
+from isobatch.jobs.planner import Planner
 from isobatch.jobs.summary import Tally
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import OUT_OF_PAGES, hash_of
@@ -34,13 +35,16 @@ class Ledger:
         self.source = source
         self.tally = Tally()
         self.scanned = False
+        self.planning_seconds = 0.0
         self._scanned_bytes = 0
         self._lines = source.lines()
         self._begun = False
+        self._planned = False
         self._earlier: Manifest | None = None
         with ExitStack() as stack:
             self._output = stack.enter_context(closing(OutputFile(output)))
             self._index = stack.enter_context(closing(Index()))
+            self._planner = stack.enter_context(closing(Planner()))
             self._input = stack.enter_context(source.path.open("rb"))
             if self._output.size and not overwrite:
                 self._earlier = read_manifest(output)
@@ -73,24 +77,25 @@ class Ledger:
         self._begun = True
 
     def scan(self, seconds: float) -> None:
-        """Indexes more of the input. A repeated id is reported now, however long its turn is in coming."""
+        """Indexes more of the input. A broken line or a repeated id is reported now, not in its turn."""
         deadline = time.monotonic() + seconds
-        for line in self._lines:
-            row = parse_row(line.data)
-            first = self._index.by_id(row.custom_id)
-            repeats = first.line if first else None
-            entry = Entry(line.number, line.offset, len(line.data), _key(row, repeats), repeats)
-            self._index.add(entry, None if first else row.custom_id)
-            if first and self._begun:
-                self._reject(entry, row)
-            self._scanned_bytes = line.offset + len(line.data)
-            if time.monotonic() > deadline:
-                return
-        self.scanned = True
+        with self._timed():
+            for line in self._lines:
+                self._note(line)
+                if time.monotonic() > deadline:
+                    return
+        self.scanned, self._planned = True, False
 
     def waiting(self) -> Iterator[tuple[Entry, Row]]:
-        """Scanned rows that need an outcome, each given once. Lines that are no request get theirs here."""
-        while entry := self._index.take():
+        """Rows that need an outcome, each given once. Lines that are no request get theirs here.
+
+        A huge file starts on the rows of its first scan. All others wait until they can be planned together.
+        """
+        if not self._planned:
+            with self._timed():
+                self._planner.plan()
+            self._planned = True
+        while entry := self._index.by_line(self._planner.take()):
             row = self._read(entry)
             if row.problem or entry.repeats:
                 self._reject(entry, row)
@@ -113,6 +118,24 @@ class Ledger:
             raise IsobatchError(f"Only {self.tally.rows:,} of {self._index.rows:,} rows have an outcome.")
         self._tidy()
         self._output.sync(now=True)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.planning_seconds += time.perf_counter() - started
+
+    def _note(self, line: Line) -> None:
+        row = parse_row(line.data)
+        first = self._index.by_id(row.custom_id)
+        repeats = first.line if first else None
+        entry = Entry(line.number, line.offset, len(line.data), _key(row, repeats), repeats)
+        self._index.add(entry, None if first else row.custom_id)
+        self._scanned_bytes = line.offset + len(line.data)
+        if (first or row.problem) and self._begun:
+            self._reject(entry, row)
+        else:
+            self._planner.add(line.number, None if first else row.fields.get("body"))
 
     def _reject(self, entry: Entry, row: Row) -> None:
         message = f"custom_id {excerpt(row.custom_id)} was already used on line {entry.repeats}."
@@ -145,6 +168,7 @@ class Ledger:
             if entry and entry.key == outcome.key:
                 if entry.record_offset is None and outcome.error_code not in RETRIED:
                     self._index.set_record(entry.line, offset, len(data))
+                    self._planner.drop(entry.line)
                     self.tally.add(outcome)
             elif outcome.error_code is None:
                 fate = f"has changed (line {entry.line})" if entry else "is gone"

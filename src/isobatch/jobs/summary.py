@@ -20,6 +20,7 @@ class Summary:
     computed_prompt_tokens: int
     preemptions: int
     seconds: float
+    planning_seconds: float
     load_seconds: float
     model: str
     isa: str

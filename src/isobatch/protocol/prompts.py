@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
-from isobatch.engine.request import Sampling
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import ChatBody, CompletionBody, Message
 from isobatch.protocol.language import Language
@@ -39,20 +38,6 @@ def prompts_of(body: ChatBody | CompletionBody, language: Language, vocab: int, 
             )
         prompts.append(Prompt(tokens, context - len(tokens) if limit is None else limit, text))
     return prompts
-
-
-def sampling_of(body: ChatBody | CompletionBody, default_seed: int) -> Sampling:
-    return Sampling(
-        temperature=body.temperature,
-        top_p=body.top_p,
-        min_p=body.min_p,
-        top_k=max(body.top_k, 0),
-        repetition_penalty=body.repetition_penalty,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        logit_bias=body.logit_bias,
-        seed=default_seed if body.seed is None else body.seed,
-    )
 
 
 def _tokenised(

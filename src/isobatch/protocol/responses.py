@@ -1,6 +1,6 @@
 """The response bodies of OpenAI's API."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from isobatch.engine.request import Score
@@ -21,10 +21,15 @@ def error_body(error: RequestError, prefix: str = "") -> Json:
     return {"error": {"message": f"{prefix}{error}", "type": kind, "param": error.param, "code": error.code}}
 
 
-def choices_and_usage(body: ChatBody | CompletionBody, choices: list[Choice], tokenizer: Tokenizer) -> Json:
+def choices_and_usage(
+    key: Hashable, body: ChatBody | CompletionBody, choices: list[Choice], tokenizer: Tokenizer
+) -> Json:
     """All of a response that depends on what the model did."""
     firsts = choices[:: body.n]  # One for each prompt.
     prompt_tokens = sum(len(choice.prompt.tokens) for choice in firsts)
+    cached = sum(
+        choice.cached_tokens if choice.owner == key else len(choice.prompt.tokens) for choice in firsts
+    )
     completion_tokens = sum(len(choice.tokens) for choice in choices)
     return {
         "choices": [
@@ -41,7 +46,7 @@ def choices_and_usage(body: ChatBody | CompletionBody, choices: list[Choice], to
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         },
     }
 

@@ -4,8 +4,8 @@ import datetime
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 from blake3 import blake3
@@ -13,17 +13,17 @@ from blake3 import blake3
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.loading import load_engine
 from isobatch.engine.options import EngineOptions
-from isobatch.engine.request import Request
 from isobatch.errors import RequestError, SetupError
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import ChatBody, CompletionBody
-from isobatch.protocol.choice import Choice
+from isobatch.protocol.choice import Choice, choices_of
 from isobatch.protocol.language import load_language
-from isobatch.protocol.prompts import prompts_of, sampling_of
+from isobatch.protocol.prompts import prompts_of
 from isobatch.protocol.responses import Json, choices_and_usage
-from isobatch.protocol.text import TextBuilder
 
 OUT_OF_PAGES = "kv_pool_too_small"
+# Duplicates add nothing to the engine's queue, so they need a bound of their own.
+MAX_CALLS = 4096
 
 
 def hash_of(value: object) -> str:
@@ -45,8 +45,8 @@ class Answer(NamedTuple):
 class _Call:
     name: str
     body: ChatBody | CompletionBody
-    choices: list[Choice]
-    unfinished: int
+    choices: list[Choice] = field(default_factory=list)
+    unfinished: int = 0
 
 
 class Service:
@@ -73,6 +73,7 @@ class Service:
         """All that can change a bit of a response, apart from the request."""
         self._system_fingerprint = f"fp_{hash_of(self.identity)[:16]}"
         self._calls: dict[Hashable, _Call] = {}
+        self._running: dict[Hashable, Choice] = {}
 
     @property
     def busy(self) -> bool:
@@ -81,62 +82,59 @@ class Service:
     @property
     def hungry(self) -> bool:
         """Whether more requests should be submitted now, so that the next step can be full."""
-        return self.engine.scheduler.wants_more()
+        return self.engine.scheduler.wants_more() and len(self._calls) < MAX_CALLS
 
     def submit(
-        self, key: Hashable, name: str, body: ChatBody | CompletionBody, default_seed: int, tenant: str = ""
+        self,
+        key: Hashable,
+        name: str,
+        body: ChatBody | CompletionBody,
+        default_seed: int,
+        *,
+        tenant: str = "",
+        planned: bool = False,
     ) -> None:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
         model = self.engine.model
-        chat = isinstance(body, ChatBody)
-        logprobs = (
-            (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatBody) else body.logprobs
-        )
-        scored = isinstance(body, CompletionBody) and body.echo and logprobs is not None
-        sampling = sampling_of(body, default_seed)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
-        ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else self.language.end_tokens)
-        choices: list[Choice] = []
-        for prompt in prompts_of(body, self.language, model.vocab, model.context):
-            for sample in range(body.n):
-                request = Request(
-                    id=(key, len(choices)),
-                    prompt=prompt.tokens,
-                    max_tokens=prompt.max_tokens,
-                    sampling=sampling,
-                    choice=len(choices),
-                    stop_tokens=ends,
-                    logprobs=logprobs,
-                    score_prompt=scored and sample == 0,
-                    tenant=tenant,
-                )
-                choices.append(Choice(prompt, request, TextBuilder(self.language.tokenizer, stops, chat)))
-        self._calls[key] = _Call(name, body, choices, len(choices))
-        for choice in choices:
-            self.engine.add(choice.request)
+        prompts = prompts_of(body, self.language, model.vocab, model.context)
+        call = self._calls[key] = _Call(name, body)
+        for choice in choices_of(body, prompts, self.language, default_seed, tenant, planned):
+            if twin := self._running.get(choice.request.id):
+                choice = twin
+            else:
+                self._running[choice.request.id] = choice
+                self.engine.add(choice.request)
+                choice.owner = key
+            call.choices.append(choice)
+            call.unfinished += key not in choice.readers
+            choice.readers[key] = None
 
     def step(self) -> list[Answer]:
         answers = []
         for update in self.engine.step():
-            key, index = cast(tuple[Hashable, int], update.id)
-            if key not in self._calls:  # Another of its choices failed in this step.
+            if not (
+                choice := self._running.get(update.id)
+            ):  # Another choice of its call failed in this step.
                 continue
-            call = self._calls[key]
-            choice = call.choices[index]
             choice.take(update)
-            if choice.finish_reason in ("stop", "length"):
-                self.engine.abort(update.id)
+            if not choice.finish_reason:
+                continue
+            self._end(choice)
+            for key in list(choice.readers):
+                call = self._calls[key]
                 call.unfinished -= 1
-                if not call.unfinished:
-                    answers.append(Answer(key, self._response(self._calls.pop(key))))
-            elif choice.finish_reason:
-                self.cancel(key)
-                answers.append(Answer(key, self._failure(choice)))
+                if choice.finish_reason not in ("stop", "length"):
+                    self.cancel(key)
+                    answers.append(Answer(key, self._failure(choice)))
+                elif not call.unfinished:
+                    answers.append(Answer(key, self._response(key)))
         return answers
 
     def cancel(self, key: Hashable) -> None:
         for choice in self._calls.pop(key).choices:
-            self.engine.abort(choice.request.id)
+            choice.readers.pop(key, None)
+            if not choice.readers and not choice.finish_reason:
+                self._end(choice)
 
     @contextmanager
     def cleared_on_error(self) -> Iterator[None]:
@@ -145,10 +143,16 @@ class Service:
             yield
         except BaseException:
             self._calls.clear()
+            self._running.clear()
             self.engine.clear()
             raise
 
-    def _response(self, call: _Call) -> Json:
+    def _end(self, choice: Choice) -> None:
+        self._running.pop(choice.request.id, None)
+        self.engine.abort(choice.request.id)
+
+    def _response(self, key: Hashable) -> Json:
+        call = self._calls.pop(key)
         chat = isinstance(call.body, ChatBody)
         return {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{call.name}",
@@ -156,7 +160,7 @@ class Service:
             "created": int(time.time()),
             "model": self.model,
             "system_fingerprint": self._system_fingerprint,
-        } | choices_and_usage(call.body, call.choices, self.language.tokenizer)
+        } | choices_and_usage(key, call.body, call.choices, self.language.tokenizer)
 
     def _failure(self, choice: Choice) -> RequestError:
         if choice.finish_reason == "not_finite":

@@ -1,0 +1,60 @@
+"""One step's choice of sequences, and its translation into flat arrays."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+
+import numpy as np
+
+from isobatch.engine.sequence import Sequence
+from isobatch.step import Step
+
+
+@dataclass
+class Plan:
+    budget: int
+    cached: int = 0
+    chunks: list[tuple[Sequence, int]] = field(default_factory=list)
+    """Each sequence with its count of tokens. A count of 0 marks a twin of the sequence before it."""
+    copies: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def add(self, sequence: Sequence, count: int) -> None:
+        self.chunks.append((sequence, count))
+        self.budget -= count
+
+    def ends_with(self, sequence: Sequence) -> bool:
+        """Whether the last row so far has the only logits that this sequence needs, as with `n` above 1."""
+        if not self.chunks or sequence.first_output < len(sequence.tokens) - 1:
+            return False
+        last, count = self.chunks[-1]
+        same = last.request.tenant == sequence.request.tenant and last.tokens == sequence.tokens
+        return same and count == last.gap
+
+    def outputs(self) -> list[tuple[Sequence, int]]:
+        """The sequence and position of each row in `Step.outputs`."""
+        return [(sequence, at) for sequence, count in self.chunks for at in _wanted(sequence, count)]
+
+    def step(self) -> Step:
+        tokens: list[int] = []
+        positions: list[int] = []
+        outputs: list[int] = []
+        for sequence, count in self.chunks:
+            start = sequence.computed
+            outputs.extend(len(tokens) + at - start for at in _wanted(sequence, count))
+            tokens.extend(sequence.tokens[start : start + count])
+            positions.extend(range(start, start + count))
+        tables = [sequence.pages for sequence, count in self.chunks if count]
+        return Step(
+            tokens=np.array(tokens, np.int32),
+            positions=np.array(positions, np.int32),
+            starts=np.array([0, *accumulate(count for _, count in self.chunks if count)], np.int32),
+            pages=np.fromiter(chain.from_iterable(tables), np.int32),
+            page_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
+            causal=np.ones(len(tables), np.bool_),
+            copies=np.array(self.copies, np.int32).reshape(-1, 3),
+            outputs=np.array(outputs, np.int32),
+        )
+
+
+def _wanted(sequence: Sequence, count: int) -> range:
+    first = max(sequence.computed, sequence.first_output) if count else sequence.first_output
+    return range(first, sequence.computed + count)
