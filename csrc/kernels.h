@@ -91,6 +91,7 @@ struct Variant {
                  int32_t* tokens);
   // Runs product arithmetic from registers alone, and returns how many operations that was.
   double (*spin)(Threads&, Format, int64_t rounds);
+  Quantise quantise_weights;
 };
 
 // The variants whose instructions this CPU has, fastest first. The last is the portable one.

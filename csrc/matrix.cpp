@@ -1,8 +1,9 @@
-// Packing and unpacking. Nothing is summed: a weight is widened exactly, then rounded once if it is to be
+// Packing and unpacking. A weight is widened exactly, then quantised, or rounded once if it is to be
 // bf16.
 #include "matrix.h"
 
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "scalar.h"
@@ -53,8 +54,9 @@ void convert_row(const void* source, Source type, int64_t row, int count, uint16
   }
 }
 
-template <class Stored>
-void pack_as(const Matrix& matrix, const void* source, Source type, int first, int rows, Part part) {
+// convert(row, out) gives a source row in its stored form.
+template <class Stored, class Convert>
+void pack_as(const Matrix& matrix, int first, int rows, Part part, const Convert& convert) {
   constexpr int kDepth = 4 / sizeof(Stored);
   const int steps = matrix.steps();
   const int64_t stride =
@@ -62,9 +64,7 @@ void pack_as(const Matrix& matrix, const void* source, Source type, int first, i
   std::vector<Stored> converted(stride * kStrip);
   for (int begin = first, count; begin < first + rows; begin += count) {
     count = std::min(first + rows - begin, kStrip - begin % kStrip);
-    for (int r = 0; r < count; r++) {
-      convert_row(source, type, begin - first + r, matrix.inputs, &converted[r * stride]);
-    }
+    for (int r = 0; r < count; r++) convert(begin - first + r, &converted[r * stride]);
     Line* strip = matrix.strip(packed_row(begin, part) / kStrip);
     const auto transpose = [&](auto height) {
       for (int step = 0; step < steps; step++) {
@@ -78,10 +78,21 @@ void pack_as(const Matrix& matrix, const void* source, Source type, int first, i
 
 }  // namespace
 
-void pack(const Matrix& matrix, const void* source, Source type, int first, int rows, Part part) {
+void pack(const Matrix& matrix, const void* source, Source type, int first, int rows, Part part,
+          Quantise quantise) {
   FloatMode mode;
-  const auto as = matrix.format == Format::bf16 ? pack_as<uint16_t> : pack_as<uint32_t>;
-  as(matrix, source, type, first, rows, part);
+  const auto convert = [&](int row, auto* out) { convert_row(source, type, row, matrix.inputs, out); };
+  if (matrix.format == Format::f32) return pack_as<uint32_t>(matrix, first, rows, part, convert);
+  if (matrix.format == Format::bf16) return pack_as<uint16_t>(matrix, first, rows, part, convert);
+  std::vector<uint32_t> wide(matrix.inputs);
+  pack_as<int8_t>(matrix, first, rows, part, [&](int row, int8_t* out) {
+    convert(row, wide.data());
+    const int64_t channel = packed_row(first + row, part);
+    // Mixing both sides of a product multiplies it by the size of a block.
+    matrix.scales()[channel] =
+        quantise(reinterpret_cast<float*>(wide.data()), matrix.inputs, out) / float(mix_block(matrix.inputs));
+    matrix.totals()[channel] = std::accumulate(out, out + 4 * matrix.steps(), 0);
+  });
 }
 
 void unpack(Threads& threads, const Matrix& matrix, const int32_t* indices, int rows, float scale,

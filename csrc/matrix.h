@@ -1,8 +1,10 @@
 // Packed weights. The layout is the same for every instruction set.
 //
 // Output channels are cut into strips of 16. A strip is a run of 64-byte lines along K, and a line holds one
-// 32-bit word for each channel: one f32, or two neighbouring bf16 with the even one in the low half.
+// 32-bit word for each channel: one f32, two neighbouring bf16 or four int8, the first in the low bits.
 // So one vector lane is one output, and no product ever sums across lanes.
+// After its strips, an int8 matrix has each channel's f32 scale, and then each channel's 32-bit sum of
+// weights.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +21,11 @@ constexpr int kPanel = kStrip * kPanelStrips;
 // of products is denormal, so it cannot matter how an instruction treats overflow or denormals.
 constexpr float kTiny = 0x1p-50f, kHuge = 0x1p63f;
 
-enum class Format { f32, bf16 };
+// int8 rows are padded to the smallest of these, and mixed in the largest block that then divides them.
+constexpr int kSmallestMix = 64, kLargestMix = 256;
+constexpr int kMaxInt8Inputs = 133120;  // so that a sum of products of 127 fits 32 bits
+
+enum class Format { f32, bf16, int8 };
 enum class Source { f32, bf16, f16 };
 // Where a checkpoint's rows go: in order, or into the even or the odd strips of a gated pair.
 enum class Part { whole, gate, up };
@@ -30,7 +36,11 @@ struct alignas(64) Line {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int depth_of(Format format) { return format == Format::bf16 ? 2 : 1; }
+constexpr int depth_of(Format format) { return format == Format::int8 ? 4 : format == Format::bf16 ? 2 : 1; }
+constexpr int mix_block(int size) {
+  const int padded = int(round_up(size, kSmallestMix));
+  return std::min(padded & -padded, kLargestMix);
+}
 
 struct Matrix {
   Line* lines;  // zero where no weight was packed
@@ -39,8 +49,13 @@ struct Matrix {
   const float* bias = nullptr;  // in packed order, padded to whole strips
 
   int strips() const { return int(ceil_div(outputs, kStrip)); }
-  int steps() const { return int(ceil_div(inputs, depth_of(format))); }
+  int steps() const {
+    return int(ceil_div(format == Format::int8 ? round_up(inputs, kSmallestMix) : inputs, depth_of(format)));
+  }
   Line* strip(int64_t index) const { return lines + index * steps(); }
+  int64_t line_count() const { return int64_t(strips()) * (steps() + (format == Format::int8 ? 2 : 0)); }
+  float* scales() const { return reinterpret_cast<float*>(strip(strips())); }
+  int32_t* totals() const { return reinterpret_cast<int32_t*>(strip(strips()) + strips()); }
 };
 
 inline int64_t packed_row(int64_t row, Part part) {
@@ -48,11 +63,15 @@ inline int64_t packed_row(int64_t row, Part part) {
   return row / kStrip * 2 * kStrip + (part == Part::up ? kStrip : 0) + row % kStrip;
 }
 
+// Mixes and rounds one row into `out`, and returns its scale.
+using Quantise = float (*)(const float* row, int size, int8_t* out);
+
 // Packs `rows` rows of a checkpoint tensor, which are rows `first` onwards of `part`.
 // Several threads may pack different rows of one matrix.
-void pack(const Matrix&, const void* source, Source, int first, int rows, Part part);
+void pack(const Matrix&, const void* source, Source, int first, int rows, Part part, Quantise);
 
-// out[i] = scale * row indices[i] of the matrix. An embedding tied to the output head is thus stored once.
+// out[i] = scale * row indices[i] of an f32 or bf16 matrix. An embedding tied to the output head is thus
+// stored once.
 void unpack(Threads&, const Matrix&, const int32_t* indices, int rows, float scale, float* out);
 
 }  // namespace isobatch

@@ -24,6 +24,8 @@ class Check {
     }
     rows(), close("rows");
     tokens(), close("tokens");
+    linear(Format::int8), linear(Format::int8, 64), linear(Format::int8, 256), close("linear int8");
+    experts(Format::int8), close("experts int8");
     return results_;
   }
 
@@ -53,8 +55,9 @@ class Check {
 
   Matrix matrix(Format format, int outputs, int inputs) {
     Matrix packed = {nullptr, format, outputs, inputs};
-    packed.lines = lines(packed.strips() * packed.steps());
-    pack(packed, random(outputs * inputs).data(), Source::f32, 0, outputs, Part::whole);
+    packed.lines = lines(packed.line_count());
+    pack(packed, random(outputs * inputs).data(), Source::f32, 0, outputs, Part::whole,
+         variant_.quantise_weights);
     return packed;
   }
 
@@ -72,17 +75,18 @@ class Check {
     hash_ = 0;
   }
 
-  void linear(Format format) {
-    Matrix weights = matrix(format, 100, kWidth);
-    const Floats x = hard_rows(kWidth), bias = random(weights.strips() * kStrip);
+  void linear(Format format, int width = kWidth) {
+    Matrix weights = matrix(format, 100, width);
+    const Floats x = hard_rows(width), bias = random(weights.strips() * kStrip);
     for (int rows : {1, 2, 3, 4, kRows}) {
       weights.bias = rows == 3 ? bias.data() : nullptr;
       Floats out(rows * weights.outputs);
       variant_.linear(threads_, x.data(), rows, weights, out.data());
       add(out);
     }
+    if (format == Format::int8) return;
     const int32_t index = 37;
-    Floats row(kWidth);
+    Floats row(width);
     unpack(threads_, weights, &index, 1, 12, row.data());
     add(row);
   }

@@ -1,6 +1,7 @@
 #include "tasks.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace isobatch {
 namespace {
@@ -16,27 +17,56 @@ constexpr int kAttentionRows = 96;
 int64_t panels_of(const Group& group) { return ceil_div(group.matrix->strips(), kPanelStrips); }
 int64_t panel_cost(const Group& group) { return std::max(group.rows, kRowsPerFetch); }
 
+// Appends the group in even blocks: `wanted` of them if it has the rows, and more if they would not fit L2.
+void split(const Group& group, int64_t wanted, std::vector<Group>& blocks) {
+  const int64_t fit = std::max(kFewestBlockRows, kRowBlockBytes / (group.matrix->steps() * 4));
+  const int64_t count = std::max(ceil_div(group.rows, fit), std::min<int64_t>(wanted, group.rows / 12));
+  for (int64_t i = 0; i < count; i++) {
+    const int begin = int(group.rows * i / count), end = int(group.rows * (i + 1) / count);
+    blocks.push_back({group.matrix, group.first_row + begin, end - begin, group.next});
+  }
+}
+
 }  // namespace
+
+SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>& experts) {
+  SortedPairs sorted = {std::vector<int>(rows * slots), std::vector<int>(rows * slots), {}};
+  std::vector<int> next(experts.size());
+  for (int pair = 0; pair < rows * slots; pair++) next[choices[pair]]++;
+  for (int expert = 0, first = 0; expert < int(experts.size()); expert++) {
+    const int count = std::exchange(next[expert], first);
+    split({&experts[expert].gate_up, first, count, &experts[expert].down}, 1, sorted.blocks);
+    first += count;
+  }
+  for (int row = 0, pair = 0; row < rows; row++) {
+    for (int slot = 0; slot < slots; slot++, pair++) {
+      const int at = next[choices[pair]]++;
+      sorted.pairs[at] = pair;
+      sorted.rows[at] = row;
+    }
+  }
+  return sorted;
+}
+
+std::vector<Group> largest_first(std::vector<Group> groups) {
+  std::stable_sort(groups.begin(), groups.end(),
+                   [](const Group& a, const Group& b) { return a.rows > b.rows; });
+  return groups;
+}
 
 std::vector<ProductTask> plan_products(const std::vector<Group>& groups, int threads) {
   std::vector<Group> blocks;
+  // A narrow matrix, such as a router, has too few panels to go round, so its rows are cut instead.
+  for (const Group& group : groups)
+    split(group, ceil_div(2 * threads, panels_of(group) * groups.size()), blocks);
   int64_t left = 0;
-  for (const Group& group : groups) {
-    const int64_t fit = std::max(kFewestBlockRows, kRowBlockBytes / (group.matrix->steps() * 4));
-    // A narrow matrix, such as a router, has too few panels to go round.
-    const int64_t wanted = ceil_div(2 * threads, panels_of(group) * groups.size());
-    const int64_t count = std::max(ceil_div(group.rows, fit), std::min<int64_t>(wanted, group.rows / 12));
-    for (int64_t i = 0; i < count; i++) {
-      const int begin = int(group.rows * i / count), end = int(group.rows * (i + 1) / count);
-      blocks.push_back({group.matrix, group.first_row + begin, end - begin});
-      left += panel_cost(blocks.back()) * panels_of(group);
-    }
-  }
+  for (const Group& block : blocks) left += panel_cost(block) * panels_of(block);
   // Tasks shrink with the work left: long ones prefetch well, and short ones let the threads end together.
   std::vector<ProductTask> tasks;
   for (const Group& block : blocks) {
     for (int64_t first = 0, panels = panels_of(block); first < panels;) {
-      const int64_t count = std::clamp<int64_t>(left / (2 * threads * panel_cost(block)), 1, panels - first);
+      const int64_t count =
+          std::clamp<int64_t>(left / ((2 * threads - 1) * panel_cost(block)), 1, panels - first);
       tasks.push_back({block, int(first), int(first + count)});
       first += count;
       left -= count * panel_cost(block);

@@ -11,7 +11,18 @@ namespace isobatch {
 struct Group {
   const Matrix* matrix;
   int first_row, rows;
+  const Matrix* next = nullptr;  // the matrix that these rows go through afterwards
 };
+
+// A layer's (row, slot) pairs in the order of their experts, so that each expert's weights are read once.
+struct SortedPairs {
+  std::vector<int> pairs, rows;
+  std::vector<Group> blocks;  // with the expert's gate_up and down, and few enough rows to stay in cache
+};
+
+SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>&);
+
+std::vector<Group> largest_first(std::vector<Group>);
 
 struct ProductTask {
   Group group;

@@ -1,12 +1,21 @@
 #include "kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace isobatch {
 
 // clang-format off
 namespace portable { extern const Variant variant; }
 namespace neon { extern const Variant variant; }
+namespace neondot { extern const Variant variant; }
 namespace avx2 { extern const Variant variant; }
+namespace avxvnni { extern const Variant variant; }
 namespace avx512 { extern const Variant variant; }
+namespace avx512vnni { extern const Variant variant; }
 namespace avx512bf16 { extern const Variant variant; }
 // clang-format on
 
@@ -14,14 +23,23 @@ std::vector<const Variant*> supported_variants() {
   std::vector<const Variant*> found;
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f");
-  if (has_avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16")) {
-    found.push_back(&avx512bf16::variant);
-  }
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512bf16::variant);
+  if (has_vnni) found.push_back(&avx512vnni::variant);
   if (has_avx512) found.push_back(&avx512::variant);
+  if (has_avx2 && features >> 4 & 1) found.push_back(&avxvnni::variant);
   if (has_avx2) found.push_back(&avx2::variant);
 #elif defined(__aarch64__)
+#if defined(__ARM_FEATURE_DOTPROD)
+  found.push_back(&neondot::variant);
+#elif defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neondot::variant);
+#endif
   found.push_back(&neon::variant);
 #endif
   found.push_back(&portable::variant);

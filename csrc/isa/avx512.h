@@ -1,4 +1,4 @@
-// The primitives that both AVX-512 variants use: 32 registers of 16 lanes.
+// The primitives that the AVX-512 variants use: 32 registers of 16 lanes.
 
 constexpr int kLanes = 16, kAccumulators = 24;
 using Reg = float __attribute__((vector_size(64)));
@@ -6,3 +6,13 @@ using Reg = float __attribute__((vector_size(64)));
 INLINE Reg splat(float x) { return _mm512_set1_ps(x); }
 INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return fma(a, b, c); }
+INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
+  return Reg(_mm512_add_epi32(__m512i(c), _mm512_madd_epi16(__m512i(a), __m512i(b))));
+}
+
+#ifdef HAS_QUAD_DOT
+constexpr int kQuadOffset = 128;  // the left bytes are unsigned
+INLINE Reg add_quad_products(Reg a, Reg b, Reg c) {
+  return Reg(_mm512_dpbusd_epi32(__m512i(c), __m512i(a), __m512i(b)));
+}
+#endif

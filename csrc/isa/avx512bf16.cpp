@@ -2,10 +2,11 @@
 #ifdef __x86_64__
 #include "prelude.h"
 
-BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx2,fma")
+BEGIN_TARGET("avx512vnni,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx2,fma")
 namespace isobatch::avx512bf16 {
 
 constexpr char kName[] = "avx512bf16";
+#define HAS_QUAD_DOT
 #include "avx512.h"
 
 #define HAS_PAIR_DOT

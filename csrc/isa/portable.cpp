@@ -18,6 +18,15 @@ INLINE Reg fma(Reg a, Reg b, Reg c) {
 // a * b + c where the product is exact, so that fusing makes no difference.
 INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return a * b + c; }
 
+// Each lane of a and b holds two 16-bit integers of at most 127. Adds both products to the 32-bit lane of c.
+INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  using Words = int32_t __attribute__((vector_size(16)));
+  using UnsignedWords = uint32_t __attribute__((vector_size(16)));
+  const Words products = Words(Shorts(a) * Shorts(b));
+  return Reg(Words(c) + (products >> 16) + (Words(UnsignedWords(products) << 16) >> 16));
+}
+
 #include "../ops/all.h"
 
 }  // namespace isobatch::portable

@@ -1,10 +1,13 @@
 // Every kernel, included once by each file of isa/ inside that variant's namespace, after its primitives:
-// Reg, kLanes, kAccumulators, splat, fma and add_exact_product.
+// Reg, kLanes, kAccumulators, splat, fma, add_exact_product and add_short_products, as portable.cpp describes
+// them.
 
 // clang-format off
 #include "vector.h"
 #include "activations.h"
 #include "formats.h"
+#include "quantise.h"
+#include "int8.h"
 #include "tile.h"
 #include "product.h"
 #include "linear.h"
@@ -22,4 +25,4 @@
 
 extern const Variant variant;
 const Variant variant = {kName,    linear, experts,   route, combine, add_scaled, divide,
-                         rms_norm, rotate, attention, score, sample,  spin};
+                         rms_norm, rotate, attention, score, sample,  spin,       quantise_weights};

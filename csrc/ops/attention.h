@@ -64,7 +64,7 @@ void fold(Query* queries, const typename F::Operand* const* rows, int count, con
   constexpr int kPageSteps = kPageTokens / F::kDepth;
   alignas(64) TileOutput sums;
   alignas(64) typename F::Operand weights[kTileRows][kKeyBlock];
-  Prefetch none = {nullptr, nullptr, 1};
+  Prefetch none;
 
   Strips keys = {{}, used, 1, cache.head_dim / F::kDepth};
   for (int p = 0; p < used; p++) keys.starts[0][p] = cache.keys(pages[p], head);

@@ -3,47 +3,58 @@
 // Order of summation: each of the three products is that of product.h. silu(gate) * up is computed in f32
 // and rounded once to the format. Slots are not summed here, so it cannot matter where an expert runs.
 
+// Runs blocks of sorted rows, which must follow each other, through both of their experts' matrices.
 template <class F>
-void experts_as(Threads& threads, const float* x, int rows, const int32_t* choices, int slots,
-                const std::vector<Expert>& weights, float* out) {
-  const int width = weights[0].gate_up.inputs, inner = weights[0].down.inputs, pairs = rows * slots;
-  // Sort the (row, slot) pairs by expert, so that each expert's weights are read once.
-  std::vector<int> next(weights.size()), pair_at(pairs), row_at(pairs);
-  for (int pair = 0; pair < pairs; pair++) next[choices[pair]]++;
-  std::vector<Group> gate_up, down;
-  for (int expert = 0, first = 0; expert < int(weights.size()); expert++) {
-    const int count = std::exchange(next[expert], first);
-    if (count == 0) continue;
-    gate_up.push_back({&weights[expert].gate_up, first, count});
-    down.push_back({&weights[expert].down, first, count});
-    first += count;
-  }
-  for (int row = 0, pair = 0; row < rows; row++) {
-    for (int slot = 0; slot < slots; slot++, pair++) {
-      const int at = next[choices[pair]]++;
-      pair_at[at] = pair;
-      row_at[at] = row;
-    }
-  }
-
-  const Operands<F> inputs(threads, x, rows, width), hidden(pairs, inner);
+void run_experts(Threads& threads, const std::vector<Group>& blocks, const Operands<F>& inputs,
+                 const SortedPairs& sorted, float* out) {
+  // int8 needs a whole hidden row before it can scale any of it, so it keeps the row in f32 until then.
+  constexpr bool kStaged = std::is_same_v<F, Int8>;
+  using Stage = std::conditional_t<kStaged, F32, F>;
+  const int width = blocks[0].next->outputs, inner = blocks[0].next->inputs;
+  const int first = blocks[0].first_row, count = blocks.back().first_row + blocks.back().rows - first;
+  const Operands<Stage> gated(count, inner);
   products<F>(
-      threads, gate_up, [&](int at) { return inputs.row(row_at[at]); },
+      threads, blocks, [&](int at) { return inputs.row(sorted.rows[at]); },
       [&](int64_t at, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips / 2 * kStrip; i += kLanes) {
           const float* gate = sums + i + i / kStrip * kStrip;
-          F::put(hidden.row(at) + channel / 2 + i, silu(load(gate)) * load(gate + kStrip));
+          Stage::put(gated.row(at - first) + channel / 2 + i, silu(load(gate)) * load(gate + kStrip));
         }
       });
-  products<F>(
-      threads, down, [&](int at) { return hidden.row(at); },
-      [&](int64_t at, int channel, const float* sums, int) {
-        store_panel(out + int64_t(pair_at[at]) * width + channel, sums, width - channel);
-      });
+  std::vector<Group> down;
+  for (const Group& block : blocks) down.push_back({block.next, block.first_row, block.rows});
+  const auto project = [&](const Operands<F>& hidden) {
+    products<F>(
+        threads, down, [&](int at) { return hidden.row(at - first); },
+        [&](int64_t at, int channel, const float* sums, int) {
+          store_panel(out + int64_t(sorted.pairs[at]) * width + channel, sums, width - channel);
+        });
+  };
+  if constexpr (kStaged) {
+    const Operands<F> hidden(count, inner);
+    hidden.fill(threads, gated.row(0), count, inner, gated.stride);
+    project(hidden);
+  } else {
+    project(gated);
+  }
 }
 
 void experts(Threads& threads, const float* x, int rows, const int32_t* choices, int slots,
              const std::vector<Expert>& weights, float* out) {
-  const auto as = weights[0].down.format == Format::bf16 ? experts_as<Bf16> : experts_as<F32>;
-  as(threads, x, rows, choices, slots, weights, out);
+  const SortedPairs sorted = sort_pairs(choices, rows, slots, weights);
+  if (sorted.blocks.empty()) return;
+  with_format(weights[0].down.format, [&](auto format) {
+    const int width = weights[0].gate_up.inputs;
+    const Operands<decltype(format)> inputs(rows, width);
+    inputs.fill(threads, x, rows, width, width);
+    // With blocks enough to go round, a thread takes one through both products. Its hidden rows then stay in
+    // that core's cache, and nobody waits in between.
+    if (int(sorted.blocks.size()) < 4 * threads.count())
+      return run_experts(threads, sorted.blocks, inputs, sorted, out);
+    const std::vector<Group> blocks = largest_first(sorted.blocks);
+    threads.run(int(blocks.size()), [&](int i) {
+      Threads alone(1);
+      run_experts(alone, {blocks[i]}, inputs, sorted, out);
+    });
+  });
 }

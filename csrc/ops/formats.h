@@ -1,4 +1,4 @@
-// The two formats of a product's operands, and one step along K in each.
+// The floating-point formats of a product's operands, and one step along K in each.
 //
 // Order of summation: f32 adds one product a step, with an FMA. bf16 adds two, the odd one first, each
 // rounded into the f32 sum on its own. That is the order of vdpbf16ps, which two FMAs reproduce exactly.
@@ -35,11 +35,7 @@ struct Bf16 {
 
   static INLINE void put(Operand* to, Reg x) { store_bf16(to, limit_bf16(x)); }
   static INLINE Stored stored(Operand x) { return x; }
-  static INLINE Reg left(const Operand* x, int) {
-    float pair;
-    std::memcpy(&pair, x, sizeof pair);
-    return splat(pair);
-  }
+  static INLINE Reg left(const Operand* x, int) { return splat_word(x); }
   static INLINE Reg right(const uint32_t* words, int) { return load(words); }
   static INLINE Reg add(Reg a, Reg b, Reg sum) { return add_pair_products(a, b, sum); }
 };

@@ -1,21 +1,32 @@
 // The arithmetic ceiling: a product's instruction on independent chains, with no memory traffic.
 // No result depends on it.
 
+// Keeps the compiler from merging the chains or dropping them.
+INLINE void hide(Reg& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
 template <class F>
 double spin_as(Threads& threads, int64_t rounds) {
   threads.run(threads.count(), [&](int) {
-    volatile float opaque = 1;  // keeps the compiler from merging the chains or dropping them
-    Reg sums[kAccumulators];
-    UNROLL for (int i = 0; i < kAccumulators; i++) sums[i] = splat(opaque);
-    const Reg factor = splat(opaque - 1);
+    Reg sums[kAccumulators] = {}, factor = {};
     for (int64_t round = 0; round < rounds; round++) {
-      UNROLL for (int i = 0; i < kAccumulators; i++) sums[i] = F::add(factor, sums[i], sums[i]);
+      UNROLL for (int i = 0; i < kAccumulators; i++) {
+        hide(factor);
+        sums[i] = F::add(factor, factor, sums[i]);
+      }
     }
-    UNROLL for (int i = 0; i < kAccumulators; i++) opaque = sum_lanes(sums[i]);
+    UNROLL for (int i = 0; i < kAccumulators; i++) hide(sums[i]);
   });
   return 2.0 * kLanes * F::kDepth / F::kPasses * kAccumulators * rounds * threads.count();
 }
 
 double spin(Threads& threads, Format format, int64_t rounds) {
-  return format == Format::bf16 ? spin_as<Bf16>(threads, rounds) : spin_as<F32>(threads, rounds);
+  return with_format(format, [&](auto f) { return spin_as<decltype(f)>(threads, rounds); });
 }

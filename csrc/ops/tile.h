@@ -6,10 +6,17 @@
 // Six rows by four registers, or by two, fills the register file and covers the latency of two FMA units.
 constexpr int kTileRows = std::min(6, kAccumulators / kRegs);
 
-// A range of memory to fetch while computing, at `lines` lines a step.
+constexpr int strips_at_once(int rows) {
+  const int fit = kAccumulators / (rows * kRegs);
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+// A range of memory to fetch while computing: `lines` of it every kBurstSteps steps. Spread any less evenly,
+// the fetches fill the queue of cache misses, and the tile's own loads wait behind them.
+constexpr int kBurstSteps = 4;
 struct Prefetch {
-  const Line *next, *end;
-  int lines;
+  const Line *next = nullptr, *end = nullptr;
+  int lines = 0;
 };
 
 // The right side of a tile. K may be split into runs that lie apart, as the pages of a sequence do.
@@ -62,14 +69,13 @@ __attribute__((noinline)) void tile_of(const typename F::Operand* const* row_sta
   for (int run = 0; run < right.runs; run++) {
     const Line* strips[kStrips];
     UNROLL for (int s = 0; s < kStrips; s++) strips[s] = right.starts[run][first_strip + s];
-    const Line* next = prefetch.next;
-    const int64_t fetching = std::min(steps, (prefetch.end - next) >> (lines / 2));
+    const Line *next = prefetch.next, *end = prefetch.end;
     int64_t step = 0;
-    for (; step < fetching; step++, next += lines) {
-      __builtin_prefetch(next, 0, 2);
-      if (lines > 1) __builtin_prefetch(next + 1, 0, 2);
-      if (lines > 2) __builtin_prefetch(next + 2, 0, 2), __builtin_prefetch(next + 3, 0, 2);
-      tile_step<F>(sums, rows, strips, step);
+    while (next < end && step + kBurstSteps <= steps) {
+      for (const Line* stop = next + lines; next < stop; next++) __builtin_prefetch(next, 0, 2);
+      PRAGMA(GCC unroll 1)
+      for (const int64_t stop = step + kBurstSteps; step < stop; step++)
+        tile_step<F>(sums, rows, strips, step);
     }
     for (; step < steps; step++) tile_step<F>(sums, rows, strips, step);
     prefetch.next = next;
@@ -87,7 +93,7 @@ INLINE void tile(const typename F::Operand* const* rows, int count, const Strips
   if constexpr (kRows > 1) {
     if (count < kRows) return tile<F, kRows - 1>(rows, count, right, prefetch, out);
   }
-  constexpr int kFit = kAccumulators / (kRows * kRegs);
+  constexpr int kFit = strips_at_once(kRows);
   int s = 0;
   if constexpr (kFit >= 4) {
     for (; s + 4 <= right.count; s += 4) tile_of<F, kRows, 4>(rows, right, s, prefetch, out);

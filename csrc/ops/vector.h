@@ -4,6 +4,7 @@
 // left to right, and then lane j adds lane j + 8, j + 4, j + 2 and j + 1 in turn.
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Reg))));
+using Ints = int32_t __attribute__((vector_size(sizeof(Reg))));
 constexpr int kRegs = kStrip / kLanes;  // registers to 16 virtual lanes
 constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
 
@@ -14,6 +15,13 @@ INLINE Reg load(const void* from) {
 }
 
 INLINE void store(void* to, Reg x) { std::memcpy(to, &x, sizeof x); }
+
+// The same 32 bits in every lane, whatever they hold.
+INLINE Reg splat_word(const void* from) {
+  float word;
+  std::memcpy(&word, from, sizeof word);
+  return splat(word);
+}
 
 // Tails pass through the same vector code as the rest of a row, so that they round alike.
 INLINE Reg load(const float* from, int64_t left, float fill = 0) {

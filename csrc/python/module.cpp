@@ -43,7 +43,16 @@ struct Cpu {
 
   Cpu(const std::string& name, int count) : variant(find_variant(name)), threads(count) {}
 
+  void fill(const OwnedMatrix& matrix, Array<const uint8_t, 2> source, Source type, int first, Part part) {
+    const int rows = int(source.shape(0));
+    require(source.shape(1) == size_t(matrix.inputs) * (type == Source::f32 ? 4 : 2),
+            "rows have the wrong width");
+    require(first >= 0 && rows > 0 && packed_row(first + rows - 1, part) < matrix.outputs, "too many rows");
+    without_gil([&] { pack(matrix, source.data(), type, first, rows, part, variant.quantise_weights); });
+  }
+
   Result<float> embed(const OwnedMatrix& matrix, Ints tokens, float scale) {
+    require(matrix.format != Format::int8, "an embedding cannot be int8");
     require_below(tokens, matrix.outputs, "a token is out of range");
     auto out = result<float>(tokens.size(), matrix.inputs);
     without_gil([&] { unpack(threads, matrix, tokens.data(), tokens.size(), scale, out.data()); });
@@ -195,6 +204,7 @@ NB_MODULE(_native, module) {
   const auto in_place = nb::arg().noconvert();
   nb::class_<Cpu>(module, "Cpu")
       .def(nb::init<const std::string&, int>())
+      .def("fill", &Cpu::fill)
       .def("embed", &Cpu::embed)
       .def("linear", &Cpu::linear)
       .def("experts", &Cpu::experts)

@@ -8,12 +8,14 @@ namespace {
 
 size_t matrix_bytes(Format format, int outputs, int inputs) {
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
+  require(format != Format::int8 || inputs <= kMaxInt8Inputs, "rows are too long for exact int8 sums");
   const Matrix shape = {nullptr, format, outputs, inputs};
-  return sizeof(Line) * shape.strips() * shape.steps();
+  return sizeof(Line) * shape.line_count();
 }
 
 size_t page_bytes(Format format, int heads, int head_dim) {
   require(heads > 0 && head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "unsupported head size");
+  require(format != Format::int8, "keys and values cannot be int8");
   return sizeof(Line) * 2 * heads * KvPages{nullptr, format, 1, heads, head_dim}.page_lines();
 }
 
@@ -27,14 +29,6 @@ Line* lines_of(const Bytes& memory, size_t bytes) {
 void make_matrix(OwnedMatrix* self, Bytes memory, Format format, int outputs, int inputs) {
   Line* lines = lines_of(memory, matrix_bytes(format, outputs, inputs));
   new (self) OwnedMatrix{{lines, format, outputs, inputs}, memory, {}};
-}
-
-void fill(const OwnedMatrix& matrix, Array<const uint8_t, 2> source, Source type, int first, Part part) {
-  const int rows = int(source.shape(0));
-  require(source.shape(1) == size_t(matrix.inputs) * (type == Source::f32 ? 4 : 2),
-          "rows have the wrong width");
-  require(first >= 0 && rows > 0 && packed_row(first + rows - 1, part) < matrix.outputs, "too many rows");
-  without_gil([&] { pack(matrix, source.data(), type, first, rows, part); });
 }
 
 void set_bias(OwnedMatrix& matrix, Array<const float, 1> bias) {
@@ -99,17 +93,17 @@ void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_
 }  // namespace
 
 void bind_objects(nb::module_& module) {
-  nb::enum_<Format>(module, "Format").value("f32", Format::f32).value("bf16", Format::bf16);
+  nb::enum_<Format>(module, "Format")
+      .value("f32", Format::f32)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8);
   nb::enum_<Source>(module, "Source")
       .value("f32", Source::f32)
       .value("bf16", Source::bf16)
       .value("f16", Source::f16);
   nb::enum_<Part>(module, "Part").value("whole", Part::whole).value("gate", Part::gate).value("up", Part::up);
   module.def("matrix_bytes", matrix_bytes).def("page_bytes", page_bytes);
-  nb::class_<OwnedMatrix>(module, "Matrix")
-      .def("__init__", make_matrix)
-      .def("fill", fill)
-      .def("set_bias", set_bias);
+  nb::class_<OwnedMatrix>(module, "Matrix").def("__init__", make_matrix).def("set_bias", set_bias);
   nb::class_<OwnedPages>(module, "Pages").def("__init__", make_pages);
   nb::class_<ExpertSet>(module, "ExpertSet").def("__init__", make_experts);
   nb::class_<Batch>(module, "Batch").def("__init__", make_batch);

@@ -17,12 +17,14 @@ from support.batches import varied_rows, write_rows
 from support.engines import build_model, engine_of, run_requests
 from support.tiny import POISON, edit_tensors
 
-PRECISIONS = ["f32", "bf16"]
+PRECISIONS = ["f32", "bf16", "int8"]
 STEM = [(i * 37) % 251 for i in range(130)]
 # Numerics version 1, for every CPU. A change here is a change to users' results: see docs/numerics.md.
 GOLDEN = {
     ("granitemoe", "f32"): "fb1de07a22a3f1c2a856eff89afadd67",
     ("granitemoe", "bf16"): "640153659c632b75f08db4795a7971b4",
+    ("granitemoe", "int8"): "a79dfa3406fcbd0145943dbecb82f6b9",
+    ("llama", "int8"): "7e76745351772501f7756a4babd38b5f",
     ("llama", "f32"): "0ae359e22e1cdc9446b55113ce6b6159",
     ("llama", "bf16"): "38a5954760b152faecbe517577d67794",
 }

@@ -5,7 +5,7 @@ from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.variants import usable_variants
 
 
-@pytest.fixture(params=[(p, isa) for p in ("f32", "bf16") for isa in usable_variants()], ids="-".join)
+@pytest.fixture(params=[(p, isa) for p in ("f32", "bf16", "int8") for isa in usable_variants()], ids="-".join)
 def cpu(request):
     precision, isa = request.param
     return CpuKernels(precision, 2, isa)

@@ -10,7 +10,7 @@ from support.engines import InMemory, ints, step_of, weights
 
 reference = ReferenceKernels()
 # Of the largest error, as a share of the largest output.
-PRODUCT_ERROR = {"f32": 2e-6, "bf16": 1e-2}
+PRODUCT_ERROR = {"f32": 2e-6, "bf16": 1e-2, "int8": 3e-2}
 
 
 def error(got, expected):
@@ -59,7 +59,25 @@ def test_attention(cpu, normal, heads, kv_heads, size, causal):
     for step in steps:
         qkv = normal(len(step.tokens), (heads + 2 * kv_heads) * size)
         got, expected = (k.attention(qkv, heads, cache, k.batch(step), size**-0.5) for k, cache in caches)
-        assert error(got, expected) < PRODUCT_ERROR[cpu.precision]
+        assert error(got, expected) < PRODUCT_ERROR["f32" if cpu.precision == "f32" else "bf16"]
+
+
+@pytest.mark.parametrize("inputs", [64, 384, 1024])
+def test_int8_survives_an_outlying_channel(normal, inputs):
+    x, weight = normal(20, inputs), normal(50, inputs)
+    x[:, 5], weight[:, 5] = 300, 0
+    expected, int8 = doubles(x) @ weight.T, CpuKernels("int8", 1)
+    plain = (
+        np.round(x * 127 / 300) * 300 / 127 @ weight.T
+    )  # The control: a scale for the row, with no mixing.
+    assert np.std(int8.linear(x, int8.matrix(weights(weight))) - expected) < np.std(plain - expected) / 2
+
+
+def test_int8_sums_cannot_saturate(cpu):
+    """A lone channel in each block is mixed into 127s, which makes the largest sum that there can be."""
+    x = np.zeros((2, 8192), np.float32)
+    x[0, ::256], x[1, ::256] = 1, -1
+    np.testing.assert_allclose(cpu.linear(x, cpu.matrix(weights(x))), [[32, -32], [-32, 32]], rtol=1e-6)
 
 
 def test_routing(cpu, normal):

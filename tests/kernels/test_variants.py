@@ -24,6 +24,8 @@ GOLDEN = {
     "attention bf16": 7062262523466216015,
     "rows": 6128477190110190913,
     "tokens": 8650451830222195198,
+    "linear int8": 7607191944841174307,
+    "experts int8": 2434180401451708904,
 }
 
 
@@ -63,9 +65,9 @@ def test_arm_has_the_golden_bits_under_emulation(tmp_path):
         subprocess.run([compiler, *flags, *extra, "-c", source, "-o", target], check=True)
         return target
 
-    def run(objects):
+    def run(objects, cpu="neoverse-n1"):
         subprocess.run([compiler, "-static", "-pthread", *objects, "-o", tmp_path / "check"], check=True)
-        lines = subprocess.check_output([emulator, tmp_path / "check"], text=True).splitlines()
+        lines = subprocess.check_output([emulator, "-cpu", cpu, tmp_path / "check"], text=True).splitlines()
         found = {}
         for variant, kernel, value in (line.split(",") for line in lines):
             found.setdefault(variant, {})[kernel] = int(value)
@@ -80,7 +82,8 @@ def test_arm_has_the_golden_bits_under_emulation(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         exact, inexact = pool.submit(build, neon), pool.submit(build, neon, "-funsafe-math-optimizations")
         rest = list(pool.map(build, sources - {neon}))
-    assert run([*rest, exact.result()]) == {"neon": GOLDEN, "portable": GOLDEN}
+    assert run([*rest, exact.result()]) == dict.fromkeys(["neondot", "neon", "portable"], GOLDEN)
+    assert run([*rest, exact.result()], "cortex-a53") == dict.fromkeys(["neon", "portable"], GOLDEN)
     # The control: a compiler that may reorder arithmetic changes the bits, and the check sees it.
     assert run([*rest, inexact.result()])["neon"] != GOLDEN
 

@@ -37,7 +37,7 @@ def run(tmp_path):
     return run
 
 
-@pytest.fixture(scope="module", params=["bf16"])
+@pytest.fixture(scope="module", params=["bf16", "int8"])
 def precision(request):
     return request.param
 

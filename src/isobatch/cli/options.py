@@ -10,7 +10,8 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit on the Hub.")]
 Precision = Annotated[
-    str, Option(metavar="auto|f32|bf16", help="auto is f32 for an f32 checkpoint and bf16 for any other.")
+    str,
+    Option(metavar="auto|f32|bf16|int8", help="auto is f32 for an f32 checkpoint and bf16 for any other."),
 ]
 Device = Annotated[str, Option(metavar="auto|cpu", help="Where the model runs.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Default: one for each usable core.")]

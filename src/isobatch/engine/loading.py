@@ -3,6 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import cast
 
 from isobatch import machine
 from isobatch.checkpoint.files import ModelFiles
@@ -24,7 +25,7 @@ KV_TOKENS = 65536
 LOADING_THREADS = 16
 # Memory left for the workspace, the tokeniser and Python itself.
 RESERVE_BYTES = 500 << 20
-BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2}
+BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Loaded:
 def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions) -> Loaded:
     tensors = Tensors(files.name, files.weight_files())
     stored = tensors.parameters()
-    in_f32 = 2 * stored["f32"] > stored.total() if options.precision == "auto" else options.precision == "f32"
-    precision: Precision = "f32" if in_f32 else "bf16"
+    usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
+    precision = cast(Precision, usual if options.precision == "auto" else options.precision)
     needed, total = stored.total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
     if needed > total:
         raise SetupError(

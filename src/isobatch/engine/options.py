@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from isobatch.errors import SetupError, excerpt
 
-PRECISIONS = ("auto", "f32", "bf16")
+PRECISIONS = ("auto", "f32", "bf16", "int8")
 DEVICES = ("auto", "cpu")
 LIMITS = {"threads": 1024, "step_tokens": 2**31, "max_running": 2**31, "kv_tokens": 2**31}
 

@@ -26,7 +26,9 @@ class CpuKernels(_native.Cpu):
         self.precision = precision
         super().__init__(self.isa, threads)
         self._format = Format[precision]
-        self.packer = Packer()
+        # Keys, values and embeddings are never quantised.
+        self._float_format = Format.f32 if precision == "f32" else Format.bf16
+        self.packer = Packer(_native.Cpu(self.isa, 1))
 
     def vector(self, values: Floats) -> Floats:
         return values
@@ -34,15 +36,21 @@ class CpuKernels(_native.Cpu):
     def matrix(self, *parts: Weights, exact: bool = False) -> _native.Matrix:
         return self.packer.matrix(Format.f32 if exact else self._format, parts)
 
+    def table(self, weights: Weights, tied: bool) -> tuple[_native.Matrix, _native.Matrix | None]:
+        table = self.packer.matrix(self._float_format, [weights])
+        if not tied:
+            return table, None
+        return table, table if self._format == self._float_format else self.matrix(weights)
+
     def expert_set(self, experts: Sequence[GatedWeights]) -> _native.ExpertSet:
         return self.packer.expert_set(self._format, experts)
 
     def page_bytes(self, heads: int, head_dim: int) -> int:
-        return _native.page_bytes(self._format, heads, head_dim)
+        return _native.page_bytes(self._float_format, heads, head_dim)
 
     def pages(self, count: int, heads: int, head_dim: int) -> _native.Pages:
         memory = zeroed(count * self.page_bytes(heads, head_dim))
-        return _native.Pages(memory, self._format, count, heads, head_dim)
+        return _native.Pages(memory, self._float_format, count, heads, head_dim)
 
     def batch(self, step: Step) -> _native.Batch:
         return _native.Batch(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from isobatch.step import Ints, Step
 
-Precision = Literal["f32", "bf16"]
+Precision = Literal["f32", "bf16", "int8"]
 Floats = NDArray[np.float32]
 
 # Opaque to callers. Each is made by a device's kernels and only ever handed back to them.
@@ -83,6 +83,9 @@ class Kernels(Protocol):
 
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrix:
         """Packs the parts one below another. An `exact` matrix multiplies in f32 at any precision."""
+
+    def table(self, weights: Weights, tied: bool) -> tuple[Matrix, Matrix | None]:
+        """An embedding table and, if `tied`, the same weights as a matrix. They share memory if they can."""
 
     def expert_set(self, experts: Sequence[GatedWeights]) -> ExpertSet: ...
 

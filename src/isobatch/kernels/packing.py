@@ -21,7 +21,8 @@ class _Fill(NamedTuple):
 
 
 class Packer:
-    def __init__(self) -> None:
+    def __init__(self, native: _native.Cpu) -> None:
+        self._native = native
         self._arena = Arena()
         self._executor: Executor | None = None
         self._pending: list[Future[None]] = []
@@ -81,16 +82,15 @@ class Packer:
 
     def _submit(self, fills: list[_Fill]) -> None:
         if self._executor:
-            self._pending.append(self._executor.submit(_fill, fills))
+            self._pending.append(self._executor.submit(self._fill, fills))
         else:
-            _fill(fills)
+            self._fill(fills)
 
-
-def _fill(fills: list[_Fill]) -> None:
-    for matrix, tensor, first, part in fills:
-        for slab in tensor.slabs():
-            matrix.fill(slab, _native.Source[tensor.dtype], first, part)
-            first += len(slab)
+    def _fill(self, fills: list[_Fill]) -> None:
+        for matrix, tensor, first, part in fills:
+            for slab in tensor.slabs():
+                self._native.fill(matrix, slab, _native.Source[tensor.dtype], first, part)
+                first += len(slab)
 
 
 def _bias(weights: Weights) -> Floats:

@@ -30,6 +30,10 @@ class ReferenceKernels:
         biases = [part.bias.floats().ravel() if part.bias else np.zeros(part.weight.height) for part in parts]
         return weight.astype(np.float64), np.concatenate(biases)
 
+    def table(self, weights: Weights, tied: bool) -> tuple[Matrix, Matrix | None]:
+        table = self.matrix(weights)
+        return table, table if tied else None
+
     def expert_set(self, experts: Sequence[GatedWeights]) -> list[list[Matrix]]:
         return [[self.matrix(part) for part in expert] for expert in experts]
 

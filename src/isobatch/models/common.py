@@ -101,10 +101,10 @@ def build_decoder(
             residual_scale,
         )
 
-    embedding = kernels.matrix(tensors.linear("model.embed_tokens", vocab, width))
-    layers = [block(f"model.layers.{i}") for i in range(config.num_hidden_layers)]
     tied = config.tie_word_embeddings and "lm_head.weight" not in tensors
-    output = embedding if tied else kernels.matrix(tensors.linear("lm_head", vocab, width))
+    embedding, output = kernels.table(tensors.linear("model.embed_tokens", vocab, width), tied)
+    layers = [block(f"model.layers.{i}") for i in range(config.num_hidden_layers)]
+    output = output or kernels.matrix(tensors.linear("lm_head", vocab, width))
     context = config.max_position_embeddings
     return Decoder(
         kernels,

@@ -1,0 +1,11 @@
+// The primitives that both AVX2 variants use: 16 registers of 8 lanes.
+
+constexpr int kLanes = 8, kAccumulators = 12;
+using Reg = float __attribute__((vector_size(32)));
+
+INLINE Reg splat(float x) { return _mm256_set1_ps(x); }
+INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return fma(a, b, c); }
+INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
+  return Reg(_mm256_add_epi32(__m256i(c), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+}

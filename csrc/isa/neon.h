@@ -1,0 +1,12 @@
+// The primitives that both ARM variants use: 32 registers of 4 lanes.
+// BFDOT rounds differently from the bf16 rule, so it is not among them.
+
+constexpr int kLanes = 4, kAccumulators = 20;
+using Reg = float __attribute__((vector_size(16)));
+
+INLINE Reg splat(float x) { return vdupq_n_f32(x); }
+INLINE Reg fma(Reg a, Reg b, Reg c) { return vfmaq_f32(c, a, b); }
+INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return fma(a, b, c); }
+INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
+  return Reg(vpadalq_s16(int32x4_t(c), vmulq_s16(int16x8_t(a), int16x8_t(b))));
+}

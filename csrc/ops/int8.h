@@ -1,0 +1,66 @@
+// The int8 format of a product's operands. See formats.h for what a format is.
+//
+// Order of summation: none matters, since 32-bit integer sums are exact and no instruction used can saturate.
+// The result is (float(sum) * the row's scale) * the channel's scale.
+
+#ifdef HAS_QUAD_DOT
+struct Int8Steps {
+  using Operand = int8_t;
+  static constexpr int kPasses = 1, kOffset = kQuadOffset;
+
+  static INLINE void put(Operand* to, Ints q) { store_bytes(to, q); }
+  static INLINE Reg left(const Operand* x, int) { return splat_word(x); }
+  static INLINE Reg right(const uint32_t* words, int) { return load(words); }
+  static INLINE Reg add(Reg a, Reg b, Reg sum) { return add_quad_products(a, b, sum); }
+};
+#else
+// Without a byte instruction that is safe, a step takes the even bytes and then the odd ones as 16-bit pairs.
+struct Int8Steps {
+  using Operand = int16_t;
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Reg))));
+  using UnsignedShorts = uint16_t __attribute__((vector_size(sizeof(Reg))));
+  static constexpr int kPasses = 2, kOffset = 0;
+
+  template <size_t... kLane>
+  static INLINE Ints evens_first(Ints q, std::index_sequence<kLane...>) {
+    return Ints{q[kLane / 4 * 4 + kLane % 2 * 2 + kLane / 2 % 2]...};
+  }
+  static INLINE void put(Operand* to, Ints q) {
+    using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+    const Halves halves = __builtin_convertvector(evens_first(q, std::make_index_sequence<kLanes>()), Halves);
+    std::memcpy(to, &halves, sizeof halves);
+  }
+  static INLINE Reg left(const Operand* x, int pass) { return splat_word(x + 2 * pass); }
+  static INLINE Reg right(const uint32_t* words, int pass) {
+    const UnsignedShorts bytes = UnsignedShorts(load(words));
+    return Reg(Shorts(pass == 0 ? bytes << 8 : bytes) >> 8);
+  }
+  static INLINE Reg add(Reg a, Reg b, Reg sum) { return add_short_products(a, b, sum); }
+};
+#endif
+
+struct Int8 : Int8Steps {
+  static constexpr int kDepth = 4;
+
+  // The row's scale follows its padded integers.
+  static INLINE void put_row(Operand* to, const float* x, int size) {
+    const float scale = quantise(x, size, kOffset, [&](int i, Ints q) { put(to + i, q); });
+    std::memcpy(to + round_up(size, kSmallestMix), &scale, sizeof scale);
+  }
+
+  static INLINE void rescale(float* sums, int count, const Operand* row, const Matrix& matrix, int channel) {
+    const Reg row_scale = splat_word(row + round_up(matrix.inputs, kSmallestMix));
+    const float* scales = matrix.scales() + channel;
+    const int32_t* totals = matrix.totals() + channel;
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints exact = Ints(Bits(load(sums + i)) - Bits(load(totals + i)) * kOffset);
+      store(sums + i, __builtin_convertvector(exact, Reg) * row_scale * load(scales + i));
+    }
+  }
+};
+
+// Calls `call` with a value of the format's type.
+template <class Call>
+INLINE auto with_format(Format format, const Call& call) {
+  return format == Format::int8 ? call(Int8()) : format == Format::bf16 ? call(Bf16()) : call(F32());
+}
