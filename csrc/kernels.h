@@ -15,6 +15,7 @@ constexpr int kNumericsVersion = 1;
 
 constexpr int kPageTokens = kStrip;  // a page's keys are one strip of a packed matrix
 constexpr int kKeyBlock = 64;        // keys folded into the softmax at a time
+constexpr int kBlockPages = kKeyBlock / kPageTokens;
 constexpr int kMaxHeadDim = 512;
 
 // down(silu(gate x) * up x). The strips of `gate_up` alternate between gate and up.
@@ -47,7 +48,7 @@ struct Span {
 
 struct Batch {
   int rows = 0;
-  std::vector<Span> spans;
+  std::vector<Span> spans;  // best sorted by their pages, which puts those that share a prefix together
   std::vector<PageCopy> copies;
   int page_limit = 0;  // above every page named
 };

@@ -9,6 +9,8 @@
 namespace isobatch {
 namespace {
 
+constexpr int kFewValues = 64;
+
 // Larger for a larger value, and among equal values for a lower index. Every NaN ranks as infinity.
 uint64_t rank_of(float value, int index) {
   const uint32_t bits = value == value ? to_bits(value + 0.0f) : 0x7f800000;
@@ -87,7 +89,19 @@ void for_counts(std::vector<int32_t> tokens, const Visit& visit) {
 
 void top_indices(const float* values, int size, int count, int32_t* out) {
   if (count == 0) return;
-  for (uint64_t rank : top_ranks(values, size, count)) *out++ = index_of(rank);
+  if (size > kFewValues) {
+    for (uint64_t rank : top_ranks(values, size, count)) *out++ = index_of(rank);
+    return;
+  }
+  // Among a router's few logits, counting the better ones beats sorting, whose branches cannot be predicted.
+  int32_t keys[kFewValues], order[kFewValues];
+  for (int i = 0; i < size; i++) keys[i] = int32_t(rank_of(values[i], i) >> 32 ^ 0x80000000);
+  for (int i = 0; i < size; i++) {
+    int32_t better = 0;
+    for (int j = 0; j < size; j++) better += keys[j] > keys[i] - (j < i);
+    order[better] = i;
+  }
+  std::copy_n(order, count, out);
 }
 
 bool adjusts_logits(const Draw& draw) {

@@ -17,6 +17,11 @@ constexpr int kAttentionRows = 96;
 int64_t panels_of(const Group& group) { return ceil_div(group.matrix->strips(), kPanelStrips); }
 int64_t panel_cost(const Group& group) { return std::max(group.rows, kRowsPerFetch); }
 
+bool start_alike(const Span& a, const Span& b) {
+  return std::min(a.pages.size(), b.pages.size()) >= kBlockPages &&
+         std::equal(a.pages.begin(), a.pages.begin() + kBlockPages, b.pages.begin());
+}
+
 // Appends the group in even blocks: `wanted` of them if it has the rows, and more if they would not fit L2.
 void split(const Group& group, int64_t wanted, std::vector<Group>& blocks) {
   const int64_t fit = std::max(kFewestBlockRows, kRowBlockBytes / (group.matrix->steps() * 4));
@@ -75,22 +80,44 @@ std::vector<ProductTask> plan_products(const std::vector<Group>& groups, int thr
   return tasks;
 }
 
-std::vector<AttentionTask> plan_attention(const Batch& batch, int kv_heads, int group, int threads) {
-  const int most = std::max(1, kAttentionRows / group);
+AttentionPlan plan_attention(const Batch& batch, int kv_heads, int group, int threads) {
+  // Fewer tokens to a task when there would otherwise be too few tasks.
+  const int64_t share = int64_t(batch.rows) * kv_heads / (4 * threads);
+  const int most = int(std::clamp<int64_t>(share, ceil_div(12, group), ceil_div(kAttentionRows, group)));
   // With enough sequences to go round, a decoding one keeps its heads together: they are neighbours in
   // memory.
   const bool plenty = int(batch.spans.size()) >= 8 * threads;
-  std::vector<AttentionTask> tasks;
+  AttentionPlan plan;
+  int first = 0, tokens = 0;
+  const auto close = [&] {
+    const int end = int(plan.pieces.size()), heads = plenty && tokens == 1 ? kv_heads : 1;
+    for (int head = 0; tokens && head < kv_heads; head += heads)
+      plan.tasks.push_back({first, end, head, head + heads});
+    first = end, tokens = 0;
+  };
   for (const Span& span : batch.spans) {
-    const int heads = plenty && span.rows == 1 ? kv_heads : 1;
-    for (int head = 0; head < kv_heads; head += heads) {
-      // Later tokens see more keys, so they start first.
-      for (int end = span.rows; end > 0; end -= most) {
-        tasks.push_back({&span, std::max(0, end - most), std::min(most, end), head, head + heads});
-      }
+    // Later tokens see more keys, so they start first.
+    for (int parts = int(ceil_div(span.rows, most)), part = parts; part > 0; part--) {
+      const int begin = int(int64_t(span.rows) * (part - 1) / parts),
+                count = int(int64_t(span.rows) * part / parts) - begin;
+      if (tokens && (tokens + count > most || !start_alike(*plan.pieces.back().span, span))) close();
+      plan.pieces.push_back({&span, begin, count});
+      tokens += count;
     }
   }
-  return tasks;
+  close();
+  return plan;
+}
+
+std::vector<Piece> pieces_by_page(const Batch& batch) {
+  std::vector<Piece> pieces;
+  for (const Span& span : batch.spans) {
+    for (int first = 0; first < span.rows; first += pieces.back().tokens) {
+      pieces.push_back(
+          {&span, first, std::min(span.rows - first, kPageTokens - (span.position + first) % kPageTokens)});
+    }
+  }
+  return pieces;
 }
 
 }  // namespace isobatch

@@ -31,13 +31,26 @@ struct ProductTask {
 
 std::vector<ProductTask> plan_products(const std::vector<Group>& groups, int threads);
 
-// Tokens `first` to `first + tokens` of a span, against a range of key heads.
-struct AttentionTask {
+// Tokens `first` to `first + tokens` of a span.
+struct Piece {
   const Span* span;
-  int first, tokens, first_head, end_head;
+  int first, tokens;
+};
+
+// Pieces that start with the same block of keys, in the order of their page tables, against some key heads.
+struct AttentionTask {
+  int first_piece, end_piece, first_head, end_head;
+};
+
+struct AttentionPlan {
+  std::vector<Piece> pieces;
+  std::vector<AttentionTask> tasks;
 };
 
 // `group` is the number of query heads to a key head.
-std::vector<AttentionTask> plan_attention(const Batch&, int kv_heads, int group, int threads);
+AttentionPlan plan_attention(const Batch&, int kv_heads, int group, int threads);
+
+// The batch's tokens, cut where their pages end.
+std::vector<Piece> pieces_by_page(const Batch&);
 
 }  // namespace isobatch

@@ -7,14 +7,17 @@
 //   l = l * a, then + p, key by key within each lane
 //   o = fma(o, a, p . v), where p is rounded to the format and the chain starts at +0 in each block
 // The result is o / total(l) + 0. Hidden keys add only zeros, and the last addition removes a zero's sign.
+//
+// Rows of different sequences go through a block that they share in the same tiles, and each carries its own
+// state on from there. Nothing is merged, so sharing changes no bit.
 
-constexpr int kBlockPages = kKeyBlock / kPageTokens;
 static_assert(kKeyBlock == kPanel, "the scores of a block are one panel");
 
 struct Query {
   Sums sums;
   float maximum, rescale;
   int visible;  // keys at positions below this
+  const int32_t* pages;
   float* output;
 };
 
@@ -57,10 +60,14 @@ INLINE void weigh(Query* queries, int count, TileOutput& scores, int first_key, 
   }
 }
 
-// Folds the first `used` pages of one block into a tile of rows.
+INLINE void fetch(Prefetch& range) {
+  for (; range.next < range.end; range.next++) __builtin_prefetch(range.next, 0, 2);
+}
+
+// Folds the first `used` pages of one block into a tile of rows, and fetches the next block's between stages.
 template <class F>
 void fold(Query* queries, const typename F::Operand* const* rows, int count, const KvPages& cache, int head,
-          const int32_t* pages, int used, int first_key, float scale) {
+          const int32_t* pages, int used, int first_key, float scale, Prefetch (&ahead)[kBlockPages]) {
   constexpr int kPageSteps = kPageTokens / F::kDepth;
   alignas(64) TileOutput sums;
   alignas(64) typename F::Operand weights[kTileRows][kKeyBlock];
@@ -68,8 +75,11 @@ void fold(Query* queries, const typename F::Operand* const* rows, int count, con
 
   Strips keys = {{}, used, 1, cache.head_dim / F::kDepth};
   for (int p = 0; p < used; p++) keys.starts[0][p] = cache.keys(pages[p], head);
+  fetch(ahead[0]);
   tile<F>(rows, count, keys, none, sums);
+  fetch(ahead[1]);
   weigh<F>(queries, count, sums, first_key, used * kPageTokens, scale, weights);
+  fetch(ahead[2]);
 
   const typename F::Operand* weight_rows[kTileRows];
   for (int r = 0; r < kTileRows; r++) weight_rows[r] = weights[r];
@@ -81,6 +91,7 @@ void fold(Query* queries, const typename F::Operand* const* rows, int count, con
       for (int s = 0; s < values.count; s++) values.starts[p][s] = page + (first + s) * kPageSteps;
     }
     tile<F>(weight_rows, count, values, none, sums);
+    fetch(ahead[3]);
     for (int r = 0; r < count; r++) {
       float* output = queries[r].output + first * kStrip;
       const Reg rescale = splat(queries[r].rescale);
@@ -91,48 +102,97 @@ void fold(Query* queries, const typename F::Operand* const* rows, int count, con
   }
 }
 
+// Neighbouring rows that read the same block.
+struct Visit {
+  int key, first, end, pages;
+};
+
+INLINE bool share_block(const Query& a, const Query& b, int key) {
+  if (a.pages == b.pages) return b.visible > key;
+  return std::min(a.visible, b.visible) >= key + kKeyBlock &&
+         std::memcmp(a.pages + key / kPageTokens, b.pages + key / kPageTokens,
+                     kBlockPages * sizeof(int32_t)) == 0;
+}
+
+INLINE int pages_seen(const Query* begin, const Query* end, int key) {
+  int visible = 0;
+  for (const Query* query = begin; query < end; query++) visible = std::max(visible, query->visible);
+  return std::min(kBlockPages, int(ceil_div(visible - key, kPageTokens)));
+}
+
+void list_visits(const Query* queries, int count, std::vector<Visit>& visits) {
+  visits.clear();
+  for (int key = 0, found = 1; found; key += kKeyBlock) {
+    found = 0;
+    for (int first = 0, end; first < count; first = end) {
+      end = first + 1;
+      if (queries[first].visible <= key) continue;
+      while (end < count && share_block(queries[end - 1], queries[end], key)) end++;
+      visits.push_back({key, first, end, pages_seen(queries + first, queries + end, key)});
+      found++;
+    }
+  }
+}
+
 // Query heads that share a key head are rows of the same tiles, and so are neighbouring tokens.
 template <class F>
-void attend(const AttentionTask& task, const float* qkv, int heads, const KvPages& cache, float scale,
-            float* out) {
+void attend(const AttentionPlan& plan, const AttentionTask& task, const float* qkv, int heads,
+            const KvPages& cache, float scale, float* out) {
   using Operand = typename F::Operand;
-  const Span& span = *task.span;
   const int64_t size = cache.head_dim, padded = round_up(size, kStrip),
                 width = (heads + 2 * cache.heads) * size;
-  const int group = heads / cache.heads, count = task.tokens * group;
+  const int group = heads / cache.heads;
+  int count = 0;
+  for (int p = task.first_piece; p < task.end_piece; p++) count += plan.pieces[p].tokens * group;
   static thread_local std::vector<Line> memory;
-  memory.resize(ceil_div(count * (sizeof(Query) + padded * (sizeof(float) + sizeof(Operand))), sizeof(Line)));
+  static thread_local std::vector<Visit> visits;
+  const size_t lines =
+      ceil_div(count * (sizeof(Query) + padded * (sizeof(float) + sizeof(Operand))), sizeof(Line));
+  if (memory.size() < lines) memory.resize(lines);
   Query* queries = reinterpret_cast<Query*>(memory.data());
   float* outputs = reinterpret_cast<float*>(queries + count);
   Operand* operands = reinterpret_cast<Operand*>(outputs + count * padded);
+  // Calls visit(i, span, token, the query head's place in its group) for each row.
+  const auto each_row = [&](const auto& visit) {
+    for (int p = task.first_piece, i = 0; p < task.end_piece; p++) {
+      const Piece& piece = plan.pieces[p];
+      for (int token = piece.first; token < piece.first + piece.tokens; token++) {
+        for (int member = 0; member < group; member++) visit(i++, *piece.span, token, member);
+      }
+    }
+  };
 
   for (int head = task.first_head; head < task.end_head; head++) {
     std::fill_n(outputs, count * padded, 0.0f);
-    for (int i = 0; i < count; i++) {
-      const int token = task.first + i / group;
+    each_row([&](int i, const Span& span, int token, int member) {
       const int visible = span.position + (span.causal ? token + 1 : span.rows);
-      queries[i] = {{}, -__FLT_MAX__, 1, visible, outputs + i * padded};
-      const float* query = qkv + (span.first_row + token) * width + (head * group + i % group) * size;
-      put_row<F>(operands + i * padded, query, int(size));
-    }
-    for (int key = 0; key < queries[count - 1].visible; key += kKeyBlock) {
-      for (int i = 0, rows; i < count; i += rows) {
-        rows = next_tile_rows(count - i);
-        const int left = queries[i + rows - 1].visible - key;
-        if (left <= 0) continue;
+      queries[i] = {{}, -__FLT_MAX__, 1, visible, span.pages.data(), outputs + i * padded};
+      put_row<F>(operands + i * padded,
+                 qkv + (span.first_row + token) * width + (head * group + member) * size, int(size));
+    });
+    if (head == task.first_head) list_visits(queries, count, visits);
+    for (size_t v = 0; v < visits.size(); v++) {
+      const Visit &visit = visits[v], &next = visits[v + 1 < visits.size() ? v + 1 : 0];
+      const int next_head = head + (v + 1 == visits.size());
+      Prefetch ahead[kBlockPages];
+      for (int p = 0; p < next.pages && next_head < task.end_head; p++) {
+        const Line* page = cache.keys(queries[next.first].pages[next.key / kPageTokens + p], next_head);
+        ahead[p] = {page, page + 2 * cache.page_lines(), 0};
+      }
+      for (int i = visit.first, rows; i < visit.end; i += rows) {
+        rows = next_tile_rows(visit.end - i);
         const Operand* starts[kTileRows];
         for (int r = 0; r < rows; r++) starts[r] = operands + (i + r) * padded;
-        const int used = std::min(kBlockPages, int(ceil_div(left, kPageTokens)));
-        fold<F>(queries + i, starts, rows, cache, head, &span.pages[key / kPageTokens], used, key, scale);
+        fold<F>(queries + i, starts, rows, cache, head, queries[i].pages + visit.key / kPageTokens,
+                pages_seen(queries + i, queries + i + rows, visit.key), visit.key, scale, ahead);
       }
     }
-    for (int i = 0; i < count; i++) {
-      const int64_t row = span.first_row + task.first + i / group;
-      float* result = out + (row * heads + head * group + i % group) * size;
+    each_row([&](int i, const Span& span, int token, int member) {
+      float* result = out + (int64_t(span.first_row + token) * heads + head * group + member) * size;
       const float sum = total(queries[i].sums);
       for (int d = 0; d < size; d += kLanes)
         store(result + d, load(queries[i].output + d) / sum + 0.0f, size - d);
-    }
+    });
   }
 }
 
@@ -140,8 +200,9 @@ template <class F>
 void attention_as(Threads& threads, const float* qkv, int heads, const KvPages& cache, const Batch& batch,
                   float scale, float* out) {
   store_batch<F>(threads, qkv, heads, cache, batch);
-  const auto tasks = plan_attention(batch, cache.heads, heads / cache.heads, threads.count());
-  threads.run(int(tasks.size()), [&](int i) { attend<F>(tasks[i], qkv, heads, cache, scale, out); });
+  const AttentionPlan plan = plan_attention(batch, cache.heads, heads / cache.heads, threads.count());
+  threads.run(int(plan.tasks.size()),
+              [&](int i) { attend<F>(plan, plan.tasks[i], qkv, heads, cache, scale, out); });
 }
 
 void attention(Threads& threads, const float* qkv, int heads, const KvPages& cache, const Batch& batch,

@@ -16,12 +16,10 @@ INLINE Reg round_bf16(Reg x) {
 
 // A format's step is `kPasses` rounds of add(left(row), right(line), sum).
 struct F32 {
-  using Stored = float;   // in weights and the KV cache
   using Operand = float;  // in activations that are about to be multiplied
   static constexpr int kDepth = 1, kPasses = 1;
 
   static INLINE void put(Operand* to, Reg x) { store(to, x); }
-  static INLINE Stored stored(Operand x) { return x; }
   static INLINE Reg left(const Operand* x, int) { return splat(*x); }
   static INLINE Reg right(const uint32_t* words, int) { return load(words); }
   static INLINE Reg add(Reg a, Reg b, Reg sum) { return fma(a, b, sum); }
@@ -29,24 +27,20 @@ struct F32 {
 
 #ifdef HAS_PAIR_DOT
 struct Bf16 {
-  using Stored = uint16_t;
   using Operand = uint16_t;
   static constexpr int kDepth = 2, kPasses = 1;
 
   static INLINE void put(Operand* to, Reg x) { store_bf16(to, limit_bf16(x)); }
-  static INLINE Stored stored(Operand x) { return x; }
   static INLINE Reg left(const Operand* x, int) { return splat_word(x); }
   static INLINE Reg right(const uint32_t* words, int) { return load(words); }
   static INLINE Reg add(Reg a, Reg b, Reg sum) { return add_pair_products(a, b, sum); }
 };
 #else
 struct Bf16 {
-  using Stored = uint16_t;
   using Operand = float;  // rounded but left wide, so that the inner loop widens only the weights
   static constexpr int kDepth = 2, kPasses = 2;
 
   static INLINE void put(Operand* to, Reg x) { store(to, round_bf16(x)); }
-  static INLINE Stored stored(Operand x) { return Stored(to_bits(x) >> 16); }
   static INLINE Reg left(const Operand* x, int pass) { return splat(x[1 - pass]); }
   static INLINE Reg right(const uint32_t* words, int pass) {
     const Bits pairs = Bits(load(words));

@@ -12,23 +12,21 @@ INLINE void store_token(const KvPages& cache, int page, int slot, int head, cons
                         const float* value) {
   constexpr int kDepth = F::kDepth;
   const int size = cache.head_dim;
-  alignas(64) typename F::Operand k[kMaxHeadDim], v[kMaxHeadDim];
-  if (in_range(value, size)) {
-    put_row<F>(k, key, size);
-    put_row<F>(v, value, size);
-  } else {
-    for (int i = 0; i < size; i += kLanes) F::put(k + i, splat(kNan)), F::put(v + i, Reg{});
-  }
-  auto* keys = reinterpret_cast<typename F::Stored*>(cache.keys(page, head)) + slot * kDepth;
-  for (int d = 0; d < size; d += kDepth) {
-    UNROLL for (int i = 0; i < kDepth; i++) keys[d * kStrip + i] = F::stored(k[d + i]);
-  }
-  auto* values = reinterpret_cast<typename F::Stored*>(cache.values(page, head));
-  values += slot / kDepth * kDepth * kStrip + slot % kDepth;
-  for (int d = 0; d < size; d += kStrip) {
-    UNROLL for (int i = 0; i < kStrip; i++) {
-      if (d + i < size) values[d * kPageTokens + i * kDepth] = F::stored(v[d + i]);
+  const bool finite = in_range(value, size);
+  Line *keys = cache.keys(page, head), *values = cache.values(page, head) + slot / kDepth;
+  for (int d = 0; d < size; d += kLanes) {
+    Reg k = finite ? load(key + d, size - d) : splat(kNan), v = finite ? load(value + d, size - d) : Reg{};
+    uint32_t* words = values[d / kStrip * (kPageTokens / kDepth)].words + d % kStrip;
+    if constexpr (kDepth == 2) {
+      const Bits pairs = Bits(load(words)), rounded = Bits(round_bf16(v));
+      v = Reg(slot % 2 ? (pairs & 0xffff) | rounded : (pairs & 0xffff0000) | rounded >> 16);
+      k = round_bf16(k);
+      k = Reg(Bits(k) >> 16 | Bits(swap_lanes<1>(k)));  // whole pairs, in the even lanes
     }
+    store(words, v);
+    alignas(64) uint32_t lanes[kLanes];
+    store(lanes, k);
+    UNROLL for (int i = 0; i < kLanes; i += kDepth) keys[(d + i) / kDepth].words[slot] = lanes[i];
   }
 }
 
@@ -52,16 +50,17 @@ void copy_tokens(const KvPages& cache, const PageCopy& copy, int head) {
 template <class F>
 void store_batch(Threads& threads, const float* qkv, int heads, const KvPages& cache, const Batch& batch) {
   const int64_t size = cache.head_dim, width = (heads + 2 * cache.heads) * size;
-  std::vector<std::pair<int, int>> places(batch.rows);
-  for (const Span& span : batch.spans) {
-    for (int i = 0, at = span.position; i < span.rows; i++, at++) {
-      places[span.first_row + i] = {span.pages[at / kPageTokens], at % kPageTokens};
-    }
-  }
-  threads.for_rows(batch.rows, 2 * cache.heads * size, [&](int64_t row) {
+  // Neighbouring tokens share words, so one thread writes all of a page.
+  const std::vector<Piece> pieces = pieces_by_page(batch);
+  threads.for_rows(int(pieces.size()), 8 * cache.heads * size, [&](int64_t p) {
+    const Span& span = *pieces[p].span;
     for (int head = 0; head < cache.heads; head++) {
-      const float* key = qkv + row * width + (heads + head) * size;
-      store_token<F>(cache, places[row].first, places[row].second, head, key, key + cache.heads * size);
+      for (int i = pieces[p].first; i < pieces[p].first + pieces[p].tokens; i++) {
+        const float* key = qkv + (span.first_row + i) * width + (heads + head) * size;
+        const int at = span.position + i;
+        store_token<F>(cache, span.pages[at / kPageTokens], at % kPageTokens, head, key,
+                       key + cache.heads * size);
+      }
     }
   });
   threads.run(batch.copies.empty() ? 0 : cache.heads, [&](int head) {

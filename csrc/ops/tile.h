@@ -21,7 +21,7 @@ struct Prefetch {
 
 // The right side of a tile. K may be split into runs that lie apart, as the pages of a sequence do.
 struct Strips {
-  const Line* starts[kKeyBlock / kPageTokens][kPanelStrips];  // [run][strip]
+  const Line* starts[kBlockPages][kPanelStrips];  // [run][strip]
   int count, runs, steps;
 };
 

@@ -23,7 +23,7 @@ Line* lines_of(const Bytes& memory, size_t bytes) {
   require(memory.size() == bytes, "memory has the wrong size");
   require(reinterpret_cast<uintptr_t>(memory.data()) % sizeof(Line) == 0,
           "memory is not aligned to 64 bytes");
-  return reinterpret_cast<Line*>(memory.data());
+  return reinterpret_cast<Line*>(const_cast<uint8_t*>(memory.data()));
 }
 
 void make_matrix(OwnedMatrix* self, Bytes memory, Format format, int outputs, int inputs) {
@@ -79,6 +79,8 @@ void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_
                            causal(i),
                            {pages.data() + page_starts(i), pages.data() + page_starts(i + 1)}});
   }
+  std::sort(batch.spans.begin(), batch.spans.end(),
+            [](const Span& a, const Span& b) { return a.pages < b.pages; });
   require_below(pages, INT32_MAX, "a page is out of range");
   for (size_t i = 0; i < pages.size(); i++) batch.page_limit = std::max(batch.page_limit, pages(i) + 1);
   require_below(copies, INT32_MAX, "a copy is out of range");

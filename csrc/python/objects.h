@@ -6,7 +6,8 @@
 
 namespace isobatch {
 
-using Bytes = Array<uint8_t, 1>;
+// Weights may be mapped read-only, and are then never filled.
+using Bytes = Array<const uint8_t, 1>;
 
 // These two keep alive the memory that they point into.
 struct OwnedMatrix : Matrix {

@@ -80,8 +80,9 @@ def test_int8_sums_cannot_saturate(cpu):
     np.testing.assert_allclose(cpu.linear(x, cpu.matrix(weights(x))), [[32, -32], [-32, 32]], rtol=1e-6)
 
 
-def test_routing(cpu, normal):
-    logits, outputs = normal(30, 37), normal(30, 18, 21)
+@pytest.mark.parametrize("experts", [37, 128])
+def test_routing(cpu, normal, experts):
+    logits, outputs = normal(30, experts), normal(30, 18, 21)
     logits[0] = 1  # Ties go to the lower index.
     logits[1, :2], logits[1, 2:] = (-0.0, 0.0), -1
     choices, shares = cpu.route(logits, 18)

@@ -102,6 +102,18 @@ def test_attention_is_the_same_under_every_chunking(cpu, normal):
     assert len({bits(attend_in_chunks(cpu, qkv, n)) for n in (1, 7, 15, 16, 17, 63, 64, 65, 130, 131)}) == 1
 
 
+def test_rows_that_read_a_shared_prefix_together_keep_their_bits(cpu, normal):
+    cache, trunk = cpu.pages(40, 2, 24), list(range(8))
+    cpu.attention(normal(256, 240), 6, cache, cpu.batch(step_of((0, 256, range(16)))), 0.2)
+    branch = [*trunk[:4], 8, 9, 10, 11]
+    tables = [trunk, branch, trunk, trunk[:5], branch, trunk[:3], trunk[:4], list(range(16))]
+    spans = [(16 * len(table), 1 + i % 3, [*table, 20 + i]) for i, table in enumerate(tables)]
+    rows = [normal(count, 240) for _, count, _ in spans]
+    together = cpu.attention(np.vstack(rows), 6, cache, cpu.batch(step_of(*spans)), 0.2)
+    alone = [cpu.attention(x, 6, cache, cpu.batch(step_of(s)), 0.2) for x, s in zip(rows, spans, strict=True)]
+    assert bits(together) == bits(np.vstack(alone))
+
+
 @pytest.mark.parametrize("column", [150, 239], ids=["key", "value"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_later_token_cannot_spoil_an_earlier_one(cpu, normal, column, poison):

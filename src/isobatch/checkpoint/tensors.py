@@ -1,7 +1,7 @@
 """A checkpoint's tensors by name, across its shards."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -16,7 +16,8 @@ DERIVED = "rotary_emb.inv_freq"
 
 
 class Tensors:
-    def __init__(self, model: str, files: Iterable[Path]) -> None:
+    def __init__(self, model: str, files: Sequence[Path]) -> None:
+        self.files = files
         self._model = model
         self._tensors: dict[str, StoredTensor] = {}
         for file in files:

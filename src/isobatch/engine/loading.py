@@ -1,26 +1,28 @@
 """From a model's files and the options to an engine that suits this machine."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import cast
 
 from isobatch import machine
 from isobatch.checkpoint.files import ModelFiles
+from isobatch.checkpoint.packed_cache import PackedCache
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.cost import rough_cost
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
-from isobatch.engine.runner import most_step_tokens, page_bytes
+from isobatch.engine.runner import best_step_tokens, most_step_tokens, page_bytes
 from isobatch.errors import SetupError
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Precision
+from isobatch.kernels.memory import Arena
 from isobatch.models.common import DecoderConfig
 from isobatch.models.decoder import Decoder
 from isobatch.step import pages_for
 
-STEP_TOKENS = 1024
 KV_TOKENS = 65536
 LOADING_THREADS = 16
 # Memory left for the workspace, the tokeniser and Python itself.
@@ -48,18 +50,42 @@ def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions
     threads = options.threads or machine.usable_cores()
     kernels = CpuKernels(precision, threads)
     with ThreadPoolExecutor(min(threads, LOADING_THREADS)) as executor:
-        with kernels.packer.in_background(executor):
-            model = config.build(tensors, kernels, ResidentExperts)
-            tensors.check_all_taken()
-        digest = tensors.digest(executor)
+        # Only quantising is worth a copy on disk. The other precisions pack as fast as the file is read.
+        build = _build_cached if precision == "int8" else _build
+        model, digest = build(config, tensors, kernels, executor)
     engine = Engine(
         model,
         _pool_pages(model, options.kv_tokens),
-        min(options.step_tokens or STEP_TOKENS, most_step_tokens(model)),
+        min(options.step_tokens or best_step_tokens(model), most_step_tokens(model)),
         options.max_running or sys.maxsize,
         rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3)),
     )
     return Loaded(engine, threads, digest)
+
+
+def _build(
+    config: DecoderConfig, tensors: Tensors, kernels: CpuKernels, executor: Executor
+) -> tuple[Decoder, str]:
+    with kernels.packer.in_background(executor):
+        model = config.build(tensors, kernels, ResidentExperts)
+        tensors.check_all_taken()
+    return model, tensors.digest(executor)
+
+
+def _build_cached(
+    config: DecoderConfig, tensors: Tensors, kernels: CpuKernels, executor: Executor
+) -> tuple[Decoder, str]:
+    recipe = [version("isobatch"), kernels.numerics_version, type(config).__name__, config]
+    cache = PackedCache(tensors.files, kernels.precision, recipe, executor)
+    if not (packed := cache.read()):
+        with cache.building() as writable:
+            if not (packed := cache.read()):  # Another process may have built it meanwhile.
+                model, digest = _build(config, tensors, kernels, executor)
+                if writable:
+                    cache.write(kernels.packer.arena.blocks, digest)
+                return model, digest
+    kernels.packer.arena = Arena(packed.memory)
+    return config.build(tensors, kernels, ResidentExperts), packed.weights_digest
 
 
 def _pool_pages(model: Decoder, kv_tokens: int | None) -> int:

@@ -11,10 +11,17 @@ from isobatch.step import Step
 LOGIT_BYTES = 32 << 20
 # What a step's intermediate arrays may take, which bounds its tokens.
 WORKSPACE_BYTES = 160 << 20
+ROWS_PER_EXPERT = 128
 
 
 def page_bytes(model: Decoder) -> int:
     return sum(layer.mixer.state.page_bytes for layer in model.layers)
+
+
+def best_step_tokens(model: Decoder) -> int:
+    """Enough to give each expert the rows that hide fetching it. More pushes activations out of cache."""
+    sparsity = max(layer.feed_forward.work.stored / layer.feed_forward.work.weights for layer in model.layers)
+    return max(512, ROWS_PER_EXPERT * round(sparsity))
 
 
 def most_step_tokens(model: Decoder) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from isobatch.durable import replacing
 from isobatch.errors import SetupError
-from isobatch.jobs.durable import replacing
 
 # Covers this file, the ids in the output, and how a row's key and seed are derived.
 VERSION = 1

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from isobatch.durable import replacing
 from isobatch.errors import SetupError
-from isobatch.jobs.durable import replacing
 
 # A killed process loses nothing that it appended. This bounds what a power cut can lose.
 SYNC_SECONDS = 1.0

@@ -4,8 +4,8 @@ import os
 from itertools import combinations
 from pathlib import Path
 
+from isobatch.durable import draft_of
 from isobatch.errors import SetupError
-from isobatch.jobs.durable import draft_of
 from isobatch.jobs.manifest import manifest_path
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 256 << 20
-ALIGNMENT = 64
 
 
 def zeroed(size: int) -> NDArray[np.uint8]:
@@ -24,11 +23,15 @@ def zeroed(size: int) -> NDArray[np.uint8]:
 class Arena:
     """Cuts matrices from large mappings, because most are smaller than a huge page."""
 
-    def __init__(self) -> None:
-        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+    def __init__(self, packed: NDArray[np.uint8] | None = None) -> None:
+        """`packed` is the blocks of an earlier arena end to end, to be taken again in the same order."""
+        self.filled = packed is not None
+        self.blocks: list[NDArray[np.uint8]] = []
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8) if packed is None else packed
 
     def take(self, size: int) -> NDArray[np.uint8]:
-        if size > len(self._rest):
+        if size > len(self._rest) and not self.filled:
             self._rest = zeroed(max(size, CHUNK_BYTES))
-        taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
-        return taken
+        block, self._rest = self._rest[:size], self._rest[size:]
+        self.blocks.append(block)
+        return block

@@ -23,7 +23,7 @@ class _Fill(NamedTuple):
 class Packer:
     def __init__(self, native: _native.Cpu) -> None:
         self._native = native
-        self._arena = Arena()
+        self.arena = Arena()
         self._executor: Executor | None = None
         self._pending: list[Future[None]] = []
 
@@ -77,10 +77,12 @@ class Packer:
         return matrix
 
     def _empty(self, format: Format, outputs: int, inputs: int) -> _native.Matrix:
-        memory = self._arena.take(_native.matrix_bytes(format, outputs, inputs))
+        memory = self.arena.take(_native.matrix_bytes(format, outputs, inputs))
         return _native.Matrix(memory, format, outputs, inputs)
 
     def _submit(self, fills: list[_Fill]) -> None:
+        if self.arena.filled:
+            return
         if self._executor:
             self._pending.append(self._executor.submit(self._fill, fills))
         else:

@@ -45,7 +45,8 @@ class Attention:
         self._scale = scale
         self.state = KvState(kernels, keys // head_dim, head_dim)
         channels = 2 * queries + keys + values
-        self.work = Work(channels * output.weight.height, per_key=2 * queries, floats=channels)
+        weights = channels * output.weight.height
+        self.work = Work(weights, weights, per_key=2 * queries, floats=channels)
 
     def __call__(self, x: Array, context: Context, state: Pages) -> Array:
         qkv = self._kernels.linear(x, self._qkv)  # [rows, (heads + 2 kv_heads) * head_dim]

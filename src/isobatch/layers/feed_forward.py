@@ -11,7 +11,7 @@ class GatedMlp:
     def __init__(self, kernels: Kernels, weights: GatedWeights) -> None:
         self._kernels = kernels
         self._weights = kernels.expert_set([weights])
-        self.work = _work(weights, slots=1)
+        self.work = _work([weights], slots=1)
 
     def __call__(self, x: Array) -> Array:
         return self._kernels.experts(x, None, self._weights)
@@ -28,8 +28,7 @@ class Moe:
         self._router = kernels.matrix(router, exact=True)
         self._experts = place(kernels, experts)
         self._slots = slots
-        work = _work(experts[0], slots)
-        self.work = work._replace(weights=work.weights + router.weight.height * router.weight.width)
+        self.work = _work(experts, slots, router.weight.height * router.weight.width)
 
     def __call__(self, x: Array) -> Array:
         choices, weights = self._kernels.route(self._kernels.linear(x, self._router), self._slots)
@@ -37,6 +36,7 @@ class Moe:
         return self._kernels.combine(self._experts.result(), weights)
 
 
-def _work(expert: GatedWeights, slots: int) -> Work:
-    inner, width = expert.gate.weight.height, expert.gate.weight.width
-    return Work(3 * slots * inner * width, floats=slots * (inner + width))
+def _work(experts: Sequence[GatedWeights], slots: int, router: int = 0) -> Work:
+    inner, width = experts[0].gate.weight.height, experts[0].gate.weight.width
+    each = 3 * inner * width
+    return Work(router + slots * each, router + len(experts) * each, floats=slots * (inner + width))

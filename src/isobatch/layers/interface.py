@@ -32,6 +32,8 @@ class Work(NamedTuple):
 
     weights: int
     """Weights that it is multiplied by."""
+    stored: int
+    """Weights that it might have been multiplied by."""
     per_key: int = 0
     """Multiplications for each token that it attends to."""
     floats: int = 0

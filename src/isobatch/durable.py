@@ -12,7 +12,8 @@ def draft_of(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """One writer at a time. Unless `durable`, it does not wait for the disk, and a power cut may damage it."""
     draft = draft_of(path)
     draft.unlink(missing_ok=True)
     try:
@@ -21,7 +22,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 draft.chmod(path.stat().st_mode & 0o777)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
