@@ -1,10 +1,11 @@
 """The Python API."""
 
 import datetime
+import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from isobatch.protocol.service import Service, hash_of, seed_for
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
+Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -60,16 +62,17 @@ class LLM:
         date: datetime.date | str | None = None,
         **options: Any,
     ) -> None:
-        self._service = Service(os.fspath(model), revision, EngineOptions(**options), _date(date))
+        self._service = Service(os.fspath(model), revision, _options(options), _date(date))
 
-    def generate(self, prompts: str | Iterable[str | Sequence[int]], **fields: Any) -> list[Result]:
+    def generate(self, prompts: Prompt | Iterable[Prompt], **fields: Any) -> list[Result]:
         """Continues each prompt, given as text or token ids. `fields` are those of /v1/completions."""
-        each = [prompts] if isinstance(prompts, str) else prompts
+        ids = isinstance(prompts, list) and bool(prompts) and isinstance(prompts[0], int)
+        each: Iterable[object] = [prompts] if ids or isinstance(prompts, str) else prompts
         return self._answer(COMPLETIONS_URL, "prompt", each, fields)
 
     def chat(self, conversations: Messages | Iterable[Messages], **fields: Any) -> list[Result]:
         """Answers one list of messages, or several. `fields` are those of /v1/chat/completions."""
-        given = [conversations] if isinstance(conversations, str) else list(conversations)
+        given = [conversations] if isinstance(conversations, str | Mapping) else list(conversations)
         return self._answer(
             CHAT_URL, "messages", [given] if given and isinstance(given[0], Mapping) else given, fields
         )
@@ -86,7 +89,7 @@ class LLM:
     ) -> Summary:
         """Runs a Batch file on this model, whichever its rows name. Running it again resumes."""
         job = _job(input, output, self._service.model, seed, summary, overwrite, progress)
-        return run_job(job, lambda _: self._service)
+        return run_job(job, lambda *_: self._service)
 
     def _answer(self, url: str, field: str, items: Iterable[object], fields: Json) -> list[Result]:
         service, pending = self._service, enumerate(items)
@@ -97,6 +100,8 @@ class LLM:
                     index, item = found
                     try:
                         body = _as_json(fields | {field: item})
+                        if body.get("model") not in (None, service.model):
+                            raise RequestError(f"model is not {service.model}, which is loaded.", "model")
                         service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
                     except RequestError as error:
                         outcomes[index] = error
@@ -121,13 +126,14 @@ def run(
     **options: Any,
 ) -> Summary:
     """Does what `isobatch run` does, with the same options. Running it again resumes."""
-    engine_options, day = EngineOptions(**options), _date(date)
+    engine_options, day = _options(options), _date(date)
 
-    def load(name: str) -> Service:
+    def load(name: str, commit: str | None) -> Service:
         log.info("Loading %s", name)
-        return Service(name, revision, engine_options, day)
+        return Service(name, commit, engine_options, day)
 
-    return run_job(_job(input, output, model, seed, summary, overwrite, progress), load)
+    job = _job(input, output, model, seed, summary, overwrite, progress)
+    return run_job(replace(job, revision=revision), load)
 
 
 def _job(
@@ -152,6 +158,13 @@ def _job(
     )
 
 
+def _options(options: Json) -> EngineOptions:
+    known = vars(EngineOptions())
+    if unknown := options.keys() - known:
+        raise SetupError(f"{min(unknown)} is not an engine option. They are {', '.join(known)}.")
+    return EngineOptions(**options)
+
+
 def _date(date: datetime.date | str | None) -> datetime.date:
     if isinstance(date, datetime.date):
         return datetime.date(date.year, date.month, date.day)
@@ -164,7 +177,12 @@ def _date(date: datetime.date | str | None) -> datetime.date:
 def _as_json(body: Json) -> Json:
     """What a file would hold for this body, so that both routes are checked alike."""
     try:
-        data = msgspec.json.encode(body, enc_hook=lambda array: array.tolist())
-    except (TypeError, AttributeError, UnicodeError, RecursionError) as error:
+        return cast(Json, msgspec.json.decode(json.dumps(body, allow_nan=False, default=_as_list)))
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise RequestError(f"The request cannot be written as JSON: {error}.") from error
-    return cast(Json, msgspec.json.decode(data))
+
+
+def _as_list(array: Any) -> Any:
+    if not hasattr(array, "tolist"):
+        raise TypeError(f"it holds a value of type {type(array).__name__}")
+    return array.tolist()

@@ -13,7 +13,7 @@ def draft_of(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """One writer at a time. Unless `durable`, it does not wait for the disk, and a power cut may damage it."""
+    """One writer at a time. Unless `durable`, it does not wait for the disk, and a power cut may harm it."""
     draft = draft_of(path)
     draft.unlink(missing_ok=True)
     try:

@@ -25,3 +25,8 @@ def excerpt(value: object, limit: int = 80) -> str:
     """A user's value, quoted and cut short enough for a message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def valid_text(path: object) -> str:
+    """A file's name as text that JSON can hold. The name itself need not be UTF-8."""
+    return str(path).encode(errors="backslashreplace").decode()

@@ -3,10 +3,12 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import isobatch
+from isobatch.jobs.job import Job, run_job
 from isobatch.jobs.output_file import OutputFile
 from support.batches import choices_by_id, completion, read_records, varied_rows, write_rows
 from support.tiny import edit_json, edit_tensors
@@ -35,7 +37,7 @@ def test_a_finished_job_is_not_recomputed(job):
         (lambda lines: [*lines[:5], lines[5][:40]], 5),
         (lambda lines: [*lines[:5], lines[5][:-1]], 5),
         (lambda lines: [*lines[8:], *lines[:3], lines[3][:9]], 7),
-        (lambda lines: [lines[0], b"\0" * 50 + b"\n", b"{}\n", *lines[2:]], 11),
+        (lambda lines: [lines[0], b"\0" * 50 + b"\n", lines[1][:70] + b"\n", *lines[2:]], 11),
         (lambda lines: lines + lines, 12),
         (lambda lines: [], 0),
     ],
@@ -87,6 +89,7 @@ def test_a_changed_setting_is_refused(job, setting):
 )
 def test_a_changed_model_is_refused_but_a_moved_one_is_not(job, tiny_copy, change, message):
     job.run(ROWS)
+    edit_json(tiny_copy / "config.json", transformers_version="9.9")
     assert job.run(model=tiny_copy).resumed == 12
     change(tiny_copy)
     refused(job, message, model=tiny_copy)
@@ -100,6 +103,22 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job):
     refused(job, "manifest")
     job.manifest.unlink()
     refused(job, "--overwrite")
+
+
+@pytest.mark.parametrize("line", [b'{"custom_id": "row-1", "label": "mine"}\n', b"id,label\n", b"notes"])
+def test_lines_that_the_user_put_in_the_output_are_never_dropped(job, line):
+    job.run(ROWS)
+    job.output.write_bytes(job.output.read_bytes() + line)
+    refused(job, "Line 13 .* is not a result")
+
+
+def test_a_resume_stays_on_the_commit_that_it_began_with(job):
+    job.run(ROWS)
+    edit_json(job.manifest, settings={"model": str(job.model), "revision": "abc"})
+    load = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run_job(Job(input=job.input, output=job.output, model=str(job.model)), load)
+    load.assert_called_once_with(str(job.model), "abc")
 
 
 def test_overwrite_keeps_the_old_results_if_the_model_does_not_load(job, tmp_path):

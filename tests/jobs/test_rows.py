@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import os
 from unittest.mock import Mock
 
 import pytest
@@ -88,6 +89,24 @@ def test_a_repeated_id_is_reported_before_any_row_runs(job, monkeypatch, caplog)
     assert "line 31: custom_id 'row-0' was already used on line 1" in caplog.text
 
 
+def test_a_broken_line_does_not_take_the_id_of_the_whole_row_after_it(job):
+    job.run([b'{"custom_id": "a", "body": {"pro', completion("a"), b'{"custom_id": "a", "b'])
+    outcomes = [(record["custom_id"], bool(error_of(record))) for record in read_records(job.output)]
+    assert outcomes == [("a", True), ("a", False), (None, True)]
+    assert job.run().resumed == 3
+
+
+def test_a_file_name_that_is_not_utf_8(job):
+    job.input = job.input.with_name(os.fsdecode(b"caf\xe9.jsonl"))
+    assert job.run([completion("a")]).succeeded == 1
+
+
+def test_feeding_may_stop_after_any_row(job, monkeypatch):
+    monkeypatch.setattr("isobatch.jobs.job.FEED_SECONDS", 0)
+    summary = job.run([completion(str(i), stream=i < 5) for i in range(9)])
+    assert (summary.failed, summary.succeeded) == (5, 4)
+
+
 def test_a_row_too_big_for_the_pool_is_tried_again_with_a_larger_one(job):
     rows = [
         completion("small"),
@@ -131,6 +150,7 @@ def test_files_as_editors_save_them(job, save):
     [
         (b"\n \n", "no rows"),
         (b"text,label\nfine,1\n", "not an OpenAI Batch file"),
+        (b'{"custom_id": "a"}\r{"custom_id": "b"}\r', "carriage return"),
         (b'{"text": "a table"}\n', "not an OpenAI Batch file"),
         (json.dumps([completion("a")], indent=1).encode(), "not an OpenAI Batch file"),
         (json.dumps(completion("a")).encode("utf-16"), "UTF-16"),

@@ -127,6 +127,23 @@ def test_fields_that_ask_for_nothing_are_accepted(llm):
     assert llm.chat(HELLO, max_tokens=5, **inert)[0].text == llm.chat(HELLO, max_tokens=5)[0].text
 
 
+def test_a_whole_number_may_be_written_as_a_float(llm):
+    assert text_of(llm, max_tokens=4.0, seed=3.0) == text_of(llm, max_tokens=4, seed=3)
+    assert "max_tokens" in llm.generate("a", max_tokens=4.5)[0].error
+
+
+def test_python_values_that_a_file_could_not_hold_are_refused(llm, tiny):
+    assert "bytes" in llm.generate([b"a"])[0].error
+    assert "JSON" in llm.generate("a", temperature=math.nan)[0].error
+    assert "JSON" in llm.generate("\ud800")[0].error
+    with pytest.raises(isobatch.SetupError, match="seed is not an engine option"):
+        isobatch.LLM(tiny, seed=1)
+
+
+def test_one_prompt_needs_no_list_around_it(llm):
+    assert len(llm.generate([1, 2, 3])) == len(llm.chat(HELLO[0], max_tokens=1)) == 1
+
+
 def test_parts_and_the_developer_role(llm):
     parts = [{"role": "developer", "content": [{"type": "text", "text": t} for t in "ab"]}]
     first, second = llm.chat([parts, [{"role": "system", "content": "a\nb"}]], max_tokens=9, **GREEDY)
@@ -142,6 +159,7 @@ def test_parts_and_the_developer_role(llm):
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"temprature": 1}, "temprature"),
         ({"echo": True}, "echo"),
+        ({"model": "gpt-4o"}, "model"),
         ({"temperature": 2.5}, "temperature"),
         ({"temperature": "0"}, "temperature"),
         ({"n": 129}, "n"),

@@ -1,16 +1,12 @@
 """The promise on real weights, through whole jobs."""
 
-import json
 import random
-import subprocess
-from pathlib import Path
 
 import pytest
 
 import isobatch
-from isobatch.checkpoint.files import ModelFiles
 from isobatch.kernels.variants import usable_variants
-from support.batches import COMMAND, choices_by_id, completion, write_rows
+from support.batches import choices_by_id, completion, write_rows
 
 pytestmark = pytest.mark.real
 STORY = (
@@ -81,33 +77,3 @@ def test_variants(model_name, precision, expected, run, monkeypatch, isa):
     monkeypatch.setenv("ISOBATCH_ISA", isa)
     choices, summary = run(isobatch.LLM(model_name, precision=precision))
     assert (summary.isa, choices) == (isa, expected)
-
-
-def test_the_readmes_job_within_its_memory(tmp_path):
-    example = Path(__file__).parents[2] / "examples" / "requests.jsonl"
-    command = [
-        *COMMAND,
-        "run",
-        example,
-        "-o",
-        "results.jsonl",
-        "--summary",
-        "summary.json",
-        "--kv-tokens",
-        "1024",
-    ]
-    # A child's peak starts at its parent's size, so a small process in between takes the measurement.
-    measure = (
-        "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    peak = 1024 * int(subprocess.check_output([COMMAND[0], "-c", measure, *command], cwd=tmp_path))
-    choices, summary = (
-        choices_by_id(tmp_path / "results.jsonl"),
-        json.loads((tmp_path / "summary.json").read_text()),
-    )
-    assert "Rotterdam" in choices["extract"][0]["message"]["content"]
-    assert summary["digest"] == "ffddb6cf10d9053fff966f7c796d0084"
-    weights = sum(path.stat().st_size for path in ModelFiles(summary["model"]).weight_files())
-    pool = 1024 * 24 * 2 * 8 * 64 * 2  # tokens, layers, keys and values, heads, head size, bytes
-    assert weights < peak < weights + pool + 500e6

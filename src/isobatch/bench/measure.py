@@ -107,7 +107,7 @@ def _time_job(service: Service, job: Job, peak: float, repeat: int) -> tuple[Tim
     times = []
     for _ in range(repeat):
         service.engine.clear()
-        summary = run_job(job, lambda _: service)
+        summary = run_job(job, lambda *_: service)
         if summary.failed:
             raise SetupError(f"{summary.failed:,} rows of {job.input.name} failed, so it cannot be timed.")
         times.append(summary.seconds)

@@ -92,7 +92,7 @@ def _pool_pages(model: Decoder, kv_tokens: int | None) -> int:
     each = page_bytes(model)
     if kv_tokens is None:
         room = (machine.available_memory() - RESERVE_BYTES) // 2
-        return max(pages_for(1024), min(pages_for(KV_TOKENS), room // each))
+        return max(pages_for(1024), min(pages_for(max(KV_TOKENS, model.context)), room // each))
     pages, total = pages_for(kv_tokens), machine.total_memory()
     if pages * each > total:
         raise SetupError(

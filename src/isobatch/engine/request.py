@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -43,7 +43,12 @@ class Score(NamedTuple):
     """Log probabilities under the model itself, before any bias, penalty or temperature."""
 
     logprob: float
-    top: list[tuple[int, float]]
+    top_tokens: Sequence[int]
+    top_logprobs: Sequence[float]
+
+    @property
+    def top(self) -> Iterator[tuple[int, float]]:
+        return zip(self.top_tokens, self.top_logprobs, strict=True)
 
 
 class Update(NamedTuple):

@@ -1,6 +1,7 @@
 """From rows of logits to tokens and scores."""
 
 import math
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,8 @@ def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, in
         rows, chosen = np.array(list(wanted), np.int32), np.array([tokens[row] for row in wanted], np.int32)
         scores = kernels.score(logits, rows, chosen, min(max(wanted.values()), logits.shape[1]))
         for row, logprob, top, top_logprobs in zip(wanted, *(part.tolist() for part in scores), strict=True):
-            score = Score(logprob, list(zip(top, top_logprobs, strict=True))[: wanted[row]])
+            # Arrays, because a long answer holds thousands of these until it ends.
+            score = Score(logprob, array("i", top[: wanted[row]]), array("f", top_logprobs[: wanted[row]]))
             readings[row] = Reading(None, None) if math.isnan(logprob) else Reading(tokens[row], score)
     return readings
 

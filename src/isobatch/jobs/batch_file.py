@@ -134,6 +134,8 @@ def parse_row(data: bytes) -> Row:
     except UnicodeError:
         return unreadable("The line is not valid UTF-8.")
     except msgspec.MsgspecError as error:
+        if re.search(rb"}\r{", data):
+            return unreadable("Lines end in a bare carriage return. Save the file with LF or CRLF.")
         return unreadable(f"The line is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}.")
     except RecursionError:
         too_deep = True

@@ -29,11 +29,7 @@ class Forecast:
         finished = tally.rows - self._ledger.resumed
         unread = max(self._ledger.expected_rows - tally.rows - rows_in_engine, 0)
         each = (modelled + held) / max(finished + rows_in_engine, 1)
-        # Until a step has ended, the rate is the cost model's.
-        budget = self._engine.scheduler.step_tokens
-        rate = (counters.tokens - self.before.tokens) / elapsed or budget / self._engine.cost.seconds(
-            budget, 0, 0
-        )
+        rate = (counters.tokens - self.before.tokens) / elapsed
         ends_at = now + (held + unread * each) * pace
         return Status(tally.rows, self._ledger.expected_rows, tally.failed, rate, finished / elapsed, ends_at)
 

@@ -4,12 +4,12 @@ import contextlib
 import sqlite3
 import time
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from isobatch.errors import IsobatchError, RequestError, SetupError, excerpt
+from isobatch.errors import IsobatchError, RequestError, SetupError, excerpt, valid_text
 from isobatch.jobs import records
 from isobatch.jobs.batch_file import BatchFile, Row
 from isobatch.jobs.forecast import Forecast
@@ -24,6 +24,8 @@ from isobatch.protocol.service import Service, hash_of, seed_for
 
 # The input is indexed in slices between steps, so that the first results do not wait for a huge file.
 SCAN_SECONDS = 0.2
+# Duplicates and refused rows never fill a step, so feeding also has to end by the clock.
+FEED_SECONDS = 0.5
 RESUMABLE = "Finished rows are saved. Run the same command again to carry on."
 
 
@@ -33,29 +35,43 @@ class Job:
     output: Path
     model: str | None = None
     """Overrides the model that the rows name."""
+    revision: str | None = None
     seed: int = 0
     summary: Path | None = None
     overwrite: bool = False
     progress: bool = True
 
 
-def run_job(job: Job, load: Callable[[str], Service]) -> Summary:
-    """`load` gives the service for a model's name. It is called after the files have been checked."""
+def run_job(job: Job, load: Callable[[str, str | None], Service]) -> Summary:
+    """`load` gives the service for a model's name and revision. It is called once the files are checked."""
     source = BatchFile(job.input)
     output = check_paths(job.input, job.output, job.summary)
     model = job.model or source.usual_model()
     with _explained(job), Ledger(source, output, job.overwrite) as ledger:
         started = time.perf_counter()
-        service = load(model)
+        # A resume stays on the commit that the job began with, wherever the Hub's branch has moved since.
+        began = ledger.earlier.settings if ledger.earlier else {}
+        service = load(
+            model, job.revision or (began.get("revision") if began.get("model") == model else None)
+        )
         load_seconds = time.perf_counter() - started
         parts = service.identity | {"seed": job.seed}
-        settings = {"input": str(job.input), "model": model, "revision": service.revision}
+        settings = {"input": valid_text(job.input), "model": valid_text(model), "revision": service.revision}
         manifest = Manifest(fingerprint=hash_of(parts), parts=parts, settings=settings)
         ledger.begin(manifest)
         summary = _Run(job, ledger, service).to_end(manifest.fingerprint, load_seconds)
         if job.summary:
-            job.summary.write_bytes(msgspec.json.format(msgspec.json.encode(asdict(summary))) + b"\n")
+            _write_summary(summary, job.summary)
         return summary
+
+
+def _write_summary(summary: Summary, path: Path) -> None:
+    try:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+    except OSError as error:
+        raise IsobatchError(
+            f"The job is complete, but {path} cannot be written: {error.strerror}."
+        ) from error
 
 
 class _Run:
@@ -92,7 +108,7 @@ class _Run:
             seconds=round(time.perf_counter() - started, 3),
             planning_seconds=round(self._ledger.planning_seconds, 3),
             load_seconds=round(load_seconds, 3),
-            model=service.model,
+            model=valid_text(service.model),
             isa=engine.model.kernels.isa,
             precision=engine.model.kernels.precision,
             threads=service.threads,
@@ -106,13 +122,15 @@ class _Run:
         """Submits rows until the next step can be full. Says whether there is anything left to do."""
         if not self._ledger.scanned:
             self._ledger.scan(SCAN_SECONDS)
-        waiting = self._ledger.waiting()
+        waiting, deadline = self._ledger.waiting(), time.monotonic() + FEED_SECONDS
         while self._service.hungry and (found := next(waiting, None)):
             entry, row = found
             try:
                 self._submit(entry, row)
             except RequestError as error:
                 self._close(entry, row.custom_id, error)
+            if time.monotonic() > deadline:
+                return True
         return self._service.busy or not self._ledger.scanned
 
     def _submit(self, entry: Entry, row: Row) -> None:

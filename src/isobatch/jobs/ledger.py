@@ -26,6 +26,7 @@ MODEL_MISMATCH = "model_mismatch"
 # These failures follow from how the job was started, not from the row, so a resume tries again.
 RETRIED = {OUT_OF_PAGES, MODEL_MISMATCH}
 REPORTED_FAILURES = 10
+REPORT_SECONDS = 3.0
 
 
 class Ledger:
@@ -40,15 +41,19 @@ class Ledger:
         self._lines = source.lines()
         self._begun = False
         self._planned = False
-        self._earlier: Manifest | None = None
+        self.earlier: Manifest | None = None
         with ExitStack() as stack:
             self._output = stack.enter_context(closing(OutputFile(output)))
             self._index = stack.enter_context(closing(Index()))
             self._planner = stack.enter_context(closing(Planner()))
             self._input = stack.enter_context(source.path.open("rb"))
             if self._output.size and not overwrite:
-                self._earlier = read_manifest(output)
-                self.scan(float("inf"))
+                self.earlier = read_manifest(output)
+                log.info("Checking the results in %s against %s", output, source.path)
+                while not self.scanned:
+                    self.scan(REPORT_SECONDS)
+                    if not self.scanned:
+                        log.info(f"Read {self._index.rows:,} of about {self.expected_rows:,} rows")
                 self._match_records()
             self._resources = stack.pop_all()
         self.resumed = self.tally.rows
@@ -66,8 +71,8 @@ class Ledger:
         return round(self._index.rows * max(scale, 1))
 
     def begin(self, manifest: Manifest) -> None:
-        if self._earlier and self.resumed:
-            manifest.check_continues(self._earlier, self._output.path)
+        if self.earlier and self.resumed:
+            manifest.check_continues(self.earlier, self._output.path)
         if self._tidy():
             self._index.forget_records()
             self.tally = Tally()
@@ -130,7 +135,8 @@ class Ledger:
         first = self._index.by_id(row.custom_id)
         repeats = first.line if first else None
         entry = Entry(line.number, line.offset, len(line.data), _key(row, repeats), repeats)
-        self._index.add(entry, None if first else row.custom_id)
+        # A broken line does not use up its id: the whole row may follow it.
+        self._index.add(entry, None if first or row.problem else row.custom_id)
         self._scanned_bytes = line.offset + len(line.data)
         if (first or row.problem) and self._begun:
             self._reject(entry, row)
@@ -154,20 +160,13 @@ class Ledger:
 
     def _match_records(self) -> None:
         """Keeps each earlier record that still answers a row. Failures of rows since mended are dropped."""
-        for number, (offset, data) in enumerate(self._output.lines(), 1):
-            outcome = records.read_outcome(data)
-            if outcome is None:
-                if data.endswith(b"\n"):
-                    log.warning(
-                        "Line %d of %s is damaged. Its row will run again.", number, self._output.path
-                    )
-                continue
+        for offset, size, outcome in self._earlier_records():
             entry = (
                 self._index.by_line(outcome.line) if outcome.line else self._index.by_id(outcome.custom_id)
             )
             if entry and entry.key == outcome.key:
                 if entry.record_offset is None and outcome.error_code not in RETRIED:
-                    self._index.set_record(entry.line, offset, len(data))
+                    self._index.set_record(entry.line, offset, size)
                     self._planner.drop(entry.line)
                     self.tally.add(outcome)
             elif outcome.error_code is None:
@@ -176,6 +175,19 @@ class Ledger:
                     f"{self._output.path} holds a result for {excerpt(outcome.custom_id)}, "
                     f"but that row of {self.source.path} {fate}. {START_OVER}"
                 )
+
+    def _earlier_records(self) -> Iterator[tuple[int, int, records.Outcome]]:
+        """Passes over what a crash can leave. Anything else is somebody's work, and must not be dropped."""
+        path, damaged = self._output.path, 0
+        for number, (offset, data) in enumerate(self._output.lines(), 1):
+            if outcome := records.read_outcome(data):
+                yield offset, len(data), outcome
+            elif not records.is_torn(data):
+                raise SetupError(f"Line {number} of {path} is not a result that isobatch wrote. {START_OVER}")
+            else:
+                damaged += data.endswith(b"\n") and not data.isspace()
+        if damaged:
+            log.warning("%d lines of %s are damaged. Their rows will run again.", damaged, path)
 
     def _tidy(self) -> bool:
         """Leaves only the indexed records in the output, in the input's order. Says whether any moved."""

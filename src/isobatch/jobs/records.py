@@ -77,5 +77,13 @@ def read_outcome(data: bytes) -> Outcome | None:
         return None
 
 
+def is_torn(data: bytes) -> bool:
+    """Whether a crash could have left this: the start of a record, or the zeros of an unwritten block."""
+    opening = b'{"id":"batch_req_'
+    return (
+        data.startswith(b"\0") or data.isspace() or opening.startswith(data[: len(opening)].split(b"\0")[0])
+    )
+
+
 def _record(name: str, custom_id: str | None, response: Json | None, error: Json | None) -> Json:
     return {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": error}

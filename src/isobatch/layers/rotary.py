@@ -15,7 +15,7 @@ Base = Annotated[float, msgspec.Meta(ge=1, le=1e20)]
 Kind = Literal["default", "linear", "llama3"]
 
 
-class RotaryConfig(msgspec.Struct, forbid_unknown_fields=True):
+class RotaryConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """A config's `rope_parameters`, or `rope_scaling` as older ones call it."""
 
     rope_type: Kind | None = None

@@ -19,8 +19,12 @@ from isobatch.models.decoder import Decoder
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 23)]
 
 
-class DecoderConfig(msgspec.Struct, kw_only=True):
-    """Defaults are those of transformers. Like it, we pass over keys that the family does not define."""
+class DecoderConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Defaults are those of transformers. Like it, we pass over keys that the family does not define.
+
+    The fingerprint hashes the fields that differ from their defaults. Renaming one, or changing a default,
+    would stop stored jobs from resuming.
+    """
 
     vocab_size: Count
     hidden_size: Count

@@ -94,7 +94,7 @@ def parse_body(url: object, fields: object) -> ChatBody | CompletionBody:
         raise RequestError(f"url is {excerpt(url)}, but must be {' or '.join(BODIES)}.", "url", "invalid_url")
     if not isinstance(fields, dict):
         raise RequestError("body must be a JSON object.", "body")
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name: _whole(value) for name, value in fields.items() if value is not None}
     for name in [name for name in given if name in NEUTRAL]:
         if (value := given.pop(name)) not in NEUTRAL[name]:
             raise RequestError(
@@ -111,12 +111,18 @@ def parse_body(url: object, fields: object) -> ChatBody | CompletionBody:
     return body
 
 
+def _whole(value: object) -> object:
+    """pandas writes 4 as 4.0 in a column that has gaps. Above 2^53 the number may have lost digits."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def _explain(message: str, url: str) -> RequestError:
     """Turns msgspec's "problem - at `$.path`" into an error that names the parameter."""
     problem, _, place = message.partition(" - at ")
     path = "".join(re.findall(r"`\$\.?([^`]*)`", place)).removesuffix("[...]")
     field = re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem, re.DOTALL)
     if not field:
+        problem = "Its keys must be token ids" if path == "logit_bias" and "`key`" in place else problem
         return RequestError(f"{path} is invalid. {problem[:200]}.", path or None)
     path = f"{path}.{field[2][:80]}".lstrip(".")
     if field[1] == "missing required":

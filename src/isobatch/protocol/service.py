@@ -13,7 +13,7 @@ from blake3 import blake3
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.loading import load_engine
 from isobatch.engine.options import EngineOptions
-from isobatch.errors import RequestError, SetupError
+from isobatch.errors import RequestError, SetupError, valid_text
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import ChatBody, CompletionBody
 from isobatch.protocol.choice import Choice, choices_of
@@ -63,7 +63,7 @@ class Service:
         kernels = self.engine.model.kernels
         self.identity: Json = {
             "weights": loaded.weights_digest,
-            "config": hash_of(files.json("config.json")),
+            "config": hash_of([files.json("config.json")["model_type"], config]),
             **{name: hash_of(source) for name, source in self.language.sources.items()},
             "date": date.isoformat(),
             "precision": kernels.precision,
@@ -109,8 +109,8 @@ class Service:
             call.unfinished += key not in choice.readers
             choice.readers[key] = None
 
-    def step(self) -> list[Answer]:
-        answers = []
+    def step(self) -> Iterator[Answer]:
+        """Must be read to its end. Responses are made one at a time, since each can be large."""
         for update in self.engine.step():
             if not (
                 choice := self._running.get(update.id)
@@ -125,10 +125,9 @@ class Service:
                 call.unfinished -= 1
                 if choice.finish_reason not in ("stop", "length"):
                     self.cancel(key)
-                    answers.append(Answer(key, self._failure(choice)))
+                    yield Answer(key, self._failure(choice))
                 elif not call.unfinished:
-                    answers.append(Answer(key, self._response(key)))
-        return answers
+                    yield Answer(key, self._response(key))
 
     def cancel(self, key: Hashable) -> None:
         for choice in self._calls.pop(key).choices:
@@ -158,7 +157,7 @@ class Service:
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{call.name}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),
-            "model": self.model,
+            "model": valid_text(self.model),
             "system_fingerprint": self._system_fingerprint,
         } | choices_and_usage(key, call.body, call.choices, self.language.tokenizer)
 

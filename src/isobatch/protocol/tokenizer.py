@@ -17,11 +17,8 @@ TOKENS_PER_CUT = 64
 
 class Tokenizer:
     def __init__(self, model: str, definition: str) -> None:
-        self._definition = definition
-        try:
-            self._backend = self._load()
-        except Exception as error:  # The library raises nothing more specific.
-            raise SetupError(f"tokenizer.json of {model} is damaged: {error}.") from error
+        self._model, self._definition = model, definition
+        self._backend = self._load()
         self._added: dict[int, Any] = self._backend.get_added_tokens_decoder()
         self._control = {token.content: id for id, token in self._added.items() if token.special}
         spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
@@ -89,7 +86,10 @@ class Tokenizer:
         return both[len(before) :].encode()
 
     def _load(self) -> tokenizers.Tokenizer:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+        try:
+            backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+        except Exception as error:  # The library raises nothing more specific.
+            raise SetupError(f"tokenizer.json of {self._model} is damaged: {error}.") from error
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
