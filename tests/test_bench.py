@@ -27,7 +27,7 @@ def test_the_ceiling_counts_each_unique_token_once(tiny, tmp_path):
     )
     layer = WIDTH * (2 * WIDTH + 2 * KV_HEADS * HEAD_DIM + EXPERTS + 3 * 3 * INNER)
     operations = 2 * ((11 + 4 * 2) * 2 * layer + 4 * 3 * WIDTH * VOCAB)
-    assert timing["ceiling_seconds"] * report["peak_operations_per_second"] == pytest.approx(operations)
+    assert timing["ceiling_seconds"] * timing["peak_operations_per_second"] == pytest.approx(operations)
 
 
 def test_the_built_in_workloads_beside_transformers(tiny_copy):

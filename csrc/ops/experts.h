@@ -27,7 +27,11 @@ void run_experts(Threads& threads, const std::vector<Group>& blocks, const Opera
     products<F>(
         threads, down, [&](int at) { return hidden.row(at - first); },
         [&](int64_t at, int channel, const float* sums, int) {
-          store_panel(out + int64_t(sorted.pairs[at]) * width + channel, sums, width - channel);
+          float* to = out + int64_t(sorted.pairs[at]) * width + channel;
+          store_panel(to, sums, width - channel);
+          // Output rows are scattered, so no hardware prefetcher sees the next panel's stores coming.
+          for (int i = kPanel; i < std::min(2 * kPanel, width - channel); i += kStrip)
+            __builtin_prefetch(to + i, 1, 2);
         });
   };
   if constexpr (kStaged) {

@@ -1,17 +1,6 @@
 // The arithmetic ceiling: a product's instruction on independent chains, with no memory traffic.
 // No result depends on it.
 
-// Keeps the compiler from merging the chains or dropping them.
-INLINE void hide(Reg& x) {
-#if defined(__x86_64__)
-  asm volatile("" : "+v"(x));
-#elif defined(__aarch64__)
-  asm volatile("" : "+w"(x));
-#else
-  asm volatile("" : "+m"(x));
-#endif
-}
-
 template <class F>
 double spin_as(Threads& threads, int64_t rounds) {
   threads.run(threads.count(), [&](int) {
@@ -20,6 +9,7 @@ double spin_as(Threads& threads, int64_t rounds) {
       UNROLL for (int i = 0; i < kAccumulators; i++) {
         hide(factor);
         sums[i] = F::add(factor, factor, sums[i]);
+        hide(sums[i]);
       }
     }
     UNROLL for (int i = 0; i < kAccumulators; i++) hide(sums[i]);

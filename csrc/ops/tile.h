@@ -27,6 +27,13 @@ struct Strips {
 
 using TileOutput = float[kTileRows][kPanel];
 
+template <class F>
+INLINE void accumulate(Reg left, Reg right, Reg& sum) {
+  sum = F::add(left, right, sum);
+  // Left alone, GCC gathers the products of both passes before adding any, and spills the sums.
+  if constexpr (F::kPasses > 1) hide(sum);
+}
+
 template <class F, int kRows, int kColumns>
 INLINE void tile_step(Reg (&sums)[kRows][kColumns], const typename F::Operand* const* rows,
                       const Line* const* strips, int64_t step) {
@@ -37,7 +44,7 @@ INLINE void tile_step(Reg (&sums)[kRows][kColumns], const typename F::Operand* c
       UNROLL for (int r = 0; r < kRows; r++) left[r] = F::left(rows[r] + step * F::kDepth, pass);
       UNROLL for (int c = 0; c < kColumns; c++) {
         const Reg right = F::right(strips[c / kRegs][step].words + c % kRegs * kLanes, pass);
-        UNROLL for (int r = 0; r < kRows; r++) sums[r][c] = F::add(left[r], right, sums[r][c]);
+        UNROLL for (int r = 0; r < kRows; r++) accumulate<F>(left[r], right, sums[r][c]);
       }
     } else {
       Reg right[kColumns];
@@ -46,7 +53,7 @@ INLINE void tile_step(Reg (&sums)[kRows][kColumns], const typename F::Operand* c
       }
       UNROLL for (int r = 0; r < kRows; r++) {
         const Reg left = F::left(rows[r] + step * F::kDepth, pass);
-        UNROLL for (int c = 0; c < kColumns; c++) sums[r][c] = F::add(left, right[c], sums[r][c]);
+        UNROLL for (int c = 0; c < kColumns; c++) accumulate<F>(left, right[c], sums[r][c]);
       }
     }
     // Reloading the weights for the next pass is cheaper than the spill that keeping them would cause.

@@ -38,6 +38,17 @@ INLINE void store(float* to, Reg x, int64_t left) {
   for (int i = 0; i < left; i++) to[i] = lanes[i];
 }
 
+// Pins a value to a register here, and keeps the compiler from reasoning about it.
+INLINE void hide(Reg& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
 INLINE Reg magnitude(Reg x) { return Reg(Bits(x) & 0x7fffffff); }
 
 // Gives b if either is NaN. The maximum instructions of x86 and ARM disagree there, so it is spelt out.

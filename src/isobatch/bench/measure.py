@@ -39,6 +39,9 @@ class Timing:
     computed_prompt_tokens: int
     completion_tokens: int
     seconds: float
+    planning_seconds: float
+    peak_operations_per_second: float
+    """The best of the measurements before and after each run. Clocks and neighbours move it."""
     ceiling_seconds: float
     """The products of each unique token, and the head for each sampled one, at the peak rate."""
     digest: str
@@ -51,7 +54,6 @@ class Report:
     isa: str
     precision: str
     threads: int
-    peak_operations_per_second: float
     workloads: list[Timing] = field(default_factory=list)
 
 
@@ -72,9 +74,8 @@ def measure(
     service = Service(
         model or (sources[0].usual_model() if files else DEFAULT_MODEL), revision, options, DEFAULT_DATE
     )
-    kernels = cast(CpuKernels, service.engine.model.kernels)
-    peak = kernels.peak_rate(seconds=0.1, trials=9)
-    report = Report(service.model, kernels.isa, kernels.precision, service.threads, peak)
+    kernels = service.engine.model.kernels
+    report = Report(service.model, kernels.isa, kernels.precision, service.threads)
     work = []
     with tempfile.TemporaryDirectory() as folder:
         for file in files or write_workloads(Path(folder), service.engine.model.vocab, scale):
@@ -82,7 +83,7 @@ def measure(
             job = Job(
                 input=file, output=Path(folder, "out"), model=service.model, overwrite=True, progress=False
             )
-            timing, rows = _time_job(service, job, peak, repeat)
+            timing, rows = _time_job(service, job, repeat)
             report.workloads.append(timing)
             work.append(rows)
     if with_transformers:
@@ -103,14 +104,16 @@ def unique_tokens(prompts: Iterable[list[int]]) -> int:
     return sum(len(b) - shared_length(a, b) for a, b in pairwise([[], *sorted(prompts)]))
 
 
-def _time_job(service: Service, job: Job, peak: float, repeat: int) -> tuple[Timing, Rows]:
-    times = []
+def _time_job(service: Service, job: Job, repeat: int) -> tuple[Timing, Rows]:
+    kernels = cast(CpuKernels, service.engine.model.kernels)
+    times, peak = [], kernels.peak_rate(seconds=0.04, trials=5)
     for _ in range(repeat):
         service.engine.clear()
         summary = run_job(job, lambda *_: service)
         if summary.failed:
             raise SetupError(f"{summary.failed:,} rows of {job.input.name} failed, so it cannot be timed.")
         times.append(summary.seconds)
+        peak = max(peak, kernels.peak_rate(seconds=0.04, trials=5))
     rows = _rows_of(service, job)
     unique = unique_tokens(prompt for prompt, _ in rows)
     decoded = sum(max(answer - 1, 0) for _, answer in rows)
@@ -123,6 +126,8 @@ def _time_job(service: Service, job: Job, peak: float, repeat: int) -> tuple[Tim
         computed_prompt_tokens=summary.computed_prompt_tokens,
         completion_tokens=summary.completion_tokens,
         seconds=max(statistics.median(times), 1e-3),
+        peak_operations_per_second=peak,
+        planning_seconds=summary.planning_seconds,
         ceiling_seconds=ceiling,
         digest=summary.digest,
     )

@@ -48,12 +48,9 @@ def bench(
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
-    print(f"{report.model}, {report.precision}, {report.isa}, {report.threads} threads")
-    print(f"Peak arithmetic: {report.peak_operations_per_second / 1e9:,.0f} G operations/s\n")
-    table = [
-        ["workload", "rows", "prompt", "unique", "computed", "output", "seconds", "rows/h", "of ceiling"]
-    ]
-    table[0] += ["transformers", "speed-up"] * transformers
+    print(f"{report.model}, {report.precision}, {report.isa}, {report.threads} threads\n")
+    table = [["workload", "rows", "prompt", "unique", "computed", "output", "seconds", "rows/h"]]
+    table[0] += ["peak Gop/s", "of ceiling"] + ["transformers", "speed-up"] * transformers
     for t in report.workloads:
         counts = (
             t.rows,
@@ -68,7 +65,7 @@ def bench(
             f"{t.seconds:.1f}",
             f"{3600 * t.rows / t.seconds:,.0f}",
         ]
-        row.append(f"{t.ceiling_seconds / t.seconds:.0%}")
+        row += [f"{t.peak_operations_per_second / 1e9:,.0f}", f"{t.ceiling_seconds / t.seconds:.0%}"]
         if t.transformers_seconds is not None:
             row += [f"{t.transformers_seconds:.1f}", f"{t.transformers_seconds / t.seconds:.1f}x"]
         table.append(row)

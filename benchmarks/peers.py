@@ -1,0 +1,182 @@
+#!/usr/bin/env python3
+"""Time a peer engine on workload files; print one JSON line for each. Model loading is not timed.
+
+    peers.py transformers FILE...
+    peers.py vllm FILE...                    (a CPU build of vLLM, in an environment of its own)
+    peers.py llama.cpp FILE... --gguf F      (llama-server on PATH; it listens on loopback only)
+
+`--batch N` sets how many requests run together. `--alone N` times nothing: it runs each file's first N rows
+together and then one at a time, and counts those whose text differs. That also works for the peer `isobatch`.
+"""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+CORES = len(os.sched_getaffinity(0))
+Run = Callable[[list[dict]], list[str]]  # request bodies -> completions
+
+
+@contextmanager
+def transformers(model: str, args: argparse.Namespace) -> Iterator[Run]:
+    from transformers import AutoTokenizer
+
+    from isobatch.bench.transformers_peer import TransformersPeer
+
+    tokenizer, peer = AutoTokenizer.from_pretrained(model), TransformersPeer(model, None, "bf16", CORES)
+
+    def run(bodies: list[dict]) -> list[str]:
+        rows = [(tokenizer(body["prompt"]).input_ids, body["max_tokens"]) for body in bodies]
+        return tokenizer.batch_decode(peer.generate(rows, args.batch or 32))
+
+    yield run
+
+
+@contextmanager
+def vllm(model: str, args: argparse.Namespace) -> Iterator[Run]:
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_CPU_KVCACHE_SPACE="4",
+        VLLM_CPU_OMP_THREADS_BIND=f"0-{CORES - 1}",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    )
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(
+        model,
+        dtype="bfloat16",
+        max_model_len=8192,
+        max_num_seqs=args.batch or 256,
+        enable_prefix_caching=True,
+        enforce_eager=args.eager,
+    )
+
+    def run(bodies: list[dict]) -> list[str]:
+        engine.reset_prefix_cache()
+        params = [SamplingParams(temperature=0, max_tokens=b["max_tokens"], ignore_eos=True) for b in bodies]
+        results = engine.generate([b["prompt"] for b in bodies], params, use_tqdm=False)
+        return [result.outputs[0].text for result in results]
+
+    yield run
+
+
+@contextmanager
+def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
+    """Requests are sent sorted by prompt, which lets a slot reuse its last prefix."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    slots = args.batch or 32
+    server = subprocess.Popen(
+        [
+            "llama-server",
+            "-m",
+            args.gguf,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "-t",
+            str(CORES),
+            "-np",
+            str(slots),
+            "-c",
+            str(max(8192, 1024 * slots)),
+            "--no-webui",
+            *args.flag,
+        ],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+
+    def complete(body: dict) -> str:
+        payload = {
+            "prompt": body["prompt"],
+            "n_predict": body["max_tokens"],
+            "temperature": 0,
+            "ignore_eos": True,
+            "cache_prompt": True,
+        }
+        with urllib.request.urlopen(f"{url}/completion", json.dumps(payload).encode(), 3600) as reply:
+            return json.load(reply)["content"]
+
+    def run(bodies: list[dict]) -> list[str]:
+        order = sorted(range(len(bodies)), key=lambda i: bodies[i]["prompt"])
+        with ThreadPoolExecutor(slots) as pool:
+            texts = dict(zip(order, pool.map(complete, [bodies[i] for i in order]), strict=True))
+        return [texts[i] for i in range(len(bodies))]
+
+    try:
+        for _ in range(240):
+            try:
+                urllib.request.urlopen(f"{url}/health", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(0.5)
+        yield run
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@contextmanager
+def isobatch(model: str, args: argparse.Namespace) -> Iterator[Run]:
+    from isobatch import LLM
+
+    engine = LLM(model)
+
+    def run(bodies: list[dict]) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            source, output = Path(folder, "in"), Path(folder, "out")
+            rows = ({"custom_id": str(i), "url": "/v1/completions", "body": b} for i, b in enumerate(bodies))
+            source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            engine.run(source, output, progress=False)
+            records = map(json.loads, output.read_bytes().splitlines())
+            return [record["response"]["body"]["choices"][0]["text"] for record in records]
+
+    yield run
+
+
+PEERS = {"isobatch": isobatch, "transformers": transformers, "vllm": vllm, "llama.cpp": llama_cpp}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--gguf")
+    parser.add_argument("--flag", action="append", default=[], help="passed on to llama-server")
+    parser.add_argument("--eager", action="store_true", help="vLLM without torch.compile")
+    parser.add_argument("--alone", type=int)
+    args = parser.parse_args()
+    jobs = {f.stem: [json.loads(line)["body"] for line in f.read_text().splitlines()] for f in args.files}
+    with PEERS[args.peer](next(iter(jobs.values()))[0]["model"], args) as run:
+        run([{"prompt": f"{i} is a number, and the next one is", "max_tokens": 4} for i in range(4)])
+        for name, bodies in jobs.items():
+            if args.alone:
+                rows = bodies[: args.alone]
+                changed = sum(run([row]) != [text] for row, text in zip(rows, run(rows), strict=True))
+                result = {"rows": len(rows), "changed": changed}
+            else:
+                start = time.perf_counter()
+                run(bodies)
+                result = {"seconds": round(time.perf_counter() - start, 2)}
+            print(json.dumps({"peer": args.peer, "workload": name} | result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
