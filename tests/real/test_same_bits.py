@@ -16,7 +16,7 @@ STORY = (
 )
 ROWS = [
     completion("long", STORY, max_tokens=10, temperature=0, logprobs=3, ignore_eos=True),
-    completion("fork", STORY[:90] + " lost", max_tokens=14, n=2, top_p=0.9, logprobs=3, ignore_eos=True),
+    completion("fork", STORY[:90] + " lost", max_tokens=20, n=2, top_p=0.9, logprobs=3, ignore_eos=True),
     completion("short", "Seven times eight is", max_tokens=18, seed=1, logprobs=3, ignore_eos=True),
     completion("scored", STORY[:40], max_tokens=1, echo=True, logprobs=1),
 ]
