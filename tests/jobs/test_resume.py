@@ -105,7 +105,7 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(job):
     refused(job, "--overwrite")
 
 
-@pytest.mark.parametrize("line", [b'{"custom_id": "row-1", "label": "mine"}\n', b"id,label\n", b"notes"])
+@pytest.mark.parametrize("line", [b'{"id":"batch_req_1","label":"mine"}\n', b"id,label\n", b"notes"])
 def test_lines_that_the_user_put_in_the_output_are_never_dropped(job, line):
     job.run(ROWS)
     job.output.write_bytes(job.output.read_bytes() + line)

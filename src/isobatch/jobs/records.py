@@ -79,10 +79,14 @@ def read_outcome(data: bytes) -> Outcome | None:
 
 def is_torn(data: bytes) -> bool:
     """Whether a crash could have left this: the start of a record, or the zeros of an unwritten block."""
+    try:
+        msgspec.json.decode(data)
+        if data.endswith(b"\n"):
+            return False
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        pass
     opening = b'{"id":"batch_req_'
-    return (
-        data.startswith(b"\0") or data.isspace() or opening.startswith(data[: len(opening)].split(b"\0")[0])
-    )
+    return data.isspace() or opening.startswith(data[: len(opening)].partition(b"\0")[0])
 
 
 def _record(name: str, custom_id: str | None, response: Json | None, error: Json | None) -> Json:
