@@ -4,7 +4,8 @@
     compare.py FILE... --peer 'vLLM=/opt/vllm/bin/python benchmarks/peers.py vllm --eager' [--rounds 3]
 
 A peer is a name and a command that takes the files and prints lines as peers.py does. Taking turns spreads
-the drift of a shared machine over all the engines.
+the drift of a shared machine over all the engines. `--once` is for a peer that is far too slow to be the
+fastest, and runs in the first round only. The timings go to standard error, where plot.py can read them.
 """
 
 import argparse
@@ -32,16 +33,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--peer", action="append", required=True, metavar="NAME=COMMAND")
+    parser.add_argument("--once", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--precision", action="append", help="default: bf16 and int8")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    peers = dict(peer.split("=", 1) for peer in args.peer)
+    once = dict(peer.split("=", 1) for peer in args.once)
+    peers = dict(peer.split("=", 1) for peer in args.peer) | once
     ours = {f"isobatch {precision}": precision for precision in args.precision or ["bf16", "int8"]}
     names = [file.stem for file in args.files]
 
     runs: dict[str, list[dict[str, dict]]] = defaultdict(list)
     for _ in range(args.rounds):
         for engine, how in (ours | peers).items():
+            if engine in once and runs[engine]:
+                continue
             runs[engine].append((time_isobatch if engine in ours else time_peer)(how, args.files))
             print(json.dumps({engine: runs[engine][-1]}), file=sys.stderr, flush=True)
 
@@ -51,8 +56,11 @@ def main() -> None:
     def ceiling_share(engine: str, name: str) -> float:
         return statistics.median(run[name]["ceiling_seconds"] / run[name]["seconds"] for run in runs[engine])
 
+    def cell(engine: str, name: str) -> str:
+        return f"{'over ' * any(run[name].get('stopped', False) for run in runs[engine])}{seconds(engine, name):.1f}"
+
     table = [["", *names], ["---"] * (len(names) + 1)]
-    table += [[f"{engine}, seconds", *(f"{seconds(engine, n):.1f}" for n in names)] for engine in runs]
+    table += [[f"{engine}, seconds", *(cell(engine, n) for n in names)] for engine in runs]
     for engine in ours:
         ratios = [min(seconds(peer, n) for peer in peers) / seconds(engine, n) for n in names]
         table.append([f"{engine}, against the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios)])

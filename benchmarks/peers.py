@@ -5,13 +5,15 @@
     peers.py vllm FILE...                    (a CPU build of vLLM, in an environment of its own)
     peers.py llama.cpp FILE... --gguf F      (llama-server on PATH; it listens on loopback only)
 
-`--batch N` sets how many requests run together. `--alone N` times nothing: it runs each file's first N rows
+`--batch N` sets how many requests run together; give it once, or once for each file. `--patience S` stops a
+file after S seconds, which must then be the last. `--alone N` times nothing: it runs each file's first N rows
 together and then one at a time, and counts those whose text differs. That also works for the peer `isobatch`.
 """
 
 import argparse
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -20,6 +22,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0))
@@ -136,7 +139,7 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
 def isobatch(model: str, args: argparse.Namespace) -> Iterator[Run]:
     from isobatch import LLM
 
-    engine = LLM(model)
+    engine = LLM(model, precision=args.precision)
 
     def run(bodies: list[dict]) -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
@@ -153,29 +156,53 @@ def isobatch(model: str, args: argparse.Namespace) -> Iterator[Run]:
 PEERS = {"isobatch": isobatch, "transformers": transformers, "vllm": vllm, "llama.cpp": llama_cpp}
 
 
+def timed(run: Run, bodies: list[dict], patience: int) -> dict:
+    def stop(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(patience)
+    start = time.perf_counter()
+    try:
+        run(bodies)
+    except TimeoutError:
+        return {"seconds": patience, "stopped": True}
+    signal.alarm(0)
+    return {"seconds": round(time.perf_counter() - start, 2)}
+
+
+def changed_by_the_batch(run: Run, rows: list[dict]) -> dict:
+    changed = sum(run([row]) != [text] for row, text in zip(rows, run(rows), strict=True))
+    return {"rows": len(rows), "changed": changed}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--batch", type=int)
+    parser.add_argument("--batch", type=int, action="append", dest="batches")
     parser.add_argument("--gguf")
     parser.add_argument("--flag", action="append", default=[], help="passed on to llama-server")
     parser.add_argument("--eager", action="store_true", help="vLLM without torch.compile")
+    parser.add_argument("--precision", default="bf16", help="isobatch's")
+    parser.add_argument("--patience", type=int, default=0)
     parser.add_argument("--alone", type=int)
     args = parser.parse_args()
-    jobs = {f.stem: [json.loads(line)["body"] for line in f.read_text().splitlines()] for f in args.files}
-    with PEERS[args.peer](next(iter(jobs.values()))[0]["model"], args) as run:
-        run([{"prompt": f"{i} is a number, and the next one is", "max_tokens": 4} for i in range(4)])
-        for name, bodies in jobs.items():
-            if args.alone:
-                rows = bodies[: args.alone]
-                changed = sum(run([row]) != [text] for row, text in zip(rows, run(rows), strict=True))
-                result = {"rows": len(rows), "changed": changed}
-            else:
-                start = time.perf_counter()
-                run(bodies)
-                result = {"seconds": round(time.perf_counter() - start, 2)}
-            print(json.dumps({"peer": args.peer, "workload": name} | result), flush=True)
+    batches = args.batches or [None]
+    sizes = dict(zip(args.files, batches * len(args.files) if len(batches) == 1 else batches, strict=True))
+    jobs = {f: [json.loads(line)["body"] for line in f.read_text().splitlines()] for f in args.files}
+    for batch, files in groupby(args.files, sizes.get):
+        args.batch = batch
+        with PEERS[args.peer](jobs[args.files[0]][0]["model"], args) as run:
+            run([{"prompt": f"{i} is a number, and the next one is", "max_tokens": 4} for i in range(4)])
+            for file in files:
+                if args.alone:
+                    result = changed_by_the_batch(run, jobs[file][: args.alone])
+                else:
+                    result = timed(run, jobs[file], args.patience)
+                print(json.dumps({"peer": args.peer, "workload": file.stem} | result), flush=True)
+                if result.get("stopped") and file != args.files[-1]:
+                    raise SystemExit(f"{file} was stopped, and its leftovers would slow the next file.")
 
 
 if __name__ == "__main__":
