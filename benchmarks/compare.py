@@ -5,7 +5,7 @@
 
 A peer is a name and a command that takes the files and prints lines as peers.py does. Taking turns spreads
 the drift of a shared machine over all the engines. `--once` is for a peer that is far too slow to be the
-fastest, and runs in the first round only. The timings go to standard error, where plot.py can read them.
+fastest, and runs in the last round only. The timings go to standard error, where plot.py can read them.
 """
 
 import argparse
@@ -43,9 +43,9 @@ def main() -> None:
     names = [file.stem for file in args.files]
 
     runs: dict[str, list[dict[str, dict]]] = defaultdict(list)
-    for _ in range(args.rounds):
+    for turn in range(1, args.rounds + 1):
         for engine, how in (ours | peers).items():
-            if engine in once and runs[engine]:
+            if engine in once and turn < args.rounds:
                 continue
             runs[engine].append((time_isobatch if engine in ours else time_peer)(how, args.files))
             print(json.dumps({engine: runs[engine][-1]}), file=sys.stderr, flush=True)

@@ -61,6 +61,7 @@ struct Draw {
   float repetition = 1, frequency = 0, presence = 0;
   std::vector<int32_t> prompt, generated, bias_tokens;
   std::vector<float> bias_values;
+  const uint8_t* allowed = nullptr;  // a bit for each token, lowest first; null allows all
 };
 
 // For each row: the log probability of one token, and the `top` likeliest tokens with theirs.
@@ -74,6 +75,7 @@ struct Scores {
 struct Variant {
   const char* name;
   void (*linear)(Threads&, const float* x, int rows, const Matrix&, float* out);
+  void (*mlp)(Threads&, const float* x, int rows, const Matrix& up, const Matrix& down, float* out);
   void (*experts)(Threads&, const float* x, int rows, const int32_t* choices, int slots,
                   const std::vector<Expert>&, float* out);
   void (*route)(Threads&, const float* logits, int rows, int experts, int slots, int32_t* choices,
@@ -83,6 +85,10 @@ struct Variant {
   void (*add_scaled)(Threads&, float* x, const float* y, int rows, int width, float scale);
   void (*divide)(Threads&, float* x, int rows, int width, float divisor);
   void (*rms_norm)(Threads&, const float* x, const float* weight, int rows, int width, float eps, float* out);
+  void (*layer_norm)(Threads&, const float* x, const float* weight, const float* bias, int rows, int width,
+                     float eps, float* out);
+  void (*mean_rows)(Threads&, const float* x, const int32_t* starts, int count, int width, float* out);
+  void (*unit_length)(Threads&, const float* x, int rows, int width, float* out);
   void (*rotate)(Threads&, float* x, int rows, int width, const float* table, int heads, int head_dim);
   void (*attention)(Threads&, const float* qkv, int heads, const KvPages&, const Batch&, float scale,
                     float* out);

@@ -26,6 +26,8 @@ class Check {
     tokens(), close("tokens");
     linear(Format::int8), linear(Format::int8, 64), linear(Format::int8, 256), close("linear int8");
     experts(Format::int8), close("experts int8");
+    encoder(), close("encoder");
+    masks(), close("masks");
     return results_;
   }
 
@@ -160,6 +162,34 @@ class Check {
     }
     variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
     add(logprobs), add(top_tokens), add(top_logprobs), add(chosen);
+  }
+
+  void encoder() {
+    const Floats x = hard_rows(kWidth), weight = random(kWidth), bias = random(kWidth);
+    Floats out(x.size());
+    for (Format format : {Format::f32, Format::bf16, Format::int8}) {
+      const Matrix up = matrix(format, 40, kWidth), down = matrix(format, kWidth, 40);
+      variant_.mlp(threads_, x.data(), kRows, up, down, out.data()), add(out);
+    }
+    variant_.layer_norm(threads_, x.data(), weight.data(), bias.data(), kRows, kWidth, 1e-12f, out.data());
+    add(out);
+    variant_.unit_length(threads_, x.data(), kRows, kWidth, out.data()), add(out);
+    const int32_t starts[] = {0, 1, 8, kRows};
+    variant_.mean_rows(threads_, x.data(), starts, 3, kWidth, out.data()), add(out);
+  }
+
+  void masks() {
+    const Floats logits = random(kVocab);
+    std::vector<uint8_t> allowed(kRows * round_up(kVocab, 32) / 8);
+    for (uint8_t& byte : allowed) byte = uint8_t(mix(counter_++));
+    std::vector<int32_t> rows(kRows), chosen(kRows);
+    std::vector<Draw> draws(kRows);
+    for (int i = 0; i < kRows; i++) {
+      draws[i] = {0.5f * (i % 3), i % 2 ? 0.8f : 1};
+      draws[i].allowed = allowed.data() + i * allowed.size() / kRows;
+    }
+    variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
+    add(chosen);
   }
 
   const Variant& variant_;

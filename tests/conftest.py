@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import isobatch
+from support.batches import Workspace
+from support.tables import TableJob
 from support.tiny import write_model
 
 settings.register_profile(
@@ -50,3 +52,14 @@ def data():
     if not folder.is_dir():
         pytest.skip("needs the data sets of docs/performance.md, in the folder that ISOBATCH_DATA names")
     return folder
+
+
+@pytest.fixture
+def job(tmp_path, tiny):
+    return Workspace(tmp_path, tiny)
+
+
+@pytest.fixture
+def table(tmp_path, tiny):
+    (tmp_path / "table").mkdir()
+    return TableJob(tmp_path / "table", tiny)

@@ -12,9 +12,11 @@
 #include "product.h"
 #include "linear.h"
 #include "experts.h"
+#include "mlp.h"
 #include "routing.h"
 #include "elementwise.h"
 #include "norm.h"
+#include "pooling.h"
 #include "rotary.h"
 #include "kv_store.h"
 #include "attention.h"
@@ -24,5 +26,5 @@
 // clang-format on
 
 extern const Variant variant;
-const Variant variant = {kName,    linear, experts,   route, combine, add_scaled, divide,
-                         rms_norm, rotate, attention, score, sample,  spin,       quantise_weights};
+const Variant variant = {kName,    linear, mlp, experts,   route, combine, add_scaled, divide,
+                         rms_norm, layer_norm, mean_rows, unit_length, rotate, attention, score, sample,  spin,       quantise_weights};

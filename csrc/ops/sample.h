@@ -1,17 +1,30 @@
-// Choosing the next token of each row; -1 for a row whose logits are out of range.
+// Choosing the next token of each row; -1 for a row whose logits are out of range, or all forbidden.
 //
 // Order of roundings: the adjustments of selection.h, then weight = exp((logit - max) / temperature).
 // Weights are summed only as integers. Temperature 0 takes the largest logit, the lowest token among equals.
 
+// Sends the logits of the tokens whose bit is clear to minus infinity.
+INLINE void forbid(float* logits, int vocab, const uint8_t* allowed) {
+  Bits lane_bits;
+  for (int lane = 0; lane < kLanes; lane++) lane_bits[lane] = 1u << lane;
+  for (int i = 0; i < vocab; i += kLanes) {
+    uint32_t word;
+    std::memcpy(&word, allowed + i / 32 * 4, sizeof word);
+    store(logits + i, (lane_bits & word >> i % 32) ? load(logits + i, vocab - i) : splat(-kInfinity), vocab - i);
+  }
+}
+
 int32_t sample_row(const float* logits, int vocab, const Draw& draw) {
   if (!in_range(logits, vocab)) return -1;
   static thread_local std::vector<float> adjusted, weights;
-  if (adjusts_logits(draw)) {
+  if (adjusts_logits(draw) || draw.allowed) {
     adjusted.assign(logits, logits + vocab);
     adjust_logits(draw, adjusted.data());
+    if (draw.allowed) forbid(adjusted.data(), vocab, draw.allowed);
     logits = adjusted.data();
   }
   const float maximum = largest(logits, vocab);
+  if (maximum == -kInfinity) return -1;
   if (draw.temperature == 0) return int32_t(std::find(logits, logits + vocab - 1, maximum) - logits);
   weights.resize(vocab);
   float* weight = weights.data();

@@ -29,6 +29,11 @@ Draw read_draw(nb::handle tuple, int vocab) {
   const auto read = [&](auto&... fields) { (read_field(tuple, index++, fields), ...); };
   read(d.temperature, d.top_p, d.min_p, d.top_k, d.seed, d.choice, d.position, d.repetition, d.frequency,
        d.presence, d.prompt, d.generated, d.bias_tokens, d.bias_values);
+  // The caller's list keeps the mask alive.
+  if (const nb::bytes mask = nb::cast<nb::bytes>(tuple[index]); mask.size()) {
+    require(mask.size() == size_t(ceil_div(vocab, 32)) * 4, "a mask needs whole words that cover the tokens");
+    d.allowed = static_cast<const uint8_t*>(mask.data());
+  }
   require(d.temperature >= 0 && d.min_p <= 1 && d.top_p >= 0 && d.repetition > 0, "a draw is out of range");
   require(d.bias_tokens.size() == d.bias_values.size(), "a bias needs a value for each token");
   for (const auto* tokens : {&d.prompt, &d.generated, &d.bias_tokens}) {
@@ -63,6 +68,14 @@ struct Cpu {
     require(x.shape(1) == size_t(matrix.inputs), "rows do not match the matrix");
     auto out = result<float>(x.shape(0), matrix.outputs);
     without_gil([&] { variant.linear(threads, x.data(), x.shape(0), matrix, out.data()); });
+    return out;
+  }
+
+  Result<float> mlp(Rows x, const OwnedMatrix& up, const OwnedMatrix& down) {
+    require(x.shape(1) == size_t(up.inputs) && up.outputs == down.inputs && up.format == down.format,
+            "rows and matrices do not match");
+    auto out = result<float>(x.shape(0), down.outputs);
+    without_gil([&] { variant.mlp(threads, x.data(), x.shape(0), up, down, out.data()); });
     return out;
   }
 
@@ -112,6 +125,30 @@ struct Cpu {
     auto out = result<float>(x.shape(0), x.shape(1));
     without_gil(
         [&] { variant.rms_norm(threads, x.data(), weight.data(), x.shape(0), x.shape(1), eps, out.data()); });
+    return out;
+  }
+
+  Result<float> layer_norm(Rows x, Array<const float, 1> weight, Array<const float, 1> bias, float eps) {
+    require(weight.size() == x.shape(1) && bias.size() == x.shape(1), "the weights do not match the rows");
+    auto out = result<float>(x.shape(0), x.shape(1));
+    without_gil([&] {
+      variant.layer_norm(threads, x.data(), weight.data(), bias.data(), x.shape(0), x.shape(1), eps, out.data());
+    });
+    return out;
+  }
+
+  Result<float> mean_rows(Rows x, Ints starts) {
+    require(starts.size() > 0, "the runs need an end");
+    require_below(starts, x.shape(0) + 1, "a row is out of range");
+    auto out = result<float>(starts.size() - 1, x.shape(1));
+    without_gil(
+        [&] { variant.mean_rows(threads, x.data(), starts.data(), starts.size() - 1, x.shape(1), out.data()); });
+    return out;
+  }
+
+  Result<float> unit_length(Rows x) {
+    auto out = result<float>(x.shape(0), x.shape(1));
+    without_gil([&] { variant.unit_length(threads, x.data(), x.shape(0), x.shape(1), out.data()); });
     return out;
   }
 
@@ -207,12 +244,16 @@ NB_MODULE(_native, module) {
       .def("fill", &Cpu::fill)
       .def("embed", &Cpu::embed)
       .def("linear", &Cpu::linear)
+      .def("mlp", &Cpu::mlp)
       .def("experts", &Cpu::experts)
       .def("route", &Cpu::route)
       .def("combine", &Cpu::combine)
       .def("add_scaled", &Cpu::add_scaled, in_place, nb::arg(), nb::arg())
       .def("divide", &Cpu::divide, in_place, nb::arg())
       .def("rms_norm", &Cpu::rms_norm)
+      .def("layer_norm", &Cpu::layer_norm)
+      .def("mean_rows", &Cpu::mean_rows)
+      .def("unit_length", &Cpu::unit_length)
       .def("rotary_table", &Cpu::rotary_table)
       .def("rotate", &Cpu::rotate, in_place, nb::arg(), nb::arg())
       .def("attention", &Cpu::attention)

@@ -1,6 +1,6 @@
 """Batch inference for language models, with the same bits whatever else is in the batch.
 
-The names in `__all__` are the public API. Everything in the subpackages may change.
+The names in `__all__` and `isobatch.harness.IsobatchLM` are the public API. Everything else may change.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 from isobatch.errors import IsobatchError, SetupError
 
 if TYPE_CHECKING:
-    from isobatch.api import LLM, Result, run
+    from isobatch.api import LLM, Result, preview, run, verify
+    from isobatch.jobs.preview import Preview
     from isobatch.jobs.summary import Summary
+    from isobatch.jobs.verify import Verdict
+    from isobatch.stage import Stage
 
-__all__ = ["LLM", "IsobatchError", "Result", "SetupError", "Summary", "run"]
+__all__ = ["LLM", "IsobatchError", "Preview", "Result", "SetupError", "Stage", "Summary", "Verdict", "preview", "run", "verify"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,6 +23,10 @@ def __getattr__(name: str) -> Any:
         from importlib.metadata import version
 
         return version("isobatch")
+    if name == "Stage":
+        from isobatch.stage import Stage
+
+        return Stage
     if name in __all__:
         from isobatch import api
 

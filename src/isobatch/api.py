@@ -1,28 +1,36 @@
 """The Python API."""
 
+import base64
 import datetime
 import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, cast
 
 import msgspec
+import numpy as np
 
-from isobatch.engine.options import EngineOptions
-from isobatch.errors import RequestError, SetupError, excerpt
-from isobatch.jobs.job import Job, run_job
+from isobatch.arguments import ENGINE, JOB, PathLike, count_of, date_of, engine_options, job_of, take
+from isobatch.cluster.connection import check_installed
+from isobatch.cluster.crew import ray_crew
+from isobatch.errors import RequestError
+from isobatch.files.json_lines import MAX_DEPTH, deeper_than
+from isobatch.files.places import place_of
+from isobatch.jobs.crew import Crew, LocalCrew
+from isobatch.jobs.job import run_job
+from isobatch.jobs.preview import Preview, preview_job
 from isobatch.jobs.summary import Summary
-from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, parse_body
-from isobatch.protocol.chat_template import DEFAULT_DATE
+from isobatch.jobs.verify import Verdict, verify_job
+from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, parse_body
 from isobatch.protocol.responses import Json, error_body
 from isobatch.protocol.service import Service, hash_of, seed_for
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
+MAX_WORKERS = 4096
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
@@ -41,10 +49,21 @@ class Result:
     @property
     def text(self) -> str:
         """The first choice's text. Raises IsobatchError if the request failed."""
+        choice = self._first("choices")
+        return cast(str, (choice["message"]["content"] or "") if "message" in choice else choice["text"])
+
+    @property
+    def embedding(self) -> list[float]:
+        """The vector that `LLM.embed` asked for. Raises IsobatchError if the request failed."""
+        vector = self._first("data")["embedding"]
+        return np.frombuffer(base64.b64decode(vector), "<f4").tolist() if isinstance(vector, str) else list(vector)
+
+    def _first(self, field: str) -> Json:
         if self.error is not None:
             raise RequestError(self.error, self.body["error"]["param"], self.body["error"]["code"])
-        choice = self.body["choices"][0]
-        return cast(str, choice["message"]["content"] if "message" in choice else choice["text"])
+        if field not in self.body:
+            raise RequestError(f"This result has no {field}.")
+        return cast(Json, self.body[field][0])
 
 
 class LLM:
@@ -62,44 +81,37 @@ class LLM:
         date: datetime.date | str | None = None,
         **options: Any,
     ) -> None:
-        self._service = Service(os.fspath(model), revision, _options(options), _date(date))
+        self._service = Service(os.fspath(model), revision, engine_options(options), date_of(date))
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **fields: Any) -> list[Result]:
         """Continues each prompt, given as text or token ids. `fields` are those of /v1/completions."""
-        ids = isinstance(prompts, list) and bool(prompts) and isinstance(prompts[0], int)
-        each: Iterable[object] = [prompts] if ids or isinstance(prompts, str) else prompts
-        return self._answer(COMPLETIONS_URL, "prompt", each, fields)
+        return self._answer(COMPLETIONS_URL, "prompt", (fields | {"prompt": p} for p in _each(prompts)))
+
+    def embed(self, texts: Prompt | Iterable[Prompt], **fields: Any) -> list[Result]:
+        """Embeds each text, with an embedding model. `fields` are those of /v1/embeddings."""
+        return self._answer(EMBEDDINGS_URL, "input", (fields | {"input": text} for text in _each(texts)))
 
     def chat(self, conversations: Messages | Iterable[Messages], **fields: Any) -> list[Result]:
         """Answers one list of messages, or several. `fields` are those of /v1/chat/completions."""
         given = [conversations] if isinstance(conversations, str | Mapping) else list(conversations)
-        return self._answer(
-            CHAT_URL, "messages", [given] if given and isinstance(given[0], Mapping) else given, fields
-        )
+        each = [given] if given and isinstance(given[0], Mapping) else given
+        return self._answer(CHAT_URL, "messages", (fields | {"messages": messages} for messages in each))
 
-    def run(
-        self,
-        input: PathLike,
-        output: PathLike,
-        *,
-        seed: int = 0,
-        summary: PathLike | None = None,
-        overwrite: bool = False,
-        progress: bool = True,
-    ) -> Summary:
-        """Runs a Batch file on this model, whichever its rows name. Running it again resumes."""
-        job = _job(input, output, self._service.model, seed, summary, overwrite, progress)
-        return run_job(job, lambda *_: self._service)
+    def run(self, input: PathLike, output: PathLike, **options: Any) -> Summary:
+        """Does what `isobatch.run` does, on this model whichever the rows name."""
+        job = job_of(input, self._service.model, None, options)
+        return run_job(job, place_of(output), lambda *_: LocalCrew(self._service))
 
-    def _answer(self, url: str, field: str, items: Iterable[object], fields: Json) -> list[Result]:
-        service, pending = self._service, enumerate(items)
+    def _answer(self, url: str, field: str, bodies: Iterable[Json]) -> list[Result]:
+        """A body's seed comes from its `field`, if it names none."""
+        service, pending = self._service, enumerate(bodies)
         outcomes: dict[object, Json | RequestError] = {}
         with service.cleared_on_error():
             while True:
                 while service.hungry and (found := next(pending, None)):
-                    index, item = found
+                    index, given = found
                     try:
-                        body = _as_json(fields | {field: item})
+                        body = _as_json(given)
                         if body.get("model") not in (None, service.model):
                             raise RequestError(f"model is not {service.model}, which is loaded.", "model")
                         service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
@@ -119,67 +131,80 @@ def run(
     model: PathLike | None = None,
     revision: str | None = None,
     date: datetime.date | str | None = None,
-    seed: int = 0,
-    summary: PathLike | None = None,
-    overwrite: bool = False,
-    progress: bool = True,
+    workers: int | None = None,
+    ray_address: str | None = None,
     **options: Any,
 ) -> Summary:
     """Does what `isobatch run` does, with the same options. Running it again resumes."""
-    engine_options, day = _options(options), _date(date)
+    job = job_of(input, model, revision, take(options, JOB))
+    engine, day = engine_options(options), date_of(date)
+    on_ray = workers is not None or ray_address is not None
+    if on_ray:
+        count_of("workers", 1 if workers is None else workers, most=MAX_WORKERS)
+        check_installed()
 
-    def load(name: str, commit: str | None) -> Service:
-        log.info("Loading %s", name)
-        return Service(name, commit, engine_options, day)
+    with ExitStack() as stack:
 
-    job = _job(input, output, model, seed, summary, overwrite, progress)
-    return run_job(replace(job, revision=revision), load)
+        def hire(name: str, commit: str | None) -> Crew:
+            log.info("Loading %s", name)
+            if on_ray:
+                return stack.enter_context(ray_crew(name, commit, engine, day, workers, ray_address))
+            return LocalCrew(Service(name, commit, engine, day))
+
+        return run_job(job, place_of(output), hire)
 
 
-def _job(
+def preview(
+    input: PathLike,
+    *,
+    model: PathLike | None = None,
+    revision: str | None = None,
+    date: datetime.date | str | None = None,
+    **options: Any,
+) -> Preview:
+    """Does what `isobatch run --dry-run` does. It takes `run`'s options, and needs no weights."""
+    take(options, ("workers", "ray_address"))
+    engine_options(take(options, ENGINE))
+    return preview_job(job_of(input, model, revision, options), date_of(date))
+
+
+def verify(
     input: PathLike,
     output: PathLike,
-    model: PathLike | None,
-    seed: int,
-    summary: PathLike | None,
-    overwrite: bool,
-    progress: bool,
-) -> Job:
-    if type(seed) is not int or not -(2**63) <= seed < 2**63:
-        raise SetupError(f"--seed is {excerpt(seed)}, but must be a whole number of at most 64 bits.")
-    return Job(
-        input=Path(input),
-        output=Path(output),
-        model=None if model is None else os.fspath(model),
-        seed=seed,
-        summary=None if summary is None else Path(summary),
-        overwrite=overwrite,
-        progress=progress,
-    )
+    *,
+    sample: int = 20,
+    model: PathLike | None = None,
+    revision: str | None = None,
+    **options: Any,
+) -> Verdict:
+    """Does what `isobatch verify` does. `options` are the engine's. The rest comes from the job's manifest."""
+    engine_options(options)
+
+    def load(name: str, commit: str | None, parts: Json) -> Service:
+        if options.get("precision", "auto") == "auto":
+            options["precision"] = parts.get("precision")
+        if model is not None and os.fspath(model) != name:
+            name, commit = os.fspath(model), None
+        log.info("Loading %s", name)
+        return Service(name, revision or commit, engine_options(options), date_of(parts.get("date")))
+
+    return verify_job(place_of(input), place_of(output), count_of("sample", sample, least=0), load)
 
 
-def _options(options: Json) -> EngineOptions:
-    known = vars(EngineOptions())
-    if unknown := options.keys() - known:
-        raise SetupError(f"{min(unknown)} is not an engine option. They are {', '.join(known)}.")
-    return EngineOptions(**options)
-
-
-def _date(date: datetime.date | str | None) -> datetime.date:
-    if isinstance(date, datetime.date):
-        return datetime.date(date.year, date.month, date.day)
-    try:
-        return DEFAULT_DATE if date is None else datetime.date.fromisoformat(date)
-    except (TypeError, ValueError) as error:
-        raise SetupError(f"--date is {excerpt(date)}, but must be a date such as {DEFAULT_DATE}.") from error
+def _each(prompts: Prompt | Iterable[Prompt]) -> Iterable[object]:
+    ids = isinstance(prompts, list) and bool(prompts) and isinstance(prompts[0], int)
+    return [prompts] if ids or isinstance(prompts, str) else prompts
 
 
 def _as_json(body: Json) -> Json:
     """What a file would hold for this body, so that both routes are checked alike."""
     try:
-        return cast(Json, msgspec.json.decode(json.dumps(body, allow_nan=False, default=_as_list)))
+        fields: Json = msgspec.json.decode(json.dumps(body, allow_nan=False, default=_as_list))
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise RequestError(f"The request cannot be written as JSON: {error}.") from error
+    if deeper_than(fields, MAX_DEPTH):
+        raise RequestError(f"The request is nested more than {MAX_DEPTH} deep.")
+    return fields
 
 
 def _as_list(array: Any) -> Any:

@@ -21,6 +21,10 @@ class RequestError(IsobatchError):
         self.status = status
 
 
+def missing_extra(what: str, extra: str) -> SetupError:
+    return SetupError(f"{what} needs the extra [{extra}]. In a clone, run: pip install '.[{extra}]'")
+
+
 def excerpt(value: object, limit: int = 80) -> str:
     """A user's value, quoted and cut short enough for a message."""
     text = repr(value)

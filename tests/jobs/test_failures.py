@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import signal
 import subprocess
 import time
@@ -11,7 +10,7 @@ import pytest
 
 import isobatch as api
 from isobatch.engine.runner import Runner
-from support.batches import COMMAND, isobatch, read_records, varied_rows
+from support.batches import COMMAND, isobatch, limit_files, read_records, varied_rows
 
 ROWS = varied_rows(400)
 
@@ -72,7 +71,7 @@ def test_ctrl_c(job, undisturbed):
 def test_a_full_disk(job, undisturbed):
     digest, size = undisturbed
     done = isobatch(
-        *job.arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2,) * 2)
+        *job.arguments, preexec_fn=limit_files(size // 2)
     )
     assert done.returncode == 1
     assert str(job.output) in done.stderr and "again" in done.stderr
@@ -102,5 +101,5 @@ def test_an_input_that_changes_under_the_job(job, undisturbed, monkeypatch):
         return real(self, step)
 
     monkeypatch.setattr(Runner, "run", run)
-    with pytest.raises(api.IsobatchError, match="changed at line"):
+    with pytest.raises(api.IsobatchError, match="changed at"):
         job.run(max_running=2)

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 import isobatch
+from isobatch.files.places import place_of
 from isobatch.jobs.job import Job, run_job
 from isobatch.jobs.output_file import OutputFile
 from support.batches import choices_by_id, completion, read_records, varied_rows, write_rows
@@ -117,7 +118,7 @@ def test_a_resume_stays_on_the_commit_that_it_began_with(job):
     edit_json(job.manifest, settings={"model": str(job.model), "revision": "abc"})
     load = Mock(side_effect=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
-        run_job(Job(input=job.input, output=job.output, model=str(job.model)), load)
+        run_job(Job(input=place_of(job.input), model=str(job.model)), place_of(job.output), load)
     load.assert_called_once_with(str(job.model), "abc")
 
 
@@ -128,7 +129,7 @@ def test_overwrite_keeps_the_old_results_if_the_model_does_not_load(job, tmp_pat
 
 def test_two_runs_cannot_share_an_output(job):
     job.run(ROWS)
-    held = OutputFile(job.output)
+    held = OutputFile(job.output, "out")
     held.keep([(0, 10)])  # The lock must outlast the file's replacement.
     refused(job, "Another run")
     held.close()

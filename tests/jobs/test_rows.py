@@ -59,7 +59,7 @@ BAD = {
     "repeated id": (completion("first", "other"), None, "duplicate_custom_id"),
     "no body": ({"custom_id": "bad", "url": "/v1/completions"}, "bad", "missing_required_parameter"),
     "method": (completion("bad") | {"method": "GET"}, "bad", "invalid_value"),
-    "url": (completion("bad") | {"url": "/v1/embeddings"}, "bad", "invalid_url"),
+    "url": (completion("bad") | {"url": "/v1/moderations"}, "bad", "invalid_url"),
     "misplaced field": (completion("bad") | {"max_tokens": 1}, "bad", "unsupported_parameter"),
     "stream": (chat("bad", stream=True), "bad", "unsupported_parameter"),
     "over the context": (chat("bad", "a" * 500), "bad", "context_length_exceeded"),
@@ -102,7 +102,7 @@ def test_a_file_name_that_is_not_utf_8(job):
 
 
 def test_feeding_may_stop_after_any_row(job, monkeypatch):
-    monkeypatch.setattr("isobatch.jobs.job.FEED_SECONDS", 0)
+    monkeypatch.setattr("isobatch.jobs.crew.FEED_SECONDS", 0)
     summary = job.run([completion(str(i), stream=i < 5) for i in range(9)])
     assert (summary.failed, summary.succeeded) == (5, 4)
 
@@ -136,8 +136,10 @@ def test_the_rows_name_the_model_unless_the_command_does(job):
         lambda data: data.replace(b"\n", b"\n \t\n"),
         lambda data: data.replace(b"\n", b"\n" + codecs.BOM_UTF8),
         lambda data: data.rstrip(),
+        lambda data: data.decode().encode("utf-16"),
+        gzip.compress,
     ],
-    ids=["bom", "crlf", "blank lines", "joined files", "no last newline"],
+    ids=["bom", "crlf", "blank lines", "joined files", "no last newline", "utf-16", "gzip"],
 )
 def test_files_as_editors_save_them(job, save):
     expected = job.run(varied_rows(4)).digest
@@ -153,8 +155,8 @@ def test_files_as_editors_save_them(job, save):
         (b'{"custom_id": "a"}\r{"custom_id": "b"}\r', "carriage return"),
         (b'{"text": "a table"}\n', "not an OpenAI Batch file"),
         (json.dumps([completion("a")], indent=1).encode(), "not an OpenAI Batch file"),
-        (json.dumps(completion("a")).encode("utf-16"), "UTF-16"),
-        (gzip.compress(b"{}", mtime=0), "gzip"),
+        (gzip.compress(b"{}\n" * 9999, mtime=0)[:-9], "Cannot read"),
+        (b"\x28\xb5\x2f\xfd...", "zstd"),
     ],
 )
 def test_another_kind_of_file_is_refused_and_nothing_is_written(job, data, message):
@@ -165,14 +167,14 @@ def test_another_kind_of_file_is_refused_and_nothing_is_written(job, data, messa
 
 
 def test_the_first_results_do_not_wait_for_the_whole_file(job, monkeypatch):
-    monkeypatch.setattr("isobatch.jobs.job.SCAN_SECONDS", 0)
-    lines, sizes = batch_file.BatchFile.lines, []
+    monkeypatch.setattr("isobatch.jobs.crew.SCAN_SECONDS", 0)
+    lines, sizes = batch_file.BatchFile.rows, []
 
     def watched(self):
         for line in lines(self):
             sizes.append(job.output.stat().st_size if job.output.exists() else 0)
             yield line
 
-    monkeypatch.setattr(batch_file.BatchFile, "lines", watched)
+    monkeypatch.setattr(batch_file.BatchFile, "rows", watched)
     assert job.run([completion(str(i), max_tokens=1) for i in range(50)]).succeeded == 50
     assert sizes[-40] > 0

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import isobatch
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import CHAT_URL, parse_body
 from isobatch.protocol.language import load_language
 from isobatch.protocol.prompts import prompts_of
@@ -75,7 +76,7 @@ def test_f32_greedy_text_matches(model_name, prompts, oracle):
 
 
 def test_chat_prompts_match(model_name):
-    language = load_language(ModelFiles(model_name), datetime.date.today())
+    language = load_language(files := ModelFiles(model_name), read_config(files), datetime.date.today())
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     turns = [
         ("system", "Be brief."),
@@ -87,6 +88,6 @@ def test_chat_prompts_match(model_name):
         messages = [{"role": role, "content": content} for role, content in turns[start:]]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         assert (
-            prompts_of(parse_body(CHAT_URL, {"messages": messages}), language, 10**6, 999)[0].tokens
+            prompts_of(parse_body(CHAT_URL, {"messages": messages}), language)[0].tokens
             == expected
         )

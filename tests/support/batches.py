@@ -3,8 +3,11 @@
 import json
 import os
 import random
+import resource
 import subprocess
 import sys
+
+from isobatch import run
 
 COMMAND = [sys.executable, "-m", "isobatch"]
 
@@ -71,6 +74,11 @@ def choices_by_id(path):
     return {r["custom_id"]: r["response"]["body"]["choices"] for r in read_records(path) if not error_of(r)}
 
 
+def limit_files(size):
+    """For `preexec_fn`. It stands in for a full disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
 def isobatch(*arguments, env=None, **options):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)],
@@ -81,3 +89,15 @@ def isobatch(*arguments, env=None, **options):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+class Workspace:
+    def __init__(self, folder, model):
+        self.input, self.output, self.model = folder / "in.jsonl", folder / "out.jsonl", model
+        self.manifest = folder / "out.jsonl.manifest.json"
+        self.arguments = ["run", self.input, "-o", self.output, "--model", model]
+
+    def run(self, rows=None, **options):
+        if rows is not None:
+            write_rows(self.input, rows)
+        return run(self.input, self.output, **{"model": self.model, "progress": False} | options)

@@ -3,10 +3,11 @@
 import json
 import zlib
 from pathlib import Path
+from string import ascii_letters
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 CONTROLS = ["<|end|>", "<|role|>", "<|poison|>"]
 END, ROLE, POISON = 256, 257, 258
@@ -101,3 +102,55 @@ def edit_tensors(folder, change):
     tensors = {name: array.copy() for name, array in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def add_tokens(folder, spellings, template=TEMPLATE):
+    """Adds tokens that are not special, as reasoning models have. Returns their ids."""
+
+    def grow(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = np.vstack([tensors[name], tensors[name][: len(spellings)] * np.float32(0.9)])
+
+    edit_tensors(folder, grow)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(spellings)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "config.json", vocab_size=VOCAB + len(spellings))
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    return list(range(VOCAB, VOCAB + len(spellings)))
+
+
+def write_encoder(folder: Path, pooling="mean_tokens", modules=("Transformer", "Pooling", "Normalize")):
+    """A BERT whose tokens are letters, with a limit of 100."""
+    (folder / "1_Pooling").mkdir(parents=True)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"[]", *ascii_letters, *(f"##{c}" for c in ascii_letters)]
+    tokenizer = Tokenizer(models.WordPiece({word: i for i, word in enumerate(words)}, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_special_tokens(words[:5])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shapes = {f"embeddings.{name}_embeddings.weight": (rows, WIDTH) for name, rows in (("word", len(words)), ("position", 128), ("token_type", 2))}
+    layer = {f"attention.{name}": (WIDTH, WIDTH) for name in ("self.query", "self.key", "self.value", "output.dense")}
+    layer |= {"intermediate.dense": (INNER, WIDTH), "output.dense": (WIDTH, INNER)}
+    layer |= {"attention.output.LayerNorm": (WIDTH,), "output.LayerNorm": (WIDTH,)}
+    biased = {f"encoder.layer.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+    for name, shape in (biased | {"embeddings.LayerNorm": (WIDTH,), "pooler.dense": (WIDTH, WIDTH)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    tensors = {name: noise(name, *shape) + np.float32("Norm.weight" in name) for name, shape in shapes.items()}
+    save_file(tensors | {"embeddings.position_ids": np.arange(128)[None]}, folder / "model.safetensors")
+    edit_json(
+        folder / "config.json",
+        model_type="bert",
+        vocab_size=len(words),
+        hidden_size=WIDTH,
+        intermediate_size=INNER,
+        num_hidden_layers=2,
+        num_attention_heads=HEADS,
+        max_position_embeddings=128,
+    )
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=100)
+    edit_json(folder / "1_Pooling/config.json", **{f"pooling_mode_{pooling}": True})
+    paths = ["", "1_Pooling", "2_Other"]
+    listed = [{"path": path, "type": f"models.{kind}"} for path, kind in zip(paths, modules, strict=False)]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    return folder

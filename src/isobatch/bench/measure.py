@@ -16,7 +16,9 @@ from isobatch.engine.cost import operations
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.prefix_tree import shared_length
 from isobatch.errors import SetupError
-from isobatch.jobs.batch_file import BatchFile, parse_row
+from isobatch.files.places import place_of
+from isobatch.jobs.batch_file import BatchFile
+from isobatch.jobs.crew import LocalCrew
 from isobatch.jobs.job import Job, run_job
 from isobatch.jobs.records import read_outcome
 from isobatch.kernels.cpu import CpuKernels
@@ -70,7 +72,7 @@ def measure(
     """Each time is the median of `repeat` runs from an empty cache. `scale` sizes the built-in workloads."""
     if with_transformers:
         transformers_peer.check_installed()
-    sources = [BatchFile(file) for file in files]
+    sources = [BatchFile(place_of(file)) for file in files]
     service = Service(
         model or (sources[0].usual_model() if files else DEFAULT_MODEL), revision, options, DEFAULT_DATE
     )
@@ -80,10 +82,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         for file in files or write_workloads(Path(folder), service.engine.model.vocab, scale):
             log.info("Timing %s", file.stem)
-            job = Job(
-                input=file, output=Path(folder, "out"), model=service.model, overwrite=True, progress=False
-            )
-            timing, rows = _time_job(service, job, repeat)
+            timing, rows = _time_job(service, file, Path(folder, "out"), repeat)
             report.workloads.append(timing)
             work.append(rows)
     if with_transformers:
@@ -104,22 +103,23 @@ def unique_tokens(prompts: Iterable[list[int]]) -> int:
     return sum(len(b) - shared_length(a, b) for a, b in pairwise([[], *sorted(prompts)]))
 
 
-def _time_job(service: Service, job: Job, repeat: int) -> tuple[Timing, Rows]:
+def _time_job(service: Service, file: Path, output: Path, repeat: int) -> tuple[Timing, Rows]:
+    job = Job(input=place_of(file), model=service.model, overwrite=True, progress=False)
     kernels = cast(CpuKernels, service.engine.model.kernels)
     times, peak = [], kernels.peak_rate(seconds=0.04, trials=5)
     for _ in range(repeat):
         service.engine.clear()
-        summary = run_job(job, lambda *_: service)
+        summary = run_job(job, place_of(output), lambda *_: LocalCrew(service))
         if summary.failed:
-            raise SetupError(f"{summary.failed:,} rows of {job.input.name} failed, so it cannot be timed.")
+            raise SetupError(f"{summary.failed:,} rows of {file.name} failed, so it cannot be timed.")
         times.append(summary.seconds)
         peak = max(peak, kernels.peak_rate(seconds=0.04, trials=5))
-    rows = _rows_of(service, job)
+    rows = _rows_of(service, job, output)
     unique = unique_tokens(prompt for prompt, _ in rows)
     decoded = sum(max(answer - 1, 0) for _, answer in rows)
     ceiling = operations(service.engine.model).seconds(unique + decoded, 0, summary.completion_tokens) / peak
     timing = Timing(
-        name=job.input.stem,
+        name=file.stem,
         rows=summary.rows,
         prompt_tokens=summary.prompt_tokens,
         unique_prompt_tokens=unique,
@@ -134,12 +134,12 @@ def _time_job(service: Service, job: Job, repeat: int) -> tuple[Timing, Rows]:
     return timing, rows
 
 
-def _rows_of(service: Service, job: Job) -> Rows:
-    model, rows = service.engine.model, Rows()
-    with job.output.open("rb") as records:
-        for line, outcome in zip(BatchFile(job.input).lines(), map(read_outcome, records), strict=True):
+def _rows_of(service: Service, job: Job, output: Path) -> Rows:
+    (source, task, _), rows = job.open(), Rows()
+    with output.open("rb") as records:
+        for row, outcome in zip(source.rows(), map(read_outcome, records), strict=True):
             assert outcome is not None
-            body = parse_row(line.data).request()
-            prompts = prompts_of(body, service.language, model.vocab, model.context) * body.n
+            body, _ = task.request(row, service.language)
+            prompts = prompts_of(body, service.language) * getattr(body, "n", 1)
             rows += [(prompt.tokens, outcome.completion_tokens // len(prompts)) for prompt in prompts]
     return rows

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from isobatch.errors import SetupError
+from isobatch.errors import missing_extra
 
 
 def check_installed() -> None:
     if not (find_spec("torch") and find_spec("transformers")):
-        raise SetupError("Comparing with transformers needs the bench extra: pip install '.[bench]'")
+        raise missing_extra("Comparing with transformers", "bench")
 
 
 class TransformersPeer:

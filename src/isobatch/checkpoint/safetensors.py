@@ -20,6 +20,8 @@ from isobatch.kernels.interface import Floats
 ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2}
 SLAB_BYTES = 512 << 10  # Stays in L2 between the read and the packing.
 MAX_HEADER_BYTES = 100 << 20
+# Older checkpoints store these tables, which are derived from the config.
+DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids")
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -96,6 +98,8 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         raise SetupError(f"{path} has a damaged header: {error}.") from error
     tensors = {}
     for name, entry in entries.items():
+        if name.endswith(DERIVED):
+            continue
         if entry.dtype.lower() not in ITEM_BYTES:
             raise SetupError(f"{path}: tensor {name} has type {excerpt(entry.dtype)}, not F32, BF16 or F16.")
         begin, end = entry.data_offsets

@@ -11,9 +11,6 @@ from isobatch.checkpoint.safetensors import StoredTensor, read_header
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Weights
 
-# Older checkpoints store this table, which is derived from the config.
-DERIVED = "rotary_emb.inv_freq"
-
 
 class Tensors:
     def __init__(self, model: str, files: Sequence[Path]) -> None:
@@ -24,8 +21,7 @@ class Tensors:
             for name, tensor in read_header(file).items():
                 if name in self._tensors:
                     raise SetupError(f"{model} has the tensor {name} in two shards.")
-                if not name.endswith(DERIVED):
-                    self._tensors[name] = tensor
+                self._tensors[name] = tensor
         self._unused = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -46,6 +42,10 @@ class Tensors:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Weights:
         weight = self.take(f"{name}.weight", outputs, inputs)
         return Weights(weight, self.take(f"{name}.bias", outputs) if bias else None)
+
+    def pass_over(self, prefix: str) -> None:
+        """For a part of the checkpoint that is known to play no role."""
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def check_all_taken(self) -> None:
         """A tensor that nothing reads means that the checkpoint is not the architecture it was taken for."""

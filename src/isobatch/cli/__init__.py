@@ -10,13 +10,15 @@ import typer
 
 from isobatch.cli.bench import bench
 from isobatch.cli.info import info
+from isobatch.cli.options import printable
 from isobatch.cli.run import run
+from isobatch.cli.verify import verify
 from isobatch.errors import IsobatchError, SetupError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, info, bench):
+for command in (run, verify, info, bench):
     app.command()(command)
 
 
@@ -63,7 +65,5 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _say(message: str) -> None:
-    # Messages quote users' files, which must not be able to steer the terminal.
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
     with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)

@@ -3,13 +3,14 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from isobatch.cli import options
 
 
+@options.with_engine_options
 def bench(
     files: Annotated[
         list[Path] | None,
@@ -17,33 +18,21 @@ def bench(
     ] = None,
     model: options.Model = None,
     revision: options.Revision = None,
-    precision: options.Precision = "auto",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    step_tokens: options.StepTokens = None,
-    max_running: options.MaxRunning = None,
-    kv_tokens: options.KvTokens = None,
     scale: Annotated[
         float, Option(min=0.001, max=100, metavar="X", help="Sizes the built-in workloads.")
     ] = 1.0,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Report the median of N runs.")] = 1,
     transformers: Annotated[bool, Option("--transformers", help="Time transformers' generate too.")] = False,
     as_json: options.Json = False,
+    *,
+    engine: dict[str, Any],
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
     from isobatch.bench.measure import measure
     from isobatch.engine.options import EngineOptions
 
-    engine = EngineOptions(
-        precision=precision,
-        device=device,
-        threads=threads,
-        step_tokens=step_tokens,
-        max_running=max_running,
-        kv_tokens=kv_tokens,
-    )
     report = measure(
-        files or [], model, revision, engine, scale=scale, repeat=repeat, with_transformers=transformers
+        files or [], model, revision, EngineOptions(**engine), scale=scale, repeat=repeat, with_transformers=transformers
     )
     if as_json:
         print(json.dumps(asdict(report), indent=2))

@@ -1,6 +1,9 @@
 """Options that several commands share."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -9,15 +12,41 @@ Model = Annotated[
     Option(metavar="NAME_OR_DIR", help="A Hub name or a folder. Overrides the model that the rows name."),
 ]
 Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit on the Hub.")]
-Precision = Annotated[
-    str,
-    Option(metavar="auto|f32|bf16|int8", help="auto is f32 for an f32 checkpoint and bf16 for any other."),
-]
-Device = Annotated[str, Option(metavar="auto|cpu", help="Where the model runs.")]
-Threads = Annotated[int | None, Option(metavar="N", help="Default: one for each usable core.")]
-StepTokens = Annotated[int | None, Option(metavar="N", help="The most tokens in one pass through the model.")]
-MaxRunning = Annotated[int | None, Option(metavar="N", help="The most sequences in progress at once.")]
-KvTokens = Annotated[
-    int | None, Option(metavar="N", help="Tokens that the KV pool holds. Default: to suit free memory.")
-]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+ENGINE = {
+    "precision": (str, "auto|f32|bf16|int8", "auto is f32 for an f32 checkpoint and bf16 for any other."),
+    "device": (str, "auto|cpu", "Where the model runs."),
+    "threads": (int, "N", "Default: one for each usable core."),
+    "step_tokens": (int, "N", "The most tokens in one pass through the model."),
+    "max_running": (int, "N", "The most sequences in progress at once."),
+    "kv_tokens": (int, "N", "Tokens that the KV pool holds. Default: to suit free memory."),
+}
+
+
+def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts the engine options in place of the parameter `engine`, which gets those that were given."""
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        engine = {name: value for name in ENGINE if (value := given.pop(name)) is not None}
+        command(engine=engine, **given)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "engine"]
+    more = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind | None, Option(metavar=metavar, help=help)],
+        )
+        for name, (kind, metavar, help) in ENGINE.items()
+    ]
+    gathered.__signature__ = inspect.Signature(own + more)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {p.name: p.annotation for p in own + more}
+    return gathered
+
+
+def printable(text: str, keep: str = "") -> str:
+    """What we print quotes users' files, which must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from isobatch.models.decoder import Decoder
+from isobatch.models.registry import Model
 
 # Guesses that suit the CPUs of the last ten years to within a small factor.
 SHARE_OF_PEAK = 0.7
@@ -26,7 +26,7 @@ class LinearCost:
         return self.per_step + tokens * self.per_token + keys * self.per_key + outputs * self.per_output
 
 
-def operations(model: Decoder) -> LinearCost:
+def operations(model: Model) -> LinearCost:
     """The arithmetic of a step, as its cost on a machine of one operation a second."""
     parts = [part.work for layer in model.layers for part in (layer.mixer, layer.feed_forward)]
     return LinearCost(
@@ -34,7 +34,7 @@ def operations(model: Decoder) -> LinearCost:
     )
 
 
-def rough_cost(model: Decoder, peak_rate: float) -> LinearCost:
+def rough_cost(model: Model, peak_rate: float) -> LinearCost:
     """The default: one token's weights fetched for each step, and arithmetic at a fixed share of the peak."""
     work, rate = operations(model), peak_rate * SHARE_OF_PEAK
     fetch = (work.per_token + work.per_output) / BYTES_PER_SECOND

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import numpy as np
+
 from isobatch.engine.cost import StepCost
 from isobatch.engine.plan import Plan
 from isobatch.engine.request import Finish, Request, Update
@@ -10,7 +12,8 @@ from isobatch.engine.runner import Runner
 from isobatch.engine.sampling import Reading, read_logits
 from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
-from isobatch.models.decoder import Decoder
+from isobatch.models.encoder import Encoder
+from isobatch.models.registry import Model
 from isobatch.step import PAGE_TOKENS
 
 
@@ -31,7 +34,7 @@ class Engine:
     """Runs requests to their end. It is for one thread at a time."""
 
     def __init__(
-        self, model: Decoder, pages: int, step_tokens: int, max_running: int, cost: StepCost
+        self, model: Model, pages: int, step_tokens: int, max_running: int, cost: StepCost
     ) -> None:
         self.model = model
         self.cost = cost
@@ -53,6 +56,8 @@ class Engine:
         """The request's tokens must be in the vocabulary, and its id must not be in use."""
         if not request.prompt or request.id in self._sequences:
             raise ValueError("a request needs a prompt and an id of its own")
+        if request.causal == isinstance(self.model, Encoder):
+            raise ValueError("an encoder takes the requests that are not causal, and no others")
         sequence = Sequence(request, list(request.prompt))
         if len(request.prompt) > self.kv_tokens:
             self._refused[request.id] = _update(sequence, Reading(None, None), "out_of_pages")
@@ -77,13 +82,26 @@ class Engine:
         """One pass through the model. If it raises, the engine is left empty and usable."""
         updates = list(self._refused.values())
         self._refused.clear()
+        run = self._encode if isinstance(self.model, Encoder) else self._decode
         try:
-            return updates + (self._run(self.scheduler.schedule()) if self._sequences else [])
+            return updates + (run(self.scheduler.schedule()) if self._sequences else [])
         except BaseException:
             self.clear()  # The prefix tree names pages that the step never filled.
             raise
 
-    def _run(self, plan: Plan) -> list[Update]:
+    def _encode(self, plan: Plan) -> list[Update]:
+        (pooled,) = self._runner.run(plan.step())
+        vectors = self.model.kernels.floats(pooled)
+        self._count(plan, sum(count * count for _, count in plan.chunks), 0)
+        self.scheduler.update(plan)
+        updates = []
+        for (sequence, _), vector, finite in zip(plan.chunks, vectors, np.isfinite(vectors).all(1), strict=True):
+            id = sequence.request.id
+            updates.append(Update(id, None, None, "complete" if finite else "not_finite", (), 0, vector.copy()))
+            self.abort(id)
+        return updates
+
+    def _decode(self, plan: Plan) -> list[Update]:
         step, places = plan.step(), plan.outputs()
         readings: list[Reading] = []
         for logits in self._runner.run(step):
@@ -107,13 +125,18 @@ class Engine:
 
     def _advance(self, sequence: Sequence, reading: Reading) -> Update:
         request = sequence.request
+        finish = request.constraint.advance(reading.token) if request.constraint else None
         if reading.token is None:
-            return _update(sequence, reading, "not_finite")
+            return _update(sequence, reading, finish or "not_finite")
+        if request.candidates:
+            return _update(sequence, reading, "complete")
         if request.max_tokens == 0:
             return _update(sequence, Reading(None, None), "length")
         sequence.tokens.append(reading.token)
         if reading.token in request.stop_tokens:
             return _update(sequence, reading, "stop")
+        if finish:
+            return _update(sequence, reading, finish)
         if sequence.generated == request.max_tokens:
             return _update(sequence, reading, "length")
         return _update(sequence, reading, "out_of_pages" if len(sequence.tokens) > self.kv_tokens else None)

@@ -19,8 +19,7 @@ from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Precision
 from isobatch.kernels.memory import Arena
-from isobatch.models.common import DecoderConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.registry import Config, Model
 from isobatch.step import pages_for
 
 KV_TOKENS = 65536
@@ -37,7 +36,7 @@ class Loaded:
     weights_digest: str
 
 
-def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions) -> Loaded:
+def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Loaded:
     tensors = Tensors(files.name, files.weight_files())
     stored = tensors.parameters()
     usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
@@ -64,8 +63,8 @@ def load_engine(files: ModelFiles, config: DecoderConfig, options: EngineOptions
 
 
 def _build(
-    config: DecoderConfig, tensors: Tensors, kernels: CpuKernels, executor: Executor
-) -> tuple[Decoder, str]:
+    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor
+) -> tuple[Model, str]:
     with kernels.packer.in_background(executor):
         model = config.build(tensors, kernels, ResidentExperts)
         tensors.check_all_taken()
@@ -73,8 +72,8 @@ def _build(
 
 
 def _build_cached(
-    config: DecoderConfig, tensors: Tensors, kernels: CpuKernels, executor: Executor
-) -> tuple[Decoder, str]:
+    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor
+) -> tuple[Model, str]:
     recipe = [version("isobatch"), kernels.numerics_version, type(config).__name__, config]
     cache = PackedCache(tensors.files, kernels.precision, recipe, executor)
     if not (packed := cache.read()):
@@ -88,7 +87,7 @@ def _build_cached(
     return config.build(tensors, kernels, ResidentExperts), packed.weights_digest
 
 
-def _pool_pages(model: Decoder, kv_tokens: int | None) -> int:
+def _pool_pages(model: Model, kv_tokens: int | None) -> int:
     each = page_bytes(model)
     if kv_tokens is None:
         room = (machine.available_memory() - RESERVE_BYTES) // 2

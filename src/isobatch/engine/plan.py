@@ -49,7 +49,7 @@ class Plan:
             starts=np.array([0, *accumulate(count for _, count in self.chunks if count)], np.int32),
             pages=np.fromiter(chain.from_iterable(tables), np.int32),
             page_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
-            causal=np.ones(len(tables), np.bool_),
+            causal=np.array([s.request.causal for s, count in self.chunks if count], np.bool_),
             copies=np.array(self.copies, np.int32).reshape(-1, 3),
             outputs=np.array(outputs, np.int32),
         )

@@ -2,9 +2,23 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-Finish = Literal["stop", "length", "not_finite", "out_of_pages"]
+import numpy as np
+from numpy.typing import NDArray
+
+# "stop" is a stop token. "complete" is the end of a constraint, or of work that draws no token.
+Finish = Literal["stop", "length", "complete", "not_finite", "out_of_pages", "stuck"]
+
+
+class Constraint(Protocol):
+    """Limits which token may come next. Each request has its own, since it follows the tokens drawn."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token, as a `Draw` takes them."""
+
+    def advance(self, token: int | None) -> Finish | None:
+        """Takes the token that was drawn, or None if none could be."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,13 @@ class Request:
     logprobs: int | None = None
     """How many alternatives to report beside each token's log probability. None reports nothing."""
     score_prompt: bool = False
+    score_from: int = 1
+    """The first of the prompt's tokens that is scored. The cache can stand in for most of those before it."""
+    candidates: Sequence[int] = ()
+    """Tokens to score as the one after the prompt, whichever is drawn. The request then ends."""
+    constraint: Constraint | None = None
+    causal: bool = True
+    """False for an encoder's text, which runs whole in one step, shares nothing and gives a vector."""
     tenant: str = ""
     """Requests share cached prefixes only within a tenant."""
     planned: bool = False
@@ -59,5 +80,6 @@ class Update(NamedTuple):
     score: Score | None
     finish: Finish | None
     prompt_scores: Sequence[Score]
-    """For every prompt token but the first, if the request asked."""
+    """For the prompt's tokens from `score_from` on, if the request asked."""
     cached_tokens: int
+    vector: NDArray[np.float32] | None = None

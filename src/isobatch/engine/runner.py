@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from isobatch.kernels.interface import Array
 from isobatch.layers.interface import Context
-from isobatch.models.decoder import Decoder
+from isobatch.models.encoder import Encoder
+from isobatch.models.registry import Model
 from isobatch.step import Step
 
 # Logits exist for only this many bytes' worth of rows at a time.
@@ -14,35 +15,43 @@ WORKSPACE_BYTES = 160 << 20
 ROWS_PER_EXPERT = 128
 
 
-def page_bytes(model: Decoder) -> int:
+def page_bytes(model: Model) -> int:
     return sum(layer.mixer.state.page_bytes for layer in model.layers)
 
 
-def best_step_tokens(model: Decoder) -> int:
+def best_step_tokens(model: Model) -> int:
     """Enough to give each expert the rows that hide fetching it. More pushes activations out of cache."""
     sparsity = max(layer.feed_forward.work.stored / layer.feed_forward.work.weights for layer in model.layers)
     return max(512, ROWS_PER_EXPERT * round(sparsity))
 
 
-def most_step_tokens(model: Decoder) -> int:
+def most_step_tokens(model: Model) -> int:
     floats = max(max(layer.mixer.work.floats, layer.feed_forward.work.floats) for layer in model.layers)
     return max(256, WORKSPACE_BYTES // (4 * (floats + 4 * model.width)))
 
 
 class Runner:
-    def __init__(self, model: Decoder, pages: int) -> None:
+    def __init__(self, model: Model, pages: int) -> None:
         self._model = model
-        self._states = [layer.mixer.state.allocate(pages) for layer in model.layers]
+        if isinstance(model, Encoder):  # Nothing outlives a layer, so all use the same memory.
+            self._states = [model.layers[0].mixer.state.allocate(pages)] * len(model.layers)
+        else:
+            self._states = [layer.mixer.state.allocate(pages) for layer in model.layers]
 
     def run(self, step: Step) -> Iterator[Array]:
-        """Runs the layers now. The result gives the logits of `step.outputs`, some rows at a time."""
+        """Runs the layers now.
+
+        The result gives the logits of `step.outputs`, some rows at a time, or an encoder's row for each sequence.
+        """
         model, kernels = self._model, self._model.kernels
         context = Context(step, kernels.batch(step))
-        x = model.embed(step.tokens)
+        x = model.embed(step)
         for layer, state in zip(model.layers, self._states, strict=True):
-            layer.mix(x, context, state)
-            if layer is model.layers[-1]:  # From here on, no row affects another.
-                x = kernels.take(x, step.outputs)
-            layer.feed(x)
+            x = layer.mix(x, context, state)
+            if layer is model.layers[-1] and not isinstance(model, Encoder):
+                x = kernels.take(x, step.outputs)  # From here on, no row affects another.
+            x = layer.feed(x)
+        if isinstance(model, Encoder):
+            return iter([model.pool(x, step)])
         rows = max(1, LOGIT_BYTES // (4 * model.vocab))
         return (model.head(x[first : first + rows]) for first in range(0, len(x), rows))

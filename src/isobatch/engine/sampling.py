@@ -41,6 +41,11 @@ def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, in
             # Arrays, because a long answer holds thousands of these until it ends.
             score = Score(logprob, array("i", top[: wanted[row]]), array("f", top_logprobs[: wanted[row]]))
             readings[row] = Reading(None, None) if math.isnan(logprob) else Reading(tokens[row], score)
+    for row in drawn:
+        if (candidates := places[row][0].request.candidates) and tokens[row] >= 0:
+            rows = np.full(len(candidates), row, np.int32)
+            logprobs = kernels.score(logits, rows, np.array(candidates, np.int32), 0)[0]
+            readings[row] = Reading(tokens[row], Score(0.0, candidates, logprobs.tolist()))
     return readings
 
 
@@ -63,4 +68,5 @@ def _draw(sequence: Sequence) -> Draw:
         sequence.tokens[len(request.prompt) :] if penalised else (),
         tuple(sampling.logit_bias),
         tuple(sampling.logit_bias.values()),
+        request.constraint.allowed() if request.constraint else b"",
     )

@@ -62,7 +62,7 @@ class Scheduler:
         for sequence in self.running:
             if plan.budget and sequence.gap > 1:
                 self._take(plan, sequence)
-        while plan.budget and self.waiting and len(self.running) < self.max_running and self._admit(plan):
+        while plan.budget > 0 and self.waiting and len(self.running) < self.max_running and self._admit(plan):
             pass
         return plan
 
@@ -82,13 +82,14 @@ class Scheduler:
         sequence.pages, sequence.computed = [], 0
 
     def _take(self, plan: Plan, sequence: Sequence) -> None:
-        count = min(sequence.gap, plan.budget)
+        count = min(sequence.gap, plan.budget) if sequence.request.causal else sequence.gap
         plan.add(sequence, count)
         if sequence.computed < len(sequence.request.prompt):
             self._publish(sequence, sequence.computed + count)
 
     def _publish(self, sequence: Sequence, tokens: int) -> None:
-        self.pool.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
+        if sequence.request.causal:
+            self.pool.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for a decode's token by preempting the youngest, which may be the sequence itself."""
@@ -109,7 +110,9 @@ class Scheduler:
         """Starts the first waiting sequence if there are pages for all its tokens. Nobody overtakes it."""
         sequence = self.waiting[0]
         request, known = sequence.request, len(sequence.tokens)
-        twin = plan.ends_with(sequence)
+        if not request.causal and plan.chunks and known > plan.budget:
+            return False  # It cannot be cut, so it waits to go first in a step.
+        twin = request.causal and plan.ends_with(sequence)
         match = self.pool.prefixes.match(
             request.tenant, sequence.tokens[: known if twin else sequence.first_output]
         )

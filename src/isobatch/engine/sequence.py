@@ -29,5 +29,5 @@ class Sequence:
     def first_output(self) -> int:
         """The first position whose logits are still needed. The cache can stand in for those before it."""
         if self.request.score_prompt and not self.generated:
-            return len(self.prompt_scores)
+            return self.request.score_from - 1 + len(self.prompt_scores)
         return len(self.tokens) - 1

@@ -1,60 +1,106 @@
-"""Where each row lies in the input, and where its record lies in the output.
+"""Every row's request, and where its record lies in the journal.
 
-It is a temporary SQLite file, so that memory does not follow the size of the job. Every run builds it afresh.
+It is a temporary SQLite file, so that memory does not follow the size of the job, and so that rows can run in any
+order even if the input cannot be sought. Every run builds it afresh.
 """
 
 import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import msgspec
+
+from isobatch.errors import RequestError, excerpt
+from isobatch.jobs.records import Outcome
+from isobatch.jobs.rows import Row
+from isobatch.protocol.service import hash_of
+
 SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 PRAGMA cache_size = -8000;
 CREATE TABLE rows (
-    line INTEGER PRIMARY KEY, offset INTEGER, size INTEGER, key TEXT, repeats INTEGER, custom_id TEXT UNIQUE,
-    record_offset INTEGER, record_size INTEGER
+    line INTEGER PRIMARY KEY, place TEXT, key TEXT, repeats INTEGER, record_offset INTEGER, record_size INTEGER,
+    name TEXT UNIQUE, copies INTEGER DEFAULT 0
 );
+CREATE TABLE requests (line INTEGER PRIMARY KEY, custom_id TEXT, data BLOB, problem BLOB);
 """
-COLUMNS = "line, offset, size, key, repeats, record_offset"
 
 
 class Entry(NamedTuple):
     line: int
-    offset: int
-    size: int
+    place: str
     key: str
-    repeats: int | None = None
+    repeats: int | None
     """The earlier line that has the same custom_id."""
-    record_offset: int | None = None
+    record_offset: int | None
+    record_size: int
+
+    def holds(self, row: Row) -> bool:
+        """Whether a row that was read again still asks the same."""
+        return self.key == _key(row, self.repeats)
 
 
 class Index:
-    def __init__(self) -> None:
+    def __init__(self, numbered: bool) -> None:
+        """If `numbered`, rows with one id are told apart by a number. Otherwise all but the first are refused."""
         self._db = sqlite3.connect("")
         self._db.executescript(SCHEMA)
+        self._numbered = numbered
         self.rows = 0
 
     def close(self) -> None:
         self._db.close()
 
-    def add(self, entry: Entry, custom_id: str | None) -> None:
-        self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)", (*entry[:5], custom_id))
+    def add(self, row: Row) -> Row:
+        """Returns the row as it was stored."""
+        first, repeats = self._find("name = ?", row.custom_id), None
+        if first and self._numbered:
+            update = "UPDATE rows SET copies = copies + 1 WHERE line = ?"
+            self._db.execute(update, (first.line,))
+            (copy,) = self._db.execute("SELECT copies FROM rows WHERE line = ?", (first.line,)).fetchone()
+            row = row._replace(custom_id=f"{row.custom_id}-{copy}")
+        elif first:
+            message = f"custom_id {excerpt(row.custom_id)} was already used on {first.place}."
+            problem, repeats = row.problem or RequestError(message, code="duplicate_custom_id"), first.line
+            # A repeat goes without its id, so that a reader who joins on ids cannot lose the first row's result.
+            row = Row(row.line, row.place, None, _key(row, repeats), problem=problem)
+        # A broken line does not use up its id: the whole row may follow it.
+        name = None if row.problem else row.custom_id
+        self._db.execute(
+            "INSERT INTO rows (line, place, key, repeats, name) VALUES (?, ?, ?, ?, ?)",
+            (row.line, row.place, row.key, repeats, name),
+        )
+        stored = row.problem and msgspec.json.encode([str(row.problem), row.problem.param, row.problem.code])
+        self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?)", (row.line, row.custom_id, row.data, stored))
         self.rows += 1
+        return row
 
-    def by_id(self, custom_id: str | None) -> Entry | None:
-        return self._find("custom_id = ?", custom_id)
+    def row(self, line: int) -> Row:
+        query = "SELECT place, custom_id, key, data, problem FROM rows JOIN requests USING (line) WHERE line = ?"
+        place, custom_id, key, data, problem = self._db.execute(query, (line,)).fetchone()
+        return Row(line, place, custom_id, key, data, problem and RequestError(*msgspec.json.decode(problem)))
 
-    def by_line(self, line: int | None) -> Entry | None:
+    def by_line(self, line: int) -> Entry | None:
         return self._find("line = ?", line)
+
+    def named_by(self, outcome: Outcome) -> Entry | None:
+        """The row that a record claims to answer."""
+        return self.by_line(outcome.line) if outcome.line else self._find("name = ?", outcome.custom_id)
 
     def set_record(self, line: int, offset: int, size: int) -> None:
         self._db.execute(
             "UPDATE rows SET record_offset = ?, record_size = ? WHERE line = ?", (offset, size, line)
         )
 
-    def forget_records(self) -> None:
-        self._db.execute("UPDATE rows SET record_offset = NULL")
+    def close_up(self) -> None:
+        """For a journal that now holds just the records, in the order of the input."""
+        offset = line = 0
+        query = "SELECT line, record_size FROM rows WHERE line > ? AND record_offset IS NOT NULL"
+        while found := self._db.execute(f"{query} ORDER BY line LIMIT 4096", (line,)).fetchall():
+            for line, size in found:
+                self.set_record(line, offset, size)
+                offset += size
 
     def records(self) -> Iterator[tuple[int, int]]:
         """The offset and size of each record, in the order of the input."""
@@ -62,6 +108,16 @@ class Index:
             "SELECT record_offset, record_size FROM rows WHERE record_offset IS NOT NULL ORDER BY line"
         )
 
+    def entries(self, answered: bool, count: int, at_random: bool = False) -> list[Entry]:
+        order = "random()" if at_random else "line"
+        query = f"SELECT {', '.join(Entry._fields)} FROM rows WHERE (record_offset IS NOT NULL) = ?"
+        return [Entry(*each) for each in self._db.execute(f"{query} ORDER BY {order} LIMIT ?", (answered, count))]
+
     def _find(self, condition: str, value: object) -> Entry | None:
-        found = self._db.execute(f"SELECT {COLUMNS} FROM rows WHERE {condition} LIMIT 1", (value,)).fetchone()
+        query = f"SELECT line, place, key, repeats, record_offset, record_size FROM rows WHERE {condition}"
+        found = self._db.execute(query, (value,)).fetchone()
         return found and Entry(*found)
+
+
+def _key(row: Row, repeats: int | None) -> str:
+    return row.key if repeats is None else hash_of([row.key, repeats])

@@ -1,68 +1,193 @@
-"""Running a Batch file to its end."""
+"""Running a job to its end."""
 
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from isobatch.errors import IsobatchError, RequestError, SetupError, excerpt, valid_text
-from isobatch.jobs import records
-from isobatch.jobs.batch_file import BatchFile, Row
-from isobatch.jobs.forecast import Forecast
-from isobatch.jobs.index import Entry
-from isobatch.jobs.ledger import MODEL_MISMATCH, Ledger
-from isobatch.jobs.manifest import Manifest
-from isobatch.jobs.paths import check_paths
-from isobatch.jobs.progress import REFRESH_SECONDS, Progress
+from isobatch.checkpoint.packed_cache import cache_folder
+from isobatch.errors import IsobatchError, SetupError, valid_text
+from isobatch.files.places import Place, reason
+from isobatch.files.tables import Reading
+from isobatch.files.writers import check_format, joint_schema
+from isobatch.jobs.answers import Answers
+from isobatch.jobs.batch_file import MODEL_MISMATCH, BatchFile, BatchTask
+from isobatch.jobs.crew import Crew, Facts, Work
+from isobatch.jobs.export import check_untouched, export
+from isobatch.jobs.ledger import Ledger
+from isobatch.jobs.manifest import Manifest, read_manifest
+from isobatch.jobs.progress import Progress
+from isobatch.jobs.question import PARTS, Question
+from isobatch.jobs.rows import Task
+from isobatch.jobs.store import Store, local_store
 from isobatch.jobs.summary import Summary
-from isobatch.protocol.responses import Json
-from isobatch.protocol.service import Service, hash_of, seed_for
+from isobatch.jobs.table_file import TableFile, TableTask
+from isobatch.protocol.prompts import TOO_LONG
+from isobatch.protocol.service import OUT_OF_PAGES, hash_of
 
-# The input is indexed in slices between steps, so that the first results do not wait for a huge file.
-SCAN_SECONDS = 0.2
-# Duplicates and refused rows never fill a step, so feeding also has to end by the clock.
-FEED_SECONDS = 0.5
 RESUMABLE = "Finished rows are saved. Run the same command again to carry on."
+# These failures follow from how the job was started, not from the row, so a resume tries again.
+RETRIED = (OUT_OF_PAGES, MODEL_MISMATCH)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    input: Path
-    output: Path
+    input: Place
     model: str | None = None
     """Overrides the model that the rows name."""
     revision: str | None = None
     seed: int = 0
+    question: Question | None = None
+    """None for a Batch file."""
+    reading: Reading = field(default_factory=Reading)
+    limit: int | None = None
     summary: Path | None = None
     overwrite: bool = False
+    retry_failed: bool = False
     progress: bool = True
 
+    def open(self) -> tuple[BatchFile | TableFile, Task, str]:
+        """The input, what is asked of its rows, and the model. All that can be refused without a model is."""
+        if not self.question:
+            if self.reading != Reading(encoding=self.reading.encoding):
+                raise SetupError("--delimiter, --sheet and --records are for tables, and need --prompt.")
+            batch = BatchFile(self.input, self.reading.encoding)
+            model = self.model or batch.usual_model()
+            return batch, BatchTask(self.seed, None if self.model else model), model
+        table = TableFile(self.input, self.question, self.reading)
+        Answers(self.question, table.tables.columns)
+        if next(table.rows(), None) is None:
+            raise SetupError(f"{table.name} has no rows.")
+        if not self.model:
+            raise SetupError("A table needs --model, a Hub name or a folder.")
+        return table, TableTask(self.question, self.seed), self.model
 
-def run_job(job: Job, load: Callable[[str, str | None], Service]) -> Summary:
-    """`load` gives the service for a model's name and revision. It is called once the files are checked."""
-    source = BatchFile(job.input)
-    output = check_paths(job.input, job.output, job.summary)
-    model = job.model or source.usual_model()
-    with _explained(job), Ledger(source, output, job.overwrite) as ledger:
+
+def run_job(job: Job, output: Place, hire: Callable[[str, str | None], Crew]) -> Summary:
+    """`hire` gives the crew for a model's name and revision. It is called once the files are checked."""
+    source, task, model = job.open()
+    if isinstance(source, TableFile):
+        check_format(output)
+        if source.shards[0].kind == "parquet" and output.suffix == ".parquet":
+            joint_schema(source.tables)
+    store = store_of(output, source.is_table, cache_folder() / "jobs" / hash_of(str(output)))
+    store.check(job.input, source.shards, job.summary)
+    with explained(store), store.held(), Ledger(source, store, job.limit) as ledger:
+        earlier = None if job.overwrite else _resume(job, ledger)
         started = time.perf_counter()
         # A resume stays on the commit that the job began with, wherever the Hub's branch has moved since.
-        began = ledger.earlier.settings if ledger.earlier else {}
-        service = load(
-            model, job.revision or (began.get("revision") if began.get("model") == model else None)
-        )
-        load_seconds = time.perf_counter() - started
-        parts = service.identity | {"seed": job.seed}
-        settings = {"input": valid_text(job.input), "model": valid_text(model), "revision": service.revision}
-        manifest = Manifest(fingerprint=hash_of(parts), parts=parts, settings=settings)
-        ledger.begin(manifest)
-        summary = _Run(job, ledger, service).to_end(manifest.fingerprint, load_seconds)
-        if job.summary:
-            _write_summary(summary, job.summary)
-        return summary
+        began = earlier.settings if earlier else {}
+        crew = hire(model, job.revision or (began.get("revision") if began.get("model") == model else None))
+        facts = crew.prepare(task)
+        loaded = time.perf_counter()
+        manifest = _begin(job, ledger, model, facts, earlier)
+        progress = Progress() if job.progress else None
+        try:
+            with progress.shown() if progress else contextlib.nullcontext():
+                work = crew.run(ledger, task, progress)
+                ledger.finish()
+                if isinstance(source, TableFile) and job.question:
+                    export(ledger, source, job.question, manifest)
+                store.publish()
+        except SetupError as error:  # It is too late to be a refusal.
+            raise IsobatchError(f"{error} Finished rows are saved.") from error
+        summary = _summary(ledger, manifest, facts, work, loaded - started, time.perf_counter() - loaded)
+    if job.summary:
+        _write_summary(summary, job.summary)
+    return summary
+
+
+def store_of(output: Place, is_table: bool, folder: Path) -> Store:
+    """`folder` is for local copies, if the output is elsewhere."""
+    if not output.filesystem:
+        return local_store(output, is_table)
+    from isobatch.jobs.remote_store import RemoteStore
+
+    return RemoteStore(output, folder, is_table)
+
+
+def fingerprint_parts(job: Job, identity: dict[str, object]) -> dict[str, object]:
+    return identity | {"seed": job.seed} | (job.question.parts() if job.question else {})
+
+
+@contextlib.contextmanager
+def explained(store: Store) -> Iterator[None]:
+    """Turns a failure of the machine into a message that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise IsobatchError(f"{error.filename or store.name}: {reason(error)}. {RESUMABLE}") from error
+    except sqlite3.Error as error:
+        raise IsobatchError(
+            f"The job's index in the temporary folder failed: {error}. {RESUMABLE}"
+        ) from error
+    except MemoryError as error:
+        raise IsobatchError(
+            f"Out of memory. A lower --kv-tokens or --step-tokens needs less. {RESUMABLE}"
+        ) from error
+
+
+def _resume(job: Job, ledger: Ledger) -> Manifest | None:
+    store = ledger.store
+    earlier = read_manifest(store) if ledger.journal.size else None
+    if job.question:
+        check_untouched(store, earlier)
+    if earlier:
+        # Before the rows are matched, or a changed prompt would look like changed rows.
+        earlier.check_same(job.question.parts() if job.question else {}, store.name, only=PARTS)
+        cuts = job.question and job.question.truncate and not earlier.parts.get("truncate")
+        ledger.resume(None if job.retry_failed else RETRIED + ((TOO_LONG,) if cuts else ()))
+    return earlier
+
+
+def _begin(job: Job, ledger: Ledger, model: str, facts: Facts, earlier: Manifest | None) -> Manifest:
+    store, parts = ledger.store, fingerprint_parts(job, facts.identity)
+    settings: dict[str, object] = {"input": str(job.input), "model": valid_text(model), "revision": facts.revision}
+    settings |= {"overrides_model": bool(job.model), "limit": job.limit, "reading": asdict(job.reading)}
+    if job.question:
+        settings |= {"question": job.question, "written": earlier.settings.get("written", []) if earlier else []}
+    if earlier and ledger.resumed:
+        earlier.check_same(parts, store.name, constrained=ledger.source.constrained)
+    if job.question and not earlier:
+        store.output.unlink(missing_ok=True)
+    ledger.begin()
+    # Only now, or a crash could leave old results under the new fingerprint.
+    manifest = Manifest(fingerprint=hash_of(parts), parts=parts, settings=settings)
+    manifest.write(store.manifest)
+    store.publish()
+    return manifest
+
+
+def _summary(
+    ledger: Ledger, manifest: Manifest, facts: Facts, work: Work, load_seconds: float, seconds: float
+) -> Summary:
+    tally = ledger.tally
+    return Summary(
+        rows=tally.rows,
+        succeeded=tally.succeeded,
+        failed=tally.failed,
+        truncated=tally.truncated,
+        resumed=ledger.resumed,
+        prompt_tokens=tally.prompt_tokens,
+        completion_tokens=tally.completion_tokens,
+        computed_prompt_tokens=work.prompt_tokens,
+        preemptions=work.preemptions,
+        seconds=round(seconds, 3),
+        planning_seconds=round(ledger.planning_seconds, 3),
+        load_seconds=round(load_seconds, 3),
+        model=manifest.settings["model"],
+        isa=facts.isa,
+        precision=facts.identity["precision"],
+        threads=facts.threads,
+        step_tokens=facts.step_tokens,
+        kv_tokens=facts.kv_tokens,
+        fingerprint=manifest.fingerprint,
+        digest=tally.digest,
+    )
 
 
 def _write_summary(summary: Summary, path: Path) -> None:
@@ -71,103 +196,4 @@ def _write_summary(summary: Summary, path: Path) -> None:
     except OSError as error:
         raise IsobatchError(
             f"The job is complete, but {path} cannot be written: {error.strerror}."
-        ) from error
-
-
-class _Run:
-    def __init__(self, job: Job, ledger: Ledger, service: Service) -> None:
-        self._job = job
-        self._ledger = ledger
-        self._service = service
-        self._open: dict[Hashable, tuple[Entry, str | None]] = {}
-
-    def to_end(self, fingerprint: str, load_seconds: float) -> Summary:
-        service, engine, progress = self._service, self._service.engine, Progress()
-        started, preemptions = time.perf_counter(), engine.scheduler.preemptions
-        forecast = Forecast(engine, self._ledger)
-        with service.cleared_on_error(), progress.shown() if self._job.progress else contextlib.nullcontext():
-            reported = float("-inf")
-            while self._feed():
-                if self._job.progress and time.monotonic() > reported + REFRESH_SECONDS:
-                    progress.status, reported = forecast.status(len(self._open)), time.monotonic()
-                for line, outcome in service.step():
-                    self._close(*self._open.pop(line), outcome)
-                self._ledger.sync()
-            self._ledger.finish()
-        tally = self._ledger.tally
-        return Summary(
-            rows=tally.rows,
-            succeeded=tally.succeeded,
-            failed=tally.failed,
-            truncated=tally.truncated,
-            resumed=self._ledger.resumed,
-            prompt_tokens=tally.prompt_tokens,
-            completion_tokens=tally.completion_tokens,
-            computed_prompt_tokens=engine.counters.prompt_tokens - forecast.before.prompt_tokens,
-            preemptions=engine.scheduler.preemptions - preemptions,
-            seconds=round(time.perf_counter() - started, 3),
-            planning_seconds=round(self._ledger.planning_seconds, 3),
-            load_seconds=round(load_seconds, 3),
-            model=valid_text(service.model),
-            isa=engine.model.kernels.isa,
-            precision=engine.model.kernels.precision,
-            threads=service.threads,
-            step_tokens=engine.scheduler.step_tokens,
-            kv_tokens=engine.kv_tokens,
-            fingerprint=fingerprint,
-            digest=tally.digest,
-        )
-
-    def _feed(self) -> bool:
-        """Submits rows until the next step can be full. Says whether there is anything left to do."""
-        if not self._ledger.scanned:
-            self._ledger.scan(SCAN_SECONDS)
-        waiting, deadline = self._ledger.waiting(), time.monotonic() + FEED_SECONDS
-        while self._service.hungry and (found := next(waiting, None)):
-            entry, row = found
-            try:
-                self._submit(entry, row)
-            except RequestError as error:
-                self._close(entry, row.custom_id, error)
-            if time.monotonic() > deadline:
-                return True
-        return self._service.busy or not self._ledger.scanned
-
-    def _submit(self, entry: Entry, row: Row) -> None:
-        body = row.request()
-        if not self._job.model and row.model not in (None, self._service.model):
-            raise RequestError(
-                f"model is {excerpt(row.model)}, but this job runs {self._service.model}. "
-                "Give --model to run every row on one model.",
-                "model",
-                MODEL_MISMATCH,
-            )
-        self._service.submit(
-            entry.line, entry.key, body, seed_for(self._job.seed, row.custom_id), planned=True
-        )
-        self._open[entry.line] = entry, row.custom_id
-
-    def _close(self, entry: Entry, custom_id: str | None, outcome: Json | RequestError) -> None:
-        if isinstance(outcome, RequestError):
-            self._ledger.write(entry, records.refusal(entry.key, custom_id, entry.line, outcome))
-        else:
-            self._ledger.write(entry, records.success(entry.key, custom_id, outcome))
-
-
-@contextlib.contextmanager
-def _explained(job: Job) -> Iterator[None]:
-    """Turns a failure of the machine into a message that says what to do."""
-    try:
-        yield
-    except SetupError:
-        raise
-    except OSError as error:
-        raise IsobatchError(f"{error.filename or job.output}: {error.strerror}. {RESUMABLE}") from error
-    except sqlite3.Error as error:
-        raise IsobatchError(
-            f"The job's index in the temporary folder failed: {error}. {RESUMABLE}"
-        ) from error
-    except MemoryError as error:
-        raise IsobatchError(
-            f"Out of memory. A lower --kv-tokens or --step-tokens needs less. {RESUMABLE}"
         ) from error

@@ -1,30 +1,28 @@
-"""Which rows have an outcome. It keeps the input, the output and their index in step."""
+"""Which rows have an outcome. It keeps the input, the journal and their index in step."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from itertools import islice
 from typing import Self
 
 import msgspec
 
-from isobatch.errors import IsobatchError, RequestError, SetupError, excerpt
+from isobatch.errors import IsobatchError, SetupError, excerpt
+from isobatch.files.shard import share_read
 from isobatch.jobs import records
-from isobatch.jobs.batch_file import BatchFile, Line, Row, parse_row
 from isobatch.jobs.index import Entry, Index
-from isobatch.jobs.manifest import START_OVER, Manifest, manifest_path, read_manifest
+from isobatch.jobs.manifest import START_OVER
 from isobatch.jobs.output_file import OutputFile
 from isobatch.jobs.planner import Planner
+from isobatch.jobs.rows import Row, Source
+from isobatch.jobs.store import Store
 from isobatch.jobs.summary import Tally
 from isobatch.protocol.responses import Json
-from isobatch.protocol.service import OUT_OF_PAGES, hash_of
 
 log = logging.getLogger(__name__)
 
-MODEL_MISMATCH = "model_mismatch"
-# These failures follow from how the job was started, not from the row, so a resume tries again.
-RETRIED = {OUT_OF_PAGES, MODEL_MISMATCH}
 REPORTED_FAILURES = 10
 REPORT_SECONDS = 3.0
 
@@ -32,31 +30,22 @@ REPORT_SECONDS = 3.0
 class Ledger:
     """Nothing on disk changes until `begin`, so a refusal loses nothing."""
 
-    def __init__(self, source: BatchFile, output: Path, overwrite: bool) -> None:
+    def __init__(self, source: Source, store: Store, limit: int | None = None) -> None:
         self.source = source
+        self.store = store
         self.tally = Tally()
         self.scanned = False
+        self.resumed = 0
         self.planning_seconds = 0.0
-        self._scanned_bytes = 0
-        self._lines = source.lines()
+        self._limit = limit
+        self._rows = islice(source.rows(), limit)
         self._begun = False
         self._planned = False
-        self.earlier: Manifest | None = None
         with ExitStack() as stack:
-            self._output = stack.enter_context(closing(OutputFile(output)))
-            self._index = stack.enter_context(closing(Index()))
+            self.journal = stack.enter_context(closing(OutputFile(store.journal, store.name)))
+            self._index = stack.enter_context(closing(Index(source.is_table)))
             self._planner = stack.enter_context(closing(Planner()))
-            self._input = stack.enter_context(source.path.open("rb"))
-            if self._output.size and not overwrite:
-                self.earlier = read_manifest(output)
-                log.info("Checking the results in %s against %s", output, source.path)
-                while not self.scanned:
-                    self.scan(REPORT_SECONDS)
-                    if not self.scanned:
-                        log.info(f"Read {self._index.rows:,} of about {self.expected_rows:,} rows")
-                self._match_records()
             self._resources = stack.pop_all()
-        self.resumed = self.tally.rows
 
     def __enter__(self) -> Self:
         return self
@@ -67,62 +56,107 @@ class Ledger:
     @property
     def expected_rows(self) -> int:
         """An estimate until the whole input is scanned."""
-        scale = 1 if self.scanned else self.source.size / max(self._scanned_bytes, 1)
-        return round(self._index.rows * max(scale, 1))
+        if self.scanned:
+            return self._index.rows
+        guess = round(self._index.rows / min(max(share_read(self.source.shards), 1e-6), 1))
+        return min(guess, self._limit or guess)
 
-    def begin(self, manifest: Manifest) -> None:
-        if self.earlier and self.resumed:
-            manifest.check_continues(self.earlier, self._output.path)
+    def resume(self, retried: Collection[str] | None) -> None:
+        """Keeps each earlier record that still answers a row, but no failure whose code is in `retried`.
+
+        None retries every failure. Failures of rows that were mended since are dropped too.
+        """
+        log.info("Checking the results in %s against %s", self.store.name, self.source.name)
+        self.scan_all()
+        for offset, size, outcome in self._earlier_records():
+            entry = self._index.named_by(outcome)
+            if entry and entry.key == outcome.key:
+                again = outcome.error_code and (retried is None or outcome.error_code in retried)
+                if entry.record_offset is None and not again:
+                    self._index.set_record(entry.line, offset, size)
+                    self._planner.drop(entry.line)
+                    self.tally.add(outcome)
+            elif outcome.error_code is None:
+                raise SetupError(f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {START_OVER}")
+        self.resumed = self.tally.rows
+
+    def begin(self) -> None:
+        """Drops all that was not resumed."""
         if self._tidy():
-            self._index.forget_records()
-            self.tally = Tally()
-            self._match_records()
-        # Only now, or a crash could leave old results under the new fingerprint.
-        manifest.write(manifest_path(self._output.path))
+            self._index.close_up()
         self._begun = True
 
     def scan(self, seconds: float) -> None:
         """Indexes more of the input. A broken line or a repeated id is reported now, not in its turn."""
         deadline = time.monotonic() + seconds
         with self._timed():
-            for line in self._lines:
-                self._note(line)
+            for read in self._rows:
+                row = self._index.add(read)
+                if row.problem and self._begun:
+                    self.write(row.line, records.not_run(row, row.problem))
+                else:
+                    self._planner.add(row.line, row.outline)
                 if time.monotonic() > deadline:
                     return
         self.scanned, self._planned = True, False
 
-    def waiting(self) -> Iterator[tuple[Entry, Row]]:
-        """Rows that need an outcome, each given once. Lines that are no request get theirs here.
+    def scan_all(self) -> None:
+        while not self.scanned:
+            self.scan(REPORT_SECONDS)
+            if not self.scanned:
+                log.info(f"Read {self._index.rows:,} of about {self.expected_rows:,} rows")
+
+    def waiting(self) -> Iterator[Row]:
+        """Rows that need an outcome, each given once.
 
         A huge file starts on the rows of its first scan. All others wait until they can be planned together.
         """
-        if not self._planned:
-            with self._timed():
-                self._planner.plan()
-            self._planned = True
-        while entry := self._index.by_line(self._planner.take()):
-            row = self._read(entry)
-            if row.problem or entry.repeats:
-                self._reject(entry, row)
-            else:
-                yield entry, row
+        self._plan()
+        while (line := self._planner.take()) is not None:
+            yield self._index.row(line)
 
-    def write(self, entry: Entry, record: Json) -> None:
+    def grouped(self) -> Iterator[tuple[int, Row]]:
+        """All the rows that need an outcome, each with a number for the group whose prefix it shares."""
+        self.scan_all()
+        self._plan()
+        return ((group, self._index.row(line)) for group, line in self._planner.grouped())
+
+    def is_answered(self, line: int) -> bool:
+        entry = self._index.by_line(line)
+        return bool(entry and entry.record_offset is not None)
+
+    def write(self, line: int, record: Json) -> None:
         data = msgspec.json.encode(record) + b"\n"
-        self._index.set_record(entry.line, self._output.append(data), len(data))
-        outcome = records.outcome_of(record)
-        self.tally.add(outcome)
-        if outcome.error_code and self.tally.failed <= REPORTED_FAILURES:
-            log.warning("%s, %s", self.source.path, records.error_of(record)["message"])
+        self._index.set_record(line, self.journal.append(data), len(data))
+        self.tally.add(records.outcome_of(record))
+        if (error := records.error_of(record)) and self.tally.failed <= REPORTED_FAILURES:
+            log.warning("%s, %s", self.source.name, error["message"])
 
     def sync(self) -> None:
-        self._output.sync()
+        self.journal.sync()
+        self.store.appended()
 
     def finish(self) -> None:
+        """Leaves the journal in the order of the input."""
         if self.tally.rows != self._index.rows:
             raise IsobatchError(f"Only {self.tally.rows:,} of {self._index.rows:,} rows have an outcome.")
+        self.check_input()
+        self.store.appended(last=True)
         self._tidy()
-        self._output.sync(now=True)
+        self.journal.sync(now=True)
+
+    def check_input(self) -> None:
+        """Rows may have been added meanwhile. Those that were read must still be there."""
+        if not any(shard.changed() for shard in self.source.shards):
+            return
+        same, place = 0, "its end"
+        for row in islice(self.source.rows(), self._index.rows):
+            if not ((entry := self._index.by_line(row.line)) and entry.holds(row)):
+                place = row.place
+                break
+            same += 1
+        if same < self._index.rows:
+            raise IsobatchError(f"{self.source.name} changed at {place} while the job was running.")
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -130,78 +164,41 @@ class Ledger:
         yield
         self.planning_seconds += time.perf_counter() - started
 
-    def _note(self, line: Line) -> None:
-        row = parse_row(line.data)
-        first = self._index.by_id(row.custom_id)
-        repeats = first.line if first else None
-        entry = Entry(line.number, line.offset, len(line.data), _key(row, repeats), repeats)
-        # A broken line does not use up its id: the whole row may follow it.
-        self._index.add(entry, None if first or row.problem else row.custom_id)
-        self._scanned_bytes = line.offset + len(line.data)
-        if (first or row.problem) and self._begun:
-            self._reject(entry, row)
-        else:
-            self._planner.add(line.number, None if first else row.fields.get("body"))
+    def _plan(self) -> None:
+        if not self._planned:
+            with self._timed():
+                self._planner.plan()
+            self._planned = True
 
-    def _reject(self, entry: Entry, row: Row) -> None:
-        message = f"custom_id {excerpt(row.custom_id)} was already used on line {entry.repeats}."
-        error = row.problem or RequestError(message, code="duplicate_custom_id")
-        # A repeat goes without its id, so that a reader who joins on ids cannot lose the first row's result.
-        self.write(
-            entry, records.not_run(entry.key, None if entry.repeats else row.custom_id, entry.line, error)
-        )
-
-    def _read(self, entry: Entry) -> Row:
-        self._input.seek(entry.offset)
-        row = parse_row(self._input.read(entry.size))
-        if entry.key != _key(row, entry.repeats):
-            raise IsobatchError(f"{self.source.path} changed at line {entry.line} while the job was running.")
-        return row
-
-    def _match_records(self) -> None:
-        """Keeps each earlier record that still answers a row. Failures of rows since mended are dropped."""
-        for offset, size, outcome in self._earlier_records():
-            entry = (
-                self._index.by_line(outcome.line) if outcome.line else self._index.by_id(outcome.custom_id)
-            )
-            if entry and entry.key == outcome.key:
-                if entry.record_offset is None and outcome.error_code not in RETRIED:
-                    self._index.set_record(entry.line, offset, size)
-                    self._planner.drop(entry.line)
-                    self.tally.add(outcome)
-            elif outcome.error_code is None:
-                fate = f"has changed (line {entry.line})" if entry else "is gone"
-                raise SetupError(
-                    f"{self._output.path} holds a result for {excerpt(outcome.custom_id)}, "
-                    f"but that row of {self.source.path} {fate}. {START_OVER}"
-                )
+    def _lost(self, outcome: records.Outcome, entry: Entry | None) -> str:
+        beyond = ", or lies beyond --limit" if self._limit else ""
+        if self.source.is_table:
+            return f"what was {outcome.place} of {self.source.name}, but that row has changed or is gone{beyond}"
+        fate = f"has changed ({entry.place})" if entry else f"is gone{beyond}"
+        return f"{excerpt(outcome.custom_id)}, but that row of {self.source.name} {fate}"
 
     def _earlier_records(self) -> Iterator[tuple[int, int, records.Outcome]]:
         """Passes over what a crash can leave. Anything else is somebody's work, and must not be dropped."""
-        path, damaged = self._output.path, 0
-        for number, (offset, data) in enumerate(self._output.lines(), 1):
+        name, damaged = self.store.journal_name, 0
+        for number, (offset, data) in enumerate(self.journal.lines(), 1):
             if outcome := records.read_outcome(data):
                 yield offset, len(data), outcome
             elif not records.is_torn(data):
-                raise SetupError(f"Line {number} of {path} is not a result that isobatch wrote. {START_OVER}")
+                raise SetupError(f"Line {number} of {name} is not a result that isobatch wrote. {START_OVER}")
             else:
                 damaged += data.endswith(b"\n") and not data.isspace()
         if damaged:
-            log.warning("%d lines of %s are damaged. Their rows will run again.", damaged, path)
+            log.warning("%d lines of %s are damaged. Their rows will run again.", damaged, name)
 
     def _tidy(self) -> bool:
-        """Leaves only the indexed records in the output, in the input's order. Says whether any moved."""
+        """Leaves only the indexed records in the journal, in the input's order. Says whether any moved."""
         end = 0
         for offset, size in self._index.records():
             if offset != end:
                 break
             end += size
         else:
-            self._output.truncate(end)
+            self.journal.truncate(end)
             return False
-        self._output.keep(self._index.records())
+        self.journal.keep(self._index.records())
         return True
-
-
-def _key(row: Row, repeats: int | None) -> str:
-    return row.key if repeats is None else hash_of([row.key, repeats])

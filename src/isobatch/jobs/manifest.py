@@ -1,14 +1,16 @@
 """The file beside a job's output that says what produced it."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from isobatch.durable import replacing
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, excerpt
+from isobatch.jobs.store import MANIFEST, Store
 
-# Covers this file, the ids in the output, and how a row's key and seed are derived.
+# Covers this file, the records in the journal, and how a row's key and seed are derived.
 VERSION = 1
 START_OVER = "Use --overwrite to start again, or choose another output."
 
@@ -37,33 +39,41 @@ class Manifest(msgspec.Struct, kw_only=True):
         with replacing(path) as file:
             file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
-    def check_continues(self, earlier: "Manifest", output: Path) -> None:
+    def check_same(
+        self,
+        parts: dict[str, Any],
+        output: str,
+        *,
+        only: Collection[str] | None = None,
+        constrained: bool = False,
+        advice: str = START_OVER,
+    ) -> None:
+        """Refuses unless a run with these parts would give each result that succeeded under this manifest."""
+        names = [name for name in self.parts | parts if only is None or name in only]
+        # The grammar library matters only to rows that use it, and cutting only to rows that failed without it.
+        harmless = {"grammar": not (constrained and "grammar" in self.parts), "truncate": "truncate" in parts}
         changes = [
-            HASHED.get(name) or f"{name} (was {earlier.parts.get(name)}, now {self.parts.get(name)})"
-            for name in self.parts | earlier.parts
-            if self.parts.get(name) != earlier.parts.get(name)
+            HASHED.get(name) or f"{name} (was {_shown(self.parts.get(name))}, now {_shown(parts.get(name))})"
+            for name in names
+            if self.parts.get(name) != parts.get(name) and not harmless.get(name)
         ]
         if changes:
-            raise SetupError(
-                f"{output} holds results that cannot be mixed with this run's. "
-                f"Changed: {', '.join(changes)}. {START_OVER}"
-            )
+            message = f"{output} holds results that cannot be mixed with this run's. Changed: {', '.join(changes)}."
+            raise SetupError(f"{message} {advice}".strip())
 
 
-def manifest_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.manifest.json")
-
-
-def read_manifest(output: Path) -> Manifest:
-    path = manifest_path(output)
+def read_manifest(store: Store, advice: str = START_OVER) -> Manifest:
+    name = store.name + MANIFEST
     try:
-        data = path.read_bytes()
+        data = store.manifest.read_bytes()
         if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
-            raise SetupError(
-                f"{path} has version {version}, from a newer isobatch. This one reads {VERSION}."
-            )
+            raise SetupError(f"{name} has version {version}, from a newer isobatch. This one reads {VERSION}.")
         return msgspec.json.decode(data, type=Manifest)
     except FileNotFoundError as error:
-        raise SetupError(f"{output} exists, and has no {path.name} to resume from. {START_OVER}") from error
+        raise SetupError(f"There is no {name}, which says what made {store.name}. {advice}".strip()) from error
     except (OSError, msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise SetupError(f"Cannot read {path}: {error}. {START_OVER}") from error
+        raise SetupError(f"Cannot read {name}: {error}. {advice}".strip()) from error
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else excerpt(value)

@@ -1,4 +1,4 @@
-"""A job's output: locked against a second run, appended to as rows finish, and put in order at the end."""
+"""A job's journal: locked against a second run, appended to as rows finish, and put in order at the end."""
 
 import errno
 import fcntl
@@ -16,7 +16,8 @@ SYNC_SECONDS = 1.0
 
 
 class OutputFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str) -> None:
+        """`name` is what the user calls the job's output."""
         self.path = path
         try:
             self._created = not path.exists()
@@ -24,11 +25,11 @@ class OutputFile:
                 raise SetupError(f"The output {path} is not a regular file.")
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise SetupError(f"Cannot write {path}: {error.strerror}.") from error
+            raise SetupError(f"Cannot write {name}: {error.strerror}.") from error
         # Another run may have replaced the file between the open and the lock.
         if not _lock(self._fd) or not self._still_there():
             os.close(self._fd)
-            raise SetupError(f"Another run is writing {path}.")
+            raise SetupError(f"Another run is writing {name}.")
         self.size = os.fstat(self._fd).st_size
         self._synced = time.monotonic()
 

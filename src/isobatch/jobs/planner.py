@@ -70,9 +70,13 @@ class Planner:
         self._order = iter(())
         self._db.executescript("DELETE FROM sorted; DELETE FROM groups;")
         self._db.executemany("INSERT INTO groups VALUES (?, ?, ?)", (g.record() for g in self._sort()))
-        query = """SELECT line FROM groups CROSS JOIN sorted ON place BETWEEN first AND last
+        self._order = (line for _, line in self.grouped())
+
+    def grouped(self) -> Iterator[tuple[int, int]]:
+        """The whole plan: the group and the line of each row, in order."""
+        query = """SELECT first, line FROM groups CROSS JOIN sorted ON place BETWEEN first AND last
                    ORDER BY rank, first, place"""
-        self._order = (line for (line,) in self._db.execute(query))
+        return self._db.execute(query)
 
     def _sort(self) -> Iterator[_Group]:
         """Fills the sorted table, and cuts it into groups that share a prefix."""
@@ -100,7 +104,10 @@ def _describe(body: dict[str, Any]) -> tuple[bytes, int]:
     try:
         limit = body.get("max_completion_tokens") or body.get("max_tokens")
         if "messages" in body:
-            text = "".join(f"{m['role']}\0{_text(m['content'])}\0" for m in body["messages"]).encode()
+            turns = "".join(f"{m['role']}\0{_text(m.get('content') or '')}\0" for m in body["messages"])
+            text = f"{body.get('tools') or ''}{turns}".encode()  # Templates put the tools first.
+        elif "input" in body:
+            text, limit = _prompt(body["input"]), 0
         else:
             text, limit = _prompt(body["prompt"]), 16 if limit is None else limit
         answer = LONGEST_ANSWER if limit is None else min(int(limit), LONGEST_ANSWER)

@@ -1,16 +1,18 @@
-"""The lines of a Batch job's output.
+"""The lines of a job's journal, which for a Batch file is the output itself.
 
-A line's id holds the key of the row that it answers, so the output is its own journal: no second file can
-fall out of step with it. A failure's id also holds the line number, because its message does.
+A line's id holds the key of the row that it answers, so no second file can fall out of step with it. A failure's
+id also holds the line number, because its message does. A success's request_id holds a checksum of its result.
 """
 
 import re
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 
 from isobatch.errors import RequestError
+from isobatch.jobs.rows import Row
 from isobatch.protocol.responses import Json, error_body
+from isobatch.protocol.service import hash_of
 
 _ID = re.compile(r"batch_req_([0-9a-f]{32})(?:_([0-9]{1,15}))?")
 
@@ -26,30 +28,41 @@ class Outcome(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     truncated: bool = False
+    checksum: str | None = None
+    """The digest that it had when it was written, if the record says."""
+    place: str | None = None
+    """Where a table's row was."""
+
+    @property
+    def digest(self) -> str:
+        return hash_of(
+            [self.custom_id, self.error_code, self.choices, self.prompt_tokens, self.completion_tokens]
+        )
 
 
-def success(key: str, custom_id: str | None, body: Json) -> Json:
-    return _record(key, custom_id, {"status_code": 200, "request_id": f"req_{key}", "body": body}, None)
+def success(row: Row, body: Json) -> Json:
+    response = {"status_code": 200, "request_id": "", "body": body}
+    record = _record(row.key, row.custom_id, response, None)
+    response["request_id"] = f"req_{outcome_of(record).digest}"
+    return record
 
 
-def refusal(key: str, custom_id: str | None, line: int, error: RequestError) -> Json:
+def refusal(row: Row, error: RequestError) -> Json:
     """For a request that the endpoint would have answered with an error."""
-    response = {
-        "status_code": error.status,
-        "request_id": f"req_{key}",
-        "body": error_body(error, f"line {line}: "),
-    }
-    return _record(f"{key}_{line}", custom_id, response, None)
+    body = error_body(error, f"{row.place}: ")
+    response = {"status_code": error.status, "request_id": f"req_{row.key}", "body": body}
+    return _record(f"{row.key}_{row.line}", row.custom_id, response, None)
 
 
-def not_run(key: str, custom_id: str | None, line: int, error: RequestError) -> Json:
+def not_run(row: Row, error: RequestError) -> Json:
     """For a line that never became a request."""
-    failure = {"code": error.code, "message": f"line {line}: {error}", "line": line}
-    return _record(f"{key}_{line}", custom_id, None, failure)
+    failure = {"code": error.code, "message": f"{row.place}: {error}", "line": row.line}
+    return _record(f"{row.key}_{row.line}", row.custom_id, None, failure)
 
 
-def error_of(record: Json) -> Json:
-    return cast(Json, record["error"] or record["response"]["body"]["error"])
+def error_of(record: Json) -> Json | None:
+    error: Json | None = record["error"] or record["response"]["body"].get("error")
+    return error
 
 
 def outcome_of(record: Json) -> Outcome:
@@ -57,15 +70,18 @@ def outcome_of(record: Json) -> Outcome:
     if not found or not isinstance(record["custom_id"], str | None):
         raise ValueError("not a record")
     if found[2]:
-        return Outcome(found[1], record["custom_id"], int(found[2]), str(error_of(record)["code"]))
-    body = record["response"]["body"]
+        return Outcome(found[1], record["custom_id"], int(found[2]), str((error_of(record) or {})["code"]))
+    body, checksum = record["response"]["body"], str(record["response"].get("request_id")).removeprefix("req_")
+    embeds = "data" in body
     return Outcome(
         found[1],
         record["custom_id"],
-        choices=body["choices"],
+        choices=body["data" if embeds else "choices"],
         prompt_tokens=int(body["usage"]["prompt_tokens"]),
-        completion_tokens=int(body["usage"]["completion_tokens"]),
-        truncated=any(choice["finish_reason"] == "length" for choice in body["choices"]),
+        completion_tokens=0 if embeds else int(body["usage"]["completion_tokens"]),
+        truncated=not embeds and any(choice["finish_reason"] == "length" for choice in body["choices"]),
+        checksum=None if checksum == found[1] else checksum,  # The first outputs repeated the key there.
+        place=body.get("place"),
     )
 
 
@@ -73,7 +89,7 @@ def read_outcome(data: bytes) -> Outcome | None:
     """None for a line that is half written or damaged."""
     try:
         return outcome_of(msgspec.json.decode(data)) if data.endswith(b"\n") else None
-    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError):
+    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 

@@ -58,11 +58,4 @@ class Tally:
         self.truncated += outcome.truncated
         self.prompt_tokens += outcome.prompt_tokens
         self.completion_tokens += outcome.completion_tokens
-        result = [
-            outcome.custom_id,
-            outcome.error_code,
-            outcome.choices,
-            outcome.prompt_tokens,
-            outcome.completion_tokens,
-        ]
-        self._hashes += int(hash_of(result), 16)
+        self._hashes += int(outcome.digest, 16)

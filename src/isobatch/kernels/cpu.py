@@ -33,6 +33,9 @@ class CpuKernels(_native.Cpu):
     def vector(self, values: Floats) -> Floats:
         return values
 
+    def floats(self, x: Floats) -> Floats:
+        return x
+
     def matrix(self, *parts: Weights, exact: bool = False) -> _native.Matrix:
         return self.packer.matrix(Format.f32 if exact else self._format, parts)
 

@@ -70,6 +70,8 @@ class Draw(NamedTuple):
     generated: Sequence[int] = ()
     bias_tokens: Sequence[int] = ()
     bias_values: Sequence[float] = ()
+    allowed: bytes = b""
+    """A bit for each token that may be drawn, lowest first, in whole 32-bit words. Empty allows all."""
 
 
 class Kernels(Protocol):
@@ -80,6 +82,9 @@ class Kernels(Protocol):
     max_head_dim: int
 
     def vector(self, values: Floats) -> Array: ...
+
+    def floats(self, x: Array) -> Floats:
+        """A result, in the host's memory."""
 
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrix:
         """Packs the parts one below another. An `exact` matrix multiplies in f32 at any precision."""
@@ -103,6 +108,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Array, matrix: Matrix) -> Array: ...
 
+    def mlp(self, x: Array, up: Matrix, down: Matrix) -> Array:
+        """down(gelu(up x))."""
+
     def add_scaled(self, x: Array, y: Array, scale: float) -> None:
         """x += y * scale."""
 
@@ -110,6 +118,13 @@ class Kernels(Protocol):
         """x /= divisor."""
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array: ...
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array: ...
+
+    def mean_rows(self, x: Array, starts: Ints) -> Array:
+        """The mean of each run of rows `starts[i]:starts[i + 1]`."""
+
+    def unit_length(self, x: Array) -> Array: ...
 
     def rotary_frequencies(self, base: float, head_dim: int) -> Floats: ...
 

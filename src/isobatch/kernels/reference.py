@@ -3,6 +3,7 @@
 It is slow, rounds nothing to bf16 and promises nothing about bits.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -24,6 +25,9 @@ class ReferenceKernels:
 
     def vector(self, values: Floats) -> Doubles:
         return values.astype(np.float64)
+
+    def floats(self, x: Doubles) -> Floats:
+        return x.astype(np.float32)
 
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrix:
         weight = np.vstack([part.weight.floats() for part in parts])
@@ -55,6 +59,10 @@ class ReferenceKernels:
     def linear(self, x: Doubles, matrix: Matrix) -> Array:
         return x @ matrix[0].T + matrix[1]
 
+    def mlp(self, x: Doubles, up: Matrix, down: Matrix) -> Array:
+        hidden = self.linear(x, up)
+        return self.linear(hidden * np.vectorize(math.erfc)(-hidden / math.sqrt(2)) / 2, down)
+
     def add_scaled(self, x: Doubles, y: Doubles, scale: float) -> None:
         x += y * scale
 
@@ -63,6 +71,15 @@ class ReferenceKernels:
 
     def rms_norm(self, x: Doubles, weight: Doubles, eps: float) -> Array:
         return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + eps) * weight
+
+    def layer_norm(self, x: Doubles, weight: Doubles, bias: Doubles, eps: float) -> Array:
+        return self.rms_norm(x - x.mean(axis=1, keepdims=True), weight, eps) + bias
+
+    def mean_rows(self, x: Doubles, starts: Ints) -> Array:
+        return np.array([rows.mean(axis=0) for rows in np.split(x, starts[1:-1])])
+
+    def unit_length(self, x: Doubles) -> Array:
+        return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12)
 
     def rotary_frequencies(self, base: float, head_dim: int) -> Floats:
         return (base ** -(np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
@@ -138,6 +155,9 @@ def distribution(logits: Doubles, draw: Draw) -> Array:
         logits[token] *= 1 / draw.repetition if logits[token] > 0 else draw.repetition
     for token, count in Counter(draw.generated).items():
         logits[token] -= count * draw.frequency + draw.presence
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+        logits[bits == 0] = -np.inf
     order = np.argsort(-logits, kind="stable")[: 1 if draw.temperature == 0 else draw.top_k or None]
     shares = np.exp(log_softmax(logits[order] / (draw.temperature or 1)))
     kept = (np.cumsum(shares) - shares < draw.top_p) & (shares >= draw.min_p * shares[0])

@@ -31,7 +31,7 @@ class Attention:
         qkv: list[Weights],
         output: Weights,
         head_dim: int,
-        rotary: Rotary,
+        rotary: Rotary | None,
         scale: float,
     ) -> None:
         if head_dim % 2 or head_dim > kernels.max_head_dim:
@@ -50,6 +50,7 @@ class Attention:
 
     def __call__(self, x: Array, context: Context, state: Pages) -> Array:
         qkv = self._kernels.linear(x, self._qkv)  # [rows, (heads + 2 kv_heads) * head_dim]
-        self._rotary.rotate(qkv, self._heads + self.state.heads, context)
+        if self._rotary:
+            self._rotary.rotate(qkv, self._heads + self.state.heads, context)
         mixed = self._kernels.attention(qkv, self._heads, state, context.batch, self._scale)
         return self._kernels.linear(mixed, self._output)

@@ -1,10 +1,21 @@
-"""Gated feed-forward blocks: dense, or a mixture of experts."""
+"""Feed-forward blocks: plain, gated, or a mixture of experts."""
 
 from collections.abc import Sequence
 
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Array, GatedWeights, Kernels, Weights
 from isobatch.layers.interface import Work
+
+
+class Mlp:
+    def __init__(self, kernels: Kernels, up: Weights, down: Weights) -> None:
+        self._kernels = kernels
+        self._matrices = kernels.matrix(up), kernels.matrix(down)
+        inner, width = up.weight.height, up.weight.width
+        self.work = Work(2 * inner * width, 2 * inner * width, floats=2 * inner + width)
+
+    def __call__(self, x: Array) -> Array:
+        return self._kernels.mlp(x, *self._matrices)
 
 
 class GatedMlp:

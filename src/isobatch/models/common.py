@@ -59,6 +59,10 @@ class DecoderConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
         if not self.head_dim and self.hidden_size < self.num_attention_heads:
             raise ValueError("hidden_size is below num_attention_heads")
 
+    @property
+    def context(self) -> int:
+        return self.max_position_embeddings
+
     def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
         raise NotImplementedError
 
@@ -109,7 +113,6 @@ def build_decoder(
     embedding, output = kernels.table(tensors.linear("model.embed_tokens", vocab, width), tied)
     layers = [block(f"model.layers.{i}") for i in range(config.num_hidden_layers)]
     output = output or kernels.matrix(tensors.linear("lm_head", vocab, width))
-    context = config.max_position_embeddings
     return Decoder(
         kernels,
         embedding,
@@ -118,7 +121,7 @@ def build_decoder(
         output,
         width,
         vocab,
-        context,
+        config.context,
         embedding_scale,
         logit_divisor,
     )

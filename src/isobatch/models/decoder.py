@@ -1,11 +1,11 @@
-"""A model as the runner sees it: an embedding, layers and a head."""
+"""A language model as the runner sees it: an embedding, layers and a head."""
 
 from dataclasses import dataclass
 
 from isobatch.kernels.interface import Array, Kernels, Matrix
 from isobatch.layers.block import Block
 from isobatch.layers.norm import RmsNorm
-from isobatch.step import Ints
+from isobatch.step import Step
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Decoder:
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
 
-    def embed(self, tokens: Ints) -> Array:
-        return self.kernels.embed(self.embedding, tokens, self.embedding_scale)
+    def embed(self, step: Step) -> Array:
+        return self.kernels.embed(self.embedding, step.tokens, self.embedding_scale)
 
     def head(self, x: Array) -> Array:
         logits = self.kernels.linear(self.norm(x), self.output)

@@ -10,28 +10,112 @@ from isobatch.errors import RequestError, excerpt
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
+EMBEDDINGS_URL = "/v1/embeddings"
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Token = Annotated[int, Meta(ge=0)]
 Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+Input = str | Annotated[list[str | Token | list[Token]], Meta(min_length=1)]
 
-# Fields for things that are not built, each with the values that ask for nothing.
+# Fields that an endpoint may lack, each with the values that ask for nothing.
 NEUTRAL: dict[str, list[object]] = {
     "stream": [False],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [True, False],
     "functions": [[]],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "store": [False],
     "service_tier": ["auto", "default"],
     "suffix": [""],
 }
+# A template's variables that come from the request itself.
+RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
-class Body(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class NamedSchema(Strict):
+    name: str = ""
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def __post_init__(self) -> None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type json_schema, and with no other")
+
+
+class StructuredOutputs(Strict):
+    """vLLM's field."""
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if sum(field is not None for field in (self.json, self.regex, self.choice)) != 1:
+            raise ValueError("It needs exactly one of json, regex and choice")
+
+
+class Function(Strict):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(Strict):
+    name: str
+    arguments: str
+
+
+class ToolCall(Strict):
+    id: str
+    function: CalledFunction
+    type: Literal["function"] = "function"
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    # Clients copy these, empty, from an earlier answer.
+    refusal: None = None
+    audio: None = None
+    function_call: None = None
+    annotations: Annotated[list[Any], Meta(max_length=0)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("Only an assistant's message has tool_calls")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError("tool_call_id goes with the role tool, and with no other")
+
+
+class _Generation(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     model: str | None = None
     max_tokens: Token | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -47,6 +131,8 @@ class Body(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     stop: Stop | Annotated[list[Stop], Meta(max_length=16)] = []
     stop_token_ids: list[Token] = []
     ignore_eos: bool = False
+    response_format: ResponseFormat = msgspec.field(default_factory=lambda: ResponseFormat("text"))
+    structured_outputs: StructuredOutputs | None = None
     # Labels for the caller's own use. They have no effect on the answer at OpenAI either.
     user: str | None = None
     safety_identifier: str | None = None
@@ -54,61 +140,112 @@ class Body(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     metadata: dict[str, str] = {}
 
 
-class TextPart(msgspec.Struct, forbid_unknown_fields=True):
-    type: Literal["text"]
-    text: str
-
-
-class Message(msgspec.Struct, forbid_unknown_fields=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    name: str | None = None
-    # Clients copy these, empty, from an earlier answer.
-    refusal: None = None
-    audio: None = None
-    function_call: None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
-    annotations: Annotated[list[Any], Meta(max_length=0)] | None = None
-
-
-class ChatBody(Body, kw_only=True):
+class ChatBody(_Generation, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: Token | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    tools: Annotated[list[Tool], Meta(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
 
 
-class CompletionBody(Body, kw_only=True):
-    prompt: str | Annotated[list[str | Token | list[Token]], Meta(min_length=1)]
+class RowBody(ChatBody, kw_only=True):
+    """What a table's row asks. No endpoint takes it."""
+
+    labels: tuple[str, ...] = ()
+    longest_answer: int
+    """Without `max_tokens`, the answer gets this many tokens or the rest of the context."""
+
+
+class CompletionBody(_Generation, kw_only=True):
+    prompt: Input
     max_tokens: Token = 16
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     echo: bool = False
     best_of: int | None = None
 
 
-BODIES: dict[str, type[ChatBody | CompletionBody]] = {CHAT_URL: ChatBody, COMPLETIONS_URL: CompletionBody}
+class EmbeddingBody(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    input: Input
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    user: str | None = None
 
 
-def parse_body(url: object, fields: object) -> ChatBody | CompletionBody:
+TextBody = ChatBody | CompletionBody
+Body = TextBody | EmbeddingBody
+BODIES: dict[str, type[Body]] = {
+    CHAT_URL: ChatBody,
+    COMPLETIONS_URL: CompletionBody,
+    EMBEDDINGS_URL: EmbeddingBody,
+}
+
+
+def parse_body(url: object, fields: object) -> Body:
     if not isinstance(url, str) or url not in BODIES:
         raise RequestError(f"url is {excerpt(url)}, but must be {' or '.join(BODIES)}.", "url", "invalid_url")
     if not isinstance(fields, dict):
         raise RequestError("body must be a JSON object.", "body")
     given = {name: _whole(value) for name, value in fields.items() if value is not None}
-    for name in [name for name in given if name in NEUTRAL]:
+    for name in [name for name in given if name in NEUTRAL and name not in BODIES[url].__struct_fields__]:
         if (value := given.pop(name)) not in NEUTRAL[name]:
             raise RequestError(
                 f"{name} is not supported (got {excerpt(value)}).", name, "unsupported_parameter"
             )
     try:
-        body = msgspec.convert(given, BODIES[url], str_keys=True)
+        body: Body = msgspec.convert(given, BODIES[url], str_keys=True)
     except msgspec.ValidationError as error:
         raise _explain(str(error), url) from error
-    if isinstance(body, ChatBody) and body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if isinstance(body, ChatBody):
+        _check_chat(body)
     if isinstance(body, CompletionBody) and body.best_of not in (None, body.n):
         raise RequestError("best_of is not supported unless it equals n.", "best_of", "unsupported_parameter")
+    if not isinstance(body, EmbeddingBody):
+        _check_constraints(body)
+    elif body.truncate_prompt_tokens == 0:
+        raise RequestError("truncate_prompt_tokens must be -1 or above 0.", "truncate_prompt_tokens")
     return body
+
+
+def constraining(fields: object) -> list[object]:
+    """The fields of an unchecked body in which the order of keys matters, because a grammar follows it."""
+    if not isinstance(fields, dict):
+        return []
+    found = (fields.get(name) for name in ("response_format", "structured_outputs", "tools"))
+    return [field for field in found if field and field != {"type": "text"}]
+
+
+def _check_chat(body: ChatBody) -> None:
+    for number, message in enumerate(body.messages):
+        if message.content is None and not message.tool_calls:
+            path = f"messages[{number}].content"
+            raise RequestError(f"{path} is required.", path, "missing_required_parameter")
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if reserved := RESERVED_VARIABLES & body.chat_template_kwargs.keys():
+        raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+    names = {tool.function.name for tool in body.tools}
+    if len(names) < len(body.tools):
+        raise RequestError("tools has two functions of one name.", "tools")
+    if body.tool_choice == "required" and not names:
+        raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
+    if isinstance(body.tool_choice, Tool) and (name := body.tool_choice.function.name) not in names:
+        raise RequestError(f"tool_choice names {name}, which is not in tools.", "tool_choice")
+
+
+def _check_constraints(body: TextBody) -> None:
+    formatted = body.response_format.type != "text"
+    if formatted and body.structured_outputs:
+        raise RequestError("structured_outputs cannot be combined with response_format.", "structured_outputs")
+    calls = isinstance(body, ChatBody) and body.tools and body.tool_choice != "none"
+    for name in ("stop", "stop_token_ids", "ignore_eos"):
+        if getattr(body, name) and (formatted or body.structured_outputs or calls):
+            message = f"{name} cannot be combined with structured output or tools, whose grammar sets the end."
+            raise RequestError(message, name, "unsupported_parameter")
 
 
 def _whole(value: object) -> object:

@@ -32,6 +32,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(special_tokens, raise_exception=_raise, strftime_now=date.strftime)
+        self.source = source or ""
         # A missing or broken template fails the chat rows only: completions do not need one.
         self._template: jinja2.Template | None = None
         self._problem = "This model has no chat template. Send its prompts to /v1/completions."
@@ -40,13 +41,14 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             self._problem = f"This model's chat template is damaged: {error}."
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], tools: list[Any] | None = None, variables: Any = (), prompts: bool = True
+    ) -> str:
         if self._template is None:
             raise RequestError(self._problem, "messages", "no_chat_template")
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            given = {"documents": None} | dict(variables)
+            return self._template.render(given, messages=messages, add_generation_prompt=prompts, tools=tools)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(
                 f"The model's chat template refused the messages: {error}", "messages"

@@ -1,66 +1,127 @@
-"""The choices of a response: what each asks of the engine, and its text while the tokens arrive."""
+"""The parts of a response: what each asks of the engine, and what has arrived of it."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import msgspec
 from blake3 import blake3
 
 from isobatch.engine.request import Request, Sampling, Score, Update
-from isobatch.protocol.bodies import ChatBody, CompletionBody
+from isobatch.kernels.interface import Floats
+from isobatch.protocol.bodies import ChatBody, CompletionBody, RowBody, TextBody
+from isobatch.protocol.grammars import Grammar
+from isobatch.protocol.guide import Guides
 from isobatch.protocol.language import Language
 from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.text import TextBuilder
+from isobatch.protocol.thinking import Phase, Thought
+from isobatch.protocol.tools import callable_tools, read_calls
 
 
-@dataclass(eq=False)
-class Choice:
-    prompt: Prompt
-    request: Request
-    builder: TextBuilder
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
-    """Where each token starts in the text."""
-    prompt_scores: Sequence[Score] = ()
-    cached_tokens: int = 0
-    finish_reason: str | None = None
-    owner: Hashable = None
-    readers: dict[Hashable, None] = field(default_factory=dict)
-    """The calls that wait for it, in order. The owner is the one that it was made for."""
+class Part:
+    """One request. Its id is a hash of all that decides its result, so equal ones need to run only once."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.scores: list[Score] = []
+        self.vector: Floats | None = None
+        self.finish_reason: str | None = None
+        self.owner: Hashable = None
+        # The calls that wait for it, in order. The owner is the one that it was made for.
+        self.readers: dict[Hashable, None] = {}
 
     def take(self, update: Update) -> None:
+        self.vector = update.vector
+        if update.score:
+            self.scores.append(update.score)
+        self.finish_reason = "stop" if update.finish == "complete" else update.finish
+
+
+class Choice(Part):
+    """Generated text. A thought before it and tool calls after it are kept apart."""
+
+    def __init__(
+        self, request: Request, prompt: Prompt, builder: TextBuilder, language: Language, may_call: bool
+    ) -> None:
+        super().__init__(request)
+        self.prompt = prompt
+        self.builder = builder
+        self.reasoning: TextBuilder | None = None
+        self.offsets: list[int] = []  # Where each token starts in the text.
+        self.prompt_scores: Sequence[Score] = ()
+        self.cached_tokens = 0
+        self.text = ""
+        self.calls: list[tuple[str, str]] = []
+        self._language = language
+        self._thought = Thought(language.think, prompt.phase)
+        self._may_call = may_call
+        self._calls_start: int | None = None
+
+    def take(self, update: Update) -> None:
+        super().take(update)
         self.prompt_scores, self.cached_tokens = update.prompt_scores, update.cached_tokens
         if update.token is not None:
             self.tokens.append(update.token)
             if update.score:
-                self.scores.append(update.score)
                 self.offsets.append(len(self.builder.text))
             if update.finish != "stop":  # A stop token counts, but is not part of the text.
-                self.builder.add(update.token)
-        if update.finish in ("stop", "length"):
+                self._add(update.token)
+        if self.finish_reason in ("stop", "length"):
             self.builder.close()
-        self.finish_reason = "stop" if self.builder.stopped else update.finish
+        if self.builder.stopped:
+            self.finish_reason = "stop"
+        if self.finish_reason:
+            self._divide()
+
+    def _add(self, token: int) -> None:
+        tokenizer, calls = self._language.tokenizer, self._language.calls
+        if self._thought.takes(token):
+            self.reasoning = self.reasoning or TextBuilder(tokenizer)
+            if token not in (self._thought.tokens or ()):
+                self.reasoning.add(token)
+        elif self._may_call and token in (calls.opening, calls.closing):
+            self._calls_start = len(self.builder.text) if self._calls_start is None else self._calls_start
+        elif (
+            self.builder.text
+            or not self.reasoning
+            or self.request.constraint
+            or not tokenizer.token_bytes(token).isspace()  # The gap after a thought is not the answer's.
+        ):
+            self.builder.add(token)
+
+    def _divide(self) -> None:
+        self.text, start = self.builder.text, self._calls_start
+        if self._may_call and self._language.calls.opening is None and self.text.startswith("{"):
+            start = 0
+        if start is not None and self.finish_reason == "stop":
+            try:
+                self.text, self.calls = self.text[:start], read_calls(self.text[start:])
+            except (ValueError, RecursionError):
+                self.finish_reason = "stuck"
 
 
 def choices_of(
-    body: ChatBody | CompletionBody,
+    body: TextBody,
     prompts: list[Prompt],
     language: Language,
+    grammar: Grammar | None,
+    guides: Guides,
     default_seed: int,
     tenant: str,
     planned: bool,
 ) -> Iterator[Choice]:
-    """A request's id is a hash of all that decides its choice, so equal ones need to run only once."""
     chat = isinstance(body, ChatBody)
     logprobs = (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatBody) else body.logprobs
     scored = isinstance(body, CompletionBody) and body.echo and logprobs is not None
+    may_call = isinstance(body, ChatBody) and bool(callable_tools(body))
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else language.end_tokens)
     sampling = _sampling(body, default_seed)
     for number, prompt in enumerate(prompts):
+        if not grammar and not isinstance(body, RowBody):  # A plain chat's thought stays in its text.
+            prompt = prompt._replace(phase=Phase.ANSWERING)
         asked = blake3(
-            msgspec.msgpack.encode([tenant, prompt, sampling, sorted(ends), logprobs, stops, chat])
+            msgspec.msgpack.encode([tenant, prompt, sampling, sorted(ends), logprobs, stops, chat, grammar])
         )
         for sample in range(body.n):
             index = number * body.n + sample if body.temperature else 0
@@ -74,13 +135,16 @@ def choices_of(
                 stop_tokens=ends,
                 logprobs=logprobs,
                 score_prompt=scores_prompt,
+                constraint=guides.guide(grammar, prompt.phase) if grammar else None,
                 tenant=tenant,
                 planned=planned,
             )
-            yield Choice(prompt, request, TextBuilder(language.tokenizer, stops, starts_text=chat))
+            # A grammar has matched every byte, so none may be dropped.
+            builder = TextBuilder(language.tokenizer, stops, starts_text=chat and not grammar)
+            yield Choice(request, prompt, builder, language, may_call)
 
 
-def _sampling(body: ChatBody | CompletionBody, default_seed: int) -> Sampling:
+def _sampling(body: TextBody, default_seed: int) -> Sampling:
     seed = default_seed if body.seed is None else body.seed
     return Sampling(
         temperature=body.temperature,

@@ -7,8 +7,12 @@ import msgspec
 
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.errors import SetupError
+from isobatch.models.bert import Bert
+from isobatch.models.registry import Config
+from isobatch.protocol import thinking
 from isobatch.protocol.chat_template import ChatTemplate
 from isobatch.protocol.tokenizer import Tokenizer
+from isobatch.protocol.tools import CallFormat, call_format
 
 
 class _Spelling(msgspec.Struct):
@@ -44,11 +48,18 @@ class Language:
     tokenizer: Tokenizer
     template: ChatTemplate
     end_tokens: frozenset[int]
+    special_tokens: dict[str, str]
+    think: thinking.ThinkTokens | None
+    calls: CallFormat
+    vocab: int
+    context: int
+    embeds: bool
+    lower_case: bool
     sources: dict[str, object]
     """What these were built from, for the fingerprint."""
 
 
-def load_language(files: ModelFiles, date: datetime.date) -> Language:
+def load_language(files: ModelFiles, config: Config, date: datetime.date) -> Language:
     definition = files.text("tokenizer.json")
     if definition is None:
         raise SetupError(
@@ -70,5 +81,17 @@ def load_language(files: ModelFiles, date: datetime.date) -> Language:
         declared += [ids] if isinstance(ids, int) else ids
     ends = frozenset(id for id in declared if id is not None)
 
-    sources = {"tokenizer": [definition, sorted(ends)], "template": [source, special]}
-    return Language(tokenizer, ChatTemplate(source, special, date), ends, dict(sources))
+    opening, closing = tokenizer.token_id(thinking.OPENING), tokenizer.token_id(thinking.CLOSING)
+    return Language(
+        tokenizer=tokenizer,
+        template=ChatTemplate(source, special, date),
+        end_tokens=ends,
+        special_tokens=special,
+        think=None if opening is None or closing is None else thinking.ThinkTokens(opening, closing),
+        calls=call_format(source, tokenizer),
+        vocab=config.vocab_size,
+        context=config.context,
+        embeds=isinstance(config, Bert),
+        lower_case=isinstance(config, Bert) and config.sentence.lower_case,
+        sources={"tokenizer": [definition, sorted(ends)], "template": [source, special]},
+    )

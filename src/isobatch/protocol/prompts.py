@@ -1,13 +1,17 @@
-"""From a validated body to the engine's requests."""
+"""From a validated body to the tokens of its prompts. It needs no weights."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 from isobatch.errors import RequestError
-from isobatch.protocol.bodies import ChatBody, CompletionBody, Message
+from isobatch.protocol.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, Input, RowBody, TextBody
+from isobatch.protocol.chats import render_chat
+from isobatch.protocol.labels import LabelTree, label_tree
 from isobatch.protocol.language import Language
+from isobatch.protocol.thinking import Phase
 
 MAX_CHOICES = 2048
+TOO_LONG = "context_length_exceeded"
 
 
 class Prompt(NamedTuple):
@@ -15,63 +19,92 @@ class Prompt(NamedTuple):
     max_tokens: int
     text: str | None = None
     """As the caller wrote it, if it was a completion's text."""
+    phase: Phase = Phase.ANSWERING
 
 
-def prompts_of(body: ChatBody | CompletionBody, language: Language, vocab: int, context: int) -> list[Prompt]:
-    field = "messages" if isinstance(body, ChatBody) else "prompt"
+def prompts_of(body: Body, language: Language) -> list[Prompt]:
+    if isinstance(body, EmbeddingBody) != language.embeds:
+        can = "gives embeddings and cannot write text" if language.embeds else "is not an embedding model"
+        raise RequestError(f"This model {can}.", "model", "unsupported_model")
+    if isinstance(body, EmbeddingBody):
+        return [Prompt(_embedded(item, body, language), 0) for item in _items(body.input, "input", 1)]
+    field, context = "messages" if isinstance(body, ChatBody) else "prompt", language.context
     limit = body.max_tokens
     if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
         limit = body.max_completion_tokens
-    _check_tokens(body.logit_bias, vocab, "logit_bias")
-    _check_tokens(body.stop_token_ids, vocab, "stop_token_ids")
+    if isinstance(body, RowBody) and body.labels:
+        limit = labels_of(body, language).depth
+    _check_tokens(body.logit_bias, language, "logit_bias")
+    _check_tokens(body.stop_token_ids, language, "stop_token_ids")
+    longest = body.longest_answer if isinstance(body, RowBody) else context
     prompts = []
-    for tokens, text in _tokenised(body, language, context):
+    for tokens, text, phase in _tokenised(body, language):
         if not tokens:
             raise RequestError(f"{field} is empty.", field)
-        _check_tokens(tokens, vocab, field)
+        _check_tokens(tokens, language, field)
         if len(tokens) + (1 if limit is None else limit) > context:
             asked = "" if limit is None else f" and max_tokens is {limit:,}"
             raise RequestError(
                 f"The prompt has {len(tokens):,} tokens{asked}, but the model's context is {context:,}.",
                 field,
-                "context_length_exceeded",
+                TOO_LONG,
             )
-        prompts.append(Prompt(tokens, context - len(tokens) if limit is None else limit, text))
+        prompts.append(Prompt(tokens, min(context - len(tokens), longest) if limit is None else limit, text, phase))
     return prompts
 
 
-def _tokenised(
-    body: ChatBody | CompletionBody, language: Language, context: int
-) -> Iterable[tuple[list[int], str | None]]:
+def labels_of(body: RowBody, language: Language) -> LabelTree:
+    spaced = not language.template.source and not str(body.messages[-1].content)[-1:].isspace()
+    tree = label_tree(body.labels, language.tokenizer, spaced)
+    _check_tokens(tree.tokens, language, "labels")
+    return tree
+
+
+def _tokenised(body: TextBody, language: Language) -> Iterable[tuple[list[int], str | None, Phase]]:
     tokenizer = language.tokenizer
     if isinstance(body, ChatBody):
-        messages = [{key: tokenizer.shield(text) for key, text in _plain(m).items()} for m in body.messages]
-        yield tokenizer.encode_chat(language.template.render(messages), context), None
+        text, phase = render_chat(body, language)
+        yield tokenizer.encode_chat(text, language.context), None, phase
         return
-    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    assert isinstance(body, CompletionBody)
+    for prompt in _items(body.prompt, "prompt", body.n):
+        if isinstance(prompt, str):
+            yield tokenizer.encode_prompt(prompt, language.context), prompt, Phase.ANSWERING
+        else:
+            yield prompt, None, Phase.ANSWERING
+
+
+def _embedded(item: str | list[int], body: EmbeddingBody, language: Language) -> list[int]:
+    if not item:
+        raise RequestError("input is empty.", "input")
+    cut, limit = body.truncate_prompt_tokens, language.context
+    if cut is not None and cut > 0:
+        limit = min(cut, limit)
+    if isinstance(item, str):
+        text = item.lower() if language.lower_case else item
+        tokens = language.tokenizer.encode_sentence(text, limit, cut is not None)
+    else:
+        tokens = item if cut is None else item[:limit]
+    _check_tokens(tokens, language, "input")
+    if not 0 < len(tokens) <= limit:
+        message = f"The text has {len(tokens):,} tokens, but must have from 1 to {limit:,}."
+        raise RequestError(message, "input", TOO_LONG)
+    return tokens
+
+
+def _items(given: Input, field: str, each: int) -> list[str | list[int]]:
+    items = [given] if isinstance(given, str) else given
     if len({type(item) for item in items}) > 1:
-        raise RequestError(
-            "prompt must be a string, or a list of strings, token ids or lists of ids.", "prompt"
-        )
+        raise RequestError(f"{field} must be a string, or a list of strings, token ids or lists of ids.", field)
     prompts = cast(list[str | list[int]], [items] if isinstance(items[0], int) else items)
-    if len(prompts) * body.n > MAX_CHOICES:
-        raise RequestError(f"The number of prompts times n must be at most {MAX_CHOICES:,}.", "prompt")
-    for prompt in prompts:
-        yield (
-            (tokenizer.encode_prompt(prompt, context), prompt) if isinstance(prompt, str) else (prompt, None)
-        )
+    if len(prompts) * each > MAX_CHOICES:
+        times = " times n" if field == "prompt" else ""
+        raise RequestError(f"The number of {field}s{times} must be at most {MAX_CHOICES:,}.", field)
+    return prompts
 
 
-def _plain(message: Message) -> dict[str, str]:
-    content = message.content
-    plain = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
-    }
-    return plain if message.name is None else plain | {"name": message.name}
-
-
-def _check_tokens(tokens: Iterable[int], vocab: int, field: str) -> None:
+def _check_tokens(tokens: Iterable[int], language: Language, field: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
-        if not 0 <= token < vocab:
-            raise RequestError(f"{field} has the token id {token}, but ids run from 0 to {vocab - 1}.", field)
+        if not 0 <= token < language.vocab:
+            message = f"{field} has the token id {token}, but ids run from 0 to {language.vocab - 1}."
+            raise RequestError(message, field)

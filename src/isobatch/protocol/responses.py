@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from blake3 import blake3
+
 from isobatch.engine.request import Score
 from isobatch.errors import RequestError
-from isobatch.protocol.bodies import ChatBody, CompletionBody
+from isobatch.protocol.bodies import ChatBody, CompletionBody, TextBody
 from isobatch.protocol.choice import Choice
 from isobatch.protocol.text import TextBuilder
 from isobatch.protocol.tokenizer import Tokenizer
@@ -22,7 +24,7 @@ def error_body(error: RequestError, prefix: str = "") -> Json:
 
 
 def choices_and_usage(
-    key: Hashable, body: ChatBody | CompletionBody, choices: list[Choice], tokenizer: Tokenizer
+    key: Hashable, body: TextBody, choices: list[Choice], tokenizer: Tokenizer
 ) -> Json:
     """All of a response that depends on what the model did."""
     firsts = choices[:: body.n]  # One for each prompt.
@@ -39,7 +41,7 @@ def choices_and_usage(
                 if isinstance(body, ChatBody)
                 else _text_choice(body, choice, firsts[index // body.n].prompt_scores, tokenizer)
             )
-            | {"finish_reason": choice.finish_reason}
+            | {"finish_reason": "tool_calls" if choice.calls else choice.finish_reason}
             for index, choice in enumerate(choices)
         ],
         "usage": {
@@ -63,7 +65,17 @@ def _chat_choice(body: ChatBody, choice: Choice, tokenizer: Tokenizer) -> Json:
             for token, score in zip(choice.tokens, choice.scores, strict=True)
         ]
         logprobs = {"content": content, "refusal": None}
-    message = {"role": "assistant", "content": choice.builder.text, "refusal": None}
+    message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.reasoning:
+        message["reasoning_content"] = choice.reasoning.text
+    if choice.calls:
+        # An id follows from the conversation, so that it is new in each turn and the same in each run.
+        stem = blake3(str(choice.prompt.tokens + choice.tokens).encode()).hexdigest(10)
+        message["content"] = choice.text or None
+        message["tool_calls"] = [
+            {"id": f"call_{stem}{i}", "type": "function", "function": {"name": name, "arguments": arguments}}
+            for i, (name, arguments) in enumerate(choice.calls)
+        ]
     return {"message": message, "logprobs": logprobs}
 
 

@@ -4,7 +4,7 @@ import datetime
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import NamedTuple
 
 import msgspec
@@ -14,12 +14,15 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.loading import load_engine
 from isobatch.engine.options import EngineOptions
 from isobatch.errors import RequestError, SetupError, valid_text
+from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
-from isobatch.protocol.bodies import ChatBody, CompletionBody
-from isobatch.protocol.choice import Choice, choices_of
+from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody
+from isobatch.protocol.calls import Call, Origin, embedding_call, label_call, text_call
+from isobatch.protocol.choice import Part
+from isobatch.protocol.guide import Guides
 from isobatch.protocol.language import load_language
 from isobatch.protocol.prompts import prompts_of
-from isobatch.protocol.responses import Json, choices_and_usage
+from isobatch.protocol.responses import Json
 
 OUT_OF_PAGES = "kv_pool_too_small"
 # Duplicates add nothing to the engine's queue, so they need a bound of their own.
@@ -41,20 +44,12 @@ class Answer(NamedTuple):
     outcome: Json | RequestError
 
 
-@dataclass
-class _Call:
-    name: str
-    body: ChatBody | CompletionBody
-    choices: list[Choice] = field(default_factory=list)
-    unfinished: int = 0
-
-
 class Service:
     def __init__(self, model: str, revision: str | None, options: EngineOptions, date: datetime.date) -> None:
         files = ModelFiles(model, revision)
         config = read_config(files)
         self.model, self.revision = model, files.commit
-        self.language = load_language(files, date)
+        self.language = load_language(files, config, date)
         try:
             loaded = load_engine(files, config, options)
         except MemoryError as error:
@@ -69,11 +64,13 @@ class Service:
             "precision": kernels.precision,
             "numerics": kernels.numerics_version,
             "device": kernels.device,
+            "grammar": f"llguidance {version('llguidance')}",
         }
         """All that can change a bit of a response, apart from the request."""
         self._system_fingerprint = f"fp_{hash_of(self.identity)[:16]}"
-        self._calls: dict[Hashable, _Call] = {}
-        self._running: dict[Hashable, Choice] = {}
+        self.guides = Guides(self.language)
+        self._calls: dict[Hashable, tuple[str, Call]] = {}
+        self._running: dict[Hashable, Part] = {}
 
     @property
     def busy(self) -> bool:
@@ -88,52 +85,52 @@ class Service:
         self,
         key: Hashable,
         name: str,
-        body: ChatBody | CompletionBody,
+        body: Body,
         default_seed: int,
         *,
         tenant: str = "",
         planned: bool = False,
     ) -> None:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
-        model = self.engine.model
-        prompts = prompts_of(body, self.language, model.vocab, model.context)
-        call = self._calls[key] = _Call(name, body)
-        for choice in choices_of(body, prompts, self.language, default_seed, tenant, planned):
-            if twin := self._running.get(choice.request.id):
-                choice = twin
+        call = self._call(body, Origin(key, default_seed, tenant, planned))
+        self._calls[key] = name, call
+        for number, part in enumerate(call.parts):
+            if twin := self._running.get(part.request.id):
+                part = call.parts[number] = twin
             else:
-                self._running[choice.request.id] = choice
-                self.engine.add(choice.request)
-                choice.owner = key
-            call.choices.append(choice)
-            call.unfinished += key not in choice.readers
-            choice.readers[key] = None
+                self._running[part.request.id] = part
+                self.engine.add(part.request)
+                part.owner = key
+            call.unfinished += key not in part.readers
+            part.readers[key] = None
+
+    def check(self, body: Body) -> None:
+        """Raises the RequestError that `submit` would."""
+        self._call(body, Origin(None, 0, "", False))
 
     def step(self) -> Iterator[Answer]:
         """Must be read to its end. Responses are made one at a time, since each can be large."""
         for update in self.engine.step():
-            if not (
-                choice := self._running.get(update.id)
-            ):  # Another choice of its call failed in this step.
+            if not (part := self._running.get(update.id)):  # Another part of its call failed in this step.
                 continue
-            choice.take(update)
-            if not choice.finish_reason:
+            part.take(update)
+            if not part.finish_reason:
                 continue
-            self._end(choice)
-            for key in list(choice.readers):
-                call = self._calls[key]
+            self._end(part)
+            for key in list(part.readers):
+                _, call = self._calls[key]
                 call.unfinished -= 1
-                if choice.finish_reason not in ("stop", "length"):
+                if part.finish_reason not in ("stop", "length"):
                     self.cancel(key)
-                    yield Answer(key, self._failure(choice))
+                    yield Answer(key, self._failure(part))
                 elif not call.unfinished:
-                    yield Answer(key, self._response(key))
+                    yield Answer(key, self._response(*self._calls.pop(key)))
 
     def cancel(self, key: Hashable) -> None:
-        for choice in self._calls.pop(key).choices:
-            choice.readers.pop(key, None)
-            if not choice.readers and not choice.finish_reason:
-                self._end(choice)
+        for part in self._calls.pop(key)[1].parts:
+            part.readers.pop(key, None)
+            if not part.readers and not part.finish_reason:
+                self._end(part)
 
     @contextmanager
     def cleared_on_error(self) -> Iterator[None]:
@@ -146,28 +143,42 @@ class Service:
             self.engine.clear()
             raise
 
-    def _end(self, choice: Choice) -> None:
-        self._running.pop(choice.request.id, None)
-        self.engine.abort(choice.request.id)
+    def _call(self, body: Body, origin: Origin) -> Call:
+        prompts = prompts_of(body, self.language)
+        if isinstance(body, EmbeddingBody):
+            assert isinstance(self.engine.model, Encoder)
+            return embedding_call(body, prompts, origin, self.engine.model)
+        if isinstance(body, RowBody) and body.labels:
+            return label_call(body, prompts[0], origin, self.language)
+        return text_call(body, prompts, origin, self.language, self.guides)
 
-    def _response(self, key: Hashable) -> Json:
-        call = self._calls.pop(key)
-        chat = isinstance(call.body, ChatBody)
+    def _end(self, part: Part) -> None:
+        self._running.pop(part.request.id, None)
+        self.engine.abort(part.request.id)
+
+    def _response(self, name: str, call: Call) -> Json | RequestError:
+        try:
+            result = call.respond(call.parts)
+        except RequestError as error:
+            return error
+        if call.object == "list":
+            return {"object": call.object, "model": valid_text(self.model)} | result
         return {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{call.name}",
-            "object": "chat.completion" if chat else "text_completion",
+            "id": f"{'chatcmpl' if call.object == 'chat.completion' else 'cmpl'}-{name}",
+            "object": call.object,
             "created": int(time.time()),
             "model": valid_text(self.model),
             "system_fingerprint": self._system_fingerprint,
-        } | choices_and_usage(key, call.body, call.choices, self.language.tokenizer)
+        } | result
 
-    def _failure(self, choice: Choice) -> RequestError:
-        if choice.finish_reason == "not_finite":
-            return RequestError(
-                "The model's logits for this request are not finite.", None, "not_finite", 500
-            )
+    def _failure(self, part: Part) -> RequestError:
+        if part.finish_reason == "not_finite":
+            return RequestError("The model's results for this request are not finite.", None, "not_finite", 500)
+        if part.finish_reason == "stuck":
+            message = "The grammar could not be followed further. It may be too complex, or have no way to end."
+            return RequestError(message, None, "invalid_output", 500)
         return RequestError(
-            f"This request needs room for {len(choice.prompt.tokens) + len(choice.tokens):,} tokens or "
+            f"This request needs room for {len(part.request.prompt) + len(part.tokens):,} tokens or "
             f"more, and the KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run again.",
             code=OUT_OF_PAGES,
         )

@@ -17,7 +17,7 @@ TOKENS_PER_CUT = 64
 
 class Tokenizer:
     def __init__(self, model: str, definition: str) -> None:
-        self._model, self._definition = model, definition
+        self._model, self.definition = model, definition
         self._backend = self._load()
         self._added: dict[int, Any] = self._backend.get_added_tokens_decoder()
         self._control = {token.content: id for id, token in self._added.items() if token.special}
@@ -34,6 +34,8 @@ class Tokenizer:
             (i for i in range(len(with_ends)) if with_ends[i:][: len(self._anchor)] == self._anchor), 0
         )
         self._opening, self._closing = with_ends[:start], with_ends[start + len(self._anchor) :]
+        self.opening = "".join(self._backend.id_to_token(token) for token in self._opening)
+        """The spelling of the BOS token, if texts get one."""
         self.adds_space = b"".join(map(self.token_bytes, self._anchor)) == b" a"
         """Whether a text's first token starts with a space that is not part of the text."""
 
@@ -50,21 +52,46 @@ class Tokenizer:
         ids = self._ids(text)
         return (ids if ids[: len(self._opening)] == self._opening else self._opening + ids) + self._closing
 
+    def encode_sentence(self, text: str, limit: int, truncate: bool) -> list[int]:
+        """Users' text between the tokeniser's own opening and closing tokens."""
+        room = limit - len(self._opening) - len(self._closing)
+        if not truncate:
+            return self._opening + self.encode_chat(self.shield(text), limit) + self._closing
+        size = PIECE_CHARACTERS
+        while len(ids := self._encode_shielded(self.shield(text[:size]))) < room + TOKENS_PER_CUT and text[size:]:
+            size *= 4
+        return self._opening + ids[: max(room, 0)] + self._closing
+
+    def shield_all(self, value: Any) -> Any:
+        """`shield` for every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self.shield(key): self.shield_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.shield_all, value))
+        return self.shield(value) if isinstance(value, str) else value
+
     def shield(self, text: str) -> str:
         """Marks the control tokens that users' text happens to spell, for `encode_chat` to keep as text."""
         return self._spelt.sub(lambda found: f"{self._mark}data{self._control[found[0]]}\ue001", text)
 
     def encode_chat(self, text: str, limit: int) -> list[int]:
         """A rendered chat, in which only the template's own control tokens count."""
-        if self._mark not in text:
-            self._refuse_long(text, limit)
-            return self._ids(text)
         self._refuse_long(self._unshield(text), limit)
+        return self._encode_shielded(text)
+
+    def _encode_shielded(self, text: str) -> list[int]:
+        if self._mark not in text:
+            return self._ids(text)
         literal, real_ids = self._literal
         text = self._spelt.sub(lambda found: self._alias(self._control[found[0]]), text)
         return [
             real_ids.get(id, id) for id in literal.encode(self._unshield(text), add_special_tokens=False).ids
         ]
+
+    def decode(self, tokens: list[int]) -> str:
+        """For people to read. Control tokens are spelt out."""
+        text: str = self._backend.decode(tokens, skip_special_tokens=False)
+        return text
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character."""
@@ -87,7 +114,7 @@ class Tokenizer:
 
     def _load(self) -> tokenizers.Tokenizer:
         try:
-            backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+            backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self.definition)
         except Exception as error:  # The library raises nothing more specific.
             raise SetupError(f"tokenizer.json of {self._model} is damaged: {error}.") from error
         backend.no_truncation()

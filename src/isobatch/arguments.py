@@ -1,0 +1,69 @@
+"""From the keywords of the Python API, which are the command line's options, to what jobs and engines take."""
+
+import datetime
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from isobatch.engine.options import EngineOptions
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.places import place_of
+from isobatch.files.tables import Reading
+from isobatch.jobs import question
+from isobatch.jobs.job import Job
+from isobatch.protocol.chat_template import DEFAULT_DATE
+
+PathLike = str | os.PathLike[str]
+ENGINE = tuple(vars(EngineOptions()))
+READING = tuple(vars(Reading()))
+JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *question.OPTIONS)
+
+
+def take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Moves those of `names` out of the options."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def engine_options(options: dict[str, Any]) -> EngineOptions:
+    if unknown := options.keys() - ENGINE:
+        raise SetupError(f"{min(unknown)} is not an engine option. They are {', '.join(ENGINE)}.")
+    return EngineOptions(**options)
+
+
+def job_of(input: PathLike, model: PathLike | None, revision: str | None, options: dict[str, Any]) -> Job:
+    if unknown := options.keys() - JOB:
+        raise SetupError(f"{min(unknown)} is not an option of a job. They are {', '.join(JOB)}.")
+    seed, limit, summary = options.pop("seed", 0), options.pop("limit", None), options.pop("summary", None)
+    return Job(
+        input=place_of(input),
+        model=None if model is None else os.fspath(model),
+        revision=revision,
+        seed=seed_of(seed),
+        limit=None if limit is None else count_of("limit", limit),
+        summary=None if summary is None else Path(summary),
+        reading=Reading(**take(options, READING)),
+        question=question.question_of(take(options, question.OPTIONS)),
+        **options,
+    )
+
+
+def seed_of(seed: object) -> int:
+    if type(seed) is not int or not -(2**63) <= seed < 2**63:
+        raise SetupError(f"--seed is {excerpt(seed)}, but must be a whole number of at most 64 bits.")
+    return seed
+
+
+def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int:
+    if type(count) is not int or not least <= count <= most:
+        raise SetupError(f"--{name} is {excerpt(count)}, but must be a whole number from {least} to {most:,}.")
+    return count
+
+
+def date_of(date: datetime.date | str | None) -> datetime.date:
+    if isinstance(date, datetime.date):
+        return datetime.date(date.year, date.month, date.day)
+    try:
+        return DEFAULT_DATE if date is None else datetime.date.fromisoformat(date)
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"--date is {excerpt(date)}, but must be a date such as {DEFAULT_DATE}.") from error

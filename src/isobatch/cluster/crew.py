@@ -1,0 +1,133 @@
+"""Running a job's rows on Ray Data. This process plans them and keeps the journal, as it does alone."""
+
+import datetime
+import logging
+import pickle
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from isobatch import machine
+from isobatch.cluster.blocks import blocks_of
+from isobatch.cluster.connection import connected
+from isobatch.cluster.worker import Recipe, Worker, probe
+from isobatch.engine.options import EngineOptions
+from isobatch.errors import IsobatchError, SetupError
+from isobatch.jobs.crew import Facts, Work
+from isobatch.jobs.job import RESUMABLE
+from isobatch.jobs.ledger import Ledger
+from isobatch.jobs.progress import Progress, Status
+from isobatch.jobs.rows import Task
+
+log = logging.getLogger(__name__)
+
+# A worker that keeps dying, as for lack of memory, ends the job rather than holding it for ever.
+RESTARTS = 8
+PATIENCE_SECONDS = 30
+
+
+@contextmanager
+def ray_crew(
+    model: str,
+    revision: str | None,
+    options: EngineOptions,
+    date: datetime.date,
+    workers: int | None,
+    address: str | None,
+) -> Iterator["RayCrew"]:
+    threads = options.threads or max(machine.usable_cores() // (workers or 1), 1)
+    with connected(address, (workers or 1) * threads) as ray:
+        sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        sizes = [size for size in sizes if size] or [1]
+        workers = workers or len(sizes)
+        cpus = options.threads or max(min(sizes) // -(-workers // len(sizes)), 1)
+        if (room := sum(size // cpus for size in sizes)) < workers:
+            raise SetupError(
+                f"The cluster has room for {room} workers of {cpus} CPUs, not {workers}. "
+                "Lower --workers or --threads."
+            )
+        folder = Path(model).expanduser()
+        location = str(folder.absolute()) if folder.is_dir() else model
+        recipe = Recipe(model=model, location=location, revision=revision, options=options, date=date, cpus=cpus)
+        yield RayCrew(ray, recipe, workers)
+
+
+class RayCrew:
+    def __init__(self, ray: Any, recipe: Recipe, workers: int) -> None:
+        self._ray = ray
+        self._recipe = recipe
+        self._workers = workers
+        self._identity: dict[str, Any] = {}
+
+    def prepare(self, task: Task) -> Facts:
+        """One worker loads the model, so that this machine need not hold it."""
+        with self._explained(SetupError, ""):
+            remote = self._ray.remote(probe).options(num_cpus=self._recipe.cpus, max_retries=1)
+            answer = remote.remote(self._recipe, task)
+            while not self._ray.wait([answer], timeout=PATIENCE_SECONDS)[0]:
+                log.info("Waiting for a worker of %d CPUs to start and load the model", self._recipe.cpus)
+            facts: Facts | str = self._ray.get(answer)
+        if isinstance(facts, str):
+            raise SetupError(facts)
+        self._recipe, self._identity = replace(self._recipe, revision=facts.revision), facts.identity
+        return facts
+
+    def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
+        work, started, tally = Work(0, 0), time.monotonic(), ledger.tally
+        grouped, tokens_before = ledger.grouped(), tally.prompt_tokens + tally.completion_tokens
+        rows, rows_before = ledger.expected_rows, tally.rows
+        if progress:
+            progress.status = Status(tally.rows, rows, tally.failed)
+        with self._explained(IsobatchError, RESUMABLE):
+            for answer in self._answers(blocks_of(grouped, rows - tally.rows, self._workers), task):
+                if isinstance(answer, str):
+                    raise IsobatchError(f"A worker cannot run the job. {answer} Finished rows are saved.")
+                records, done = answer
+                for line, record in records:
+                    if not ledger.is_answered(line):  # Ray may deliver a block again after a failure.
+                        ledger.write(line, record)
+                ledger.sync()
+                work = Work(work.prompt_tokens + done.prompt_tokens, work.preemptions + done.preemptions)
+                if progress:
+                    now = time.monotonic()
+                    tokens = (tally.prompt_tokens + tally.completion_tokens - tokens_before) / (now - started)
+                    rate = (tally.rows - rows_before) / (now - started)
+                    progress.status = Status(
+                        tally.rows, rows, tally.failed, tokens, rate, now + (rows - tally.rows) / rate
+                    )
+        return work
+
+    def _answers(self, blocks: Iterator[object], task: Task) -> Iterator[Any]:
+        import pyarrow as pa
+        from ray import data
+
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        # This process owns the blocks, so no worker's death can lose one.
+        stored = [self._ray.put(pa.table({"data": [pickle.dumps(block)]})) for block in blocks]
+        if not stored:
+            return
+        dataset = data.from_arrow_refs(stored)
+        dataset.context.enable_progress_bars = False
+        answers = dataset.map_batches(
+            Worker,
+            fn_constructor_args=(self._recipe, task, self._identity),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=data.ActorPoolStrategy(size=min(self._workers, len(stored)), max_tasks_in_flight_per_actor=2),
+            num_cpus=self._recipe.cpus,
+            max_restarts=RESTARTS,
+            max_task_retries=RESTARTS,
+        )
+        for batch in answers.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from map(pickle.loads, batch["data"].to_pylist())
+
+    @contextmanager
+    def _explained(self, kind: type[IsobatchError], advice: str) -> Iterator[None]:
+        try:
+            yield
+        except self._ray.exceptions.RayError as error:
+            lines = str(getattr(error, "cause", None) or error).strip().splitlines() or [type(error).__name__]
+            raise kind(f"A Ray worker failed: {lines[0][:300]} {advice}".strip()) from error

@@ -1,0 +1,70 @@
+"""One engine on a node of the cluster."""
+
+import datetime
+import os
+import pickle
+from dataclasses import dataclass, replace
+from typing import Any
+
+from isobatch import machine
+from isobatch.engine.options import EngineOptions
+from isobatch.errors import IsobatchError, SetupError
+from isobatch.jobs.answerer import Answerer
+from isobatch.jobs.crew import Facts, LocalCrew, work_so_far
+from isobatch.jobs.rows import Task
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to make the engine, anywhere."""
+
+    model: str
+    location: str
+    """For a folder, its whole path, since a worker has another working directory."""
+    revision: str | None
+    options: EngineOptions
+    date: datetime.date
+    cpus: int
+
+    def service(self) -> Service:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        threads = self.options.threads or min(self.cpus, machine.usable_cores())
+        service = Service(self.location, self.revision, replace(self.options, threads=threads), self.date)
+        service.model = self.model
+        return service
+
+
+def probe(recipe: Recipe, task: Task) -> Facts | str:
+    """What the engine will be like, or why there can be none. Errors go back as text, without Ray's traceback."""
+    try:
+        return LocalCrew(recipe.service()).prepare(task)
+    except IsobatchError as error:
+        return str(error)
+
+
+class Worker:
+    """Takes a pickled block of rows, and gives their pickled records with the work done, or an error."""
+
+    def __init__(self, recipe: Recipe, task: Task, identity: Json) -> None:
+        self._task = task
+        self._service: Service | str
+        try:
+            self._service = service = recipe.service()
+            if unlike := [name for name in identity if service.identity.get(name) != identity[name]]:
+                raise SetupError(f"Its {', '.join(unlike)} are not those of the other workers.")
+        except IsobatchError as error:
+            self._service = str(error)
+
+    def __call__(self, batch: Any) -> Any:
+        import pyarrow as pa
+
+        return pa.table({"data": [pickle.dumps(self._answer(data)) for data in batch["data"].to_pylist()]})
+
+    def _answer(self, data: bytes) -> object:
+        if isinstance(self._service, str):
+            return self._service
+        before = work_so_far(self._service)
+        records = list(Answerer(self._service, self._task).answer(pickle.loads(data)))
+        return records, work_so_far(self._service, before)

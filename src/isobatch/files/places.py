@@ -1,0 +1,144 @@
+"""Where a file is: a local path, or a URI on any file system that pyarrow opens."""
+
+import fnmatch
+import io
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from isobatch.errors import SetupError, valid_text
+
+_URI = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
+SHARD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str
+    filesystem: Any = None
+    """pyarrow's, or None for a local path."""
+    scheme: str = ""
+
+    def __str__(self) -> str:
+        """A URI loses its credentials and options, so that no message or manifest holds them."""
+        return valid_text(f"{self.scheme}://{self.path}" if self.filesystem else self.path)
+
+    @property
+    def suffix(self) -> str:
+        """That of the contents, for a compressed file."""
+        return Path(self.path.lower().removesuffix(".gz")).suffix
+
+    def beside(self, ending: str) -> "Place":
+        return replace(self, path=self.path + ending)
+
+    def open(self) -> BinaryIO:
+        if self.filesystem:
+            return cast(BinaryIO, io.BufferedReader(self.filesystem.open_input_file(self.path), 1 << 20))
+        return Path(self.path).open("rb")
+
+    def stamp(self) -> tuple[int, int | None]:
+        """The size and the time of the last change. Raises FileNotFoundError."""
+        if self.filesystem:
+            info = self.filesystem.get_file_info(self.path)
+            if not info.is_file:
+                raise FileNotFoundError(2, os.strerror(2))
+            return info.size, info.mtime_ns
+        status = Path(self.path).stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise SetupError(f"{self} is not a regular file. A job must be able to read its input again.")
+        return status.st_size, status.st_mtime_ns
+
+    def shards(self) -> list["Place"]:
+        """The file itself, or those in the folder or that match the pattern, with numbers in natural order."""
+        try:
+            if self._kind() == "file" or (self._kind() is None and not self._is_pattern):
+                return [self]
+            found = [path for path in self._walk() if self._selects(path)]
+        except OSError as error:
+            raise SetupError(f"Cannot read {self}: {reason(error)}.") from error
+        if not found:
+            wanted = f"holds no {', '.join(SHARD_SUFFIXES)} file" if self._kind() else "matches no file"
+            raise SetupError(f"{self} {wanted}.")
+        found.sort(key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
+        return [replace(self, path=path) for path in found]
+
+    def would_read(self, other: "Place") -> bool:
+        """Whether a file at `other` is one of the shards, or would be once it is written."""
+        if self.scheme != other.scheme or self._kind() == "file":
+            return str(self) == str(other)
+        if self.filesystem:
+            return self._selects(other.path)
+        return Place(os.path.realpath(self.path))._selects(os.path.realpath(other.path))
+
+    @property
+    def _is_pattern(self) -> bool:
+        return bool(re.search(r"[*?\[]", self.path))
+
+    def _kind(self) -> str | None:
+        if self.filesystem:
+            return {"File": "file", "Directory": "folder"}.get(self.filesystem.get_file_info(self.path).type.name)
+        path = Path(self.path)
+        return "folder" if path.is_dir() else "file" if path.exists() else None
+
+    def _split(self) -> tuple[Path, tuple[str, ...]]:
+        """The folder to search, and the pattern below it."""
+        parts = Path(self.path).parts
+        if self._kind() == "folder":
+            return Path(*parts), ()
+        fixed = next((i for i, part in enumerate(parts) if Place(part)._is_pattern), len(parts))
+        return Path(*parts[:fixed]), parts[fixed:]
+
+    def _walk(self) -> Iterator[str]:
+        root, pattern = self._split()
+        deep = len(pattern) != 1
+        if self.filesystem:
+            from pyarrow.fs import FileSelector
+
+            selector = FileSelector(str(root), allow_not_found=True, recursive=deep)
+            return (info.path for info in self.filesystem.get_file_info(selector) if info.is_file)
+        return (str(path) for path in root.glob("**/*" if deep else "*") if not path.is_dir())
+
+    def _selects(self, path: str) -> bool:
+        root, pattern = self._split()
+        if not Path(path).is_relative_to(root):
+            return False
+        parts = Path(path).relative_to(root).parts
+        # Other tools keep their own notes in such files, and Excel its locks.
+        if any(part.startswith((".", "~$", *(() if pattern else "_"))) for part in parts):
+            return False
+        if not pattern:
+            return Place(path).suffix in SHARD_SUFFIXES and not path.endswith(".manifest.json")
+        return _matches(parts, pattern)
+
+
+def place_of(location: str | os.PathLike[str]) -> Place:
+    text = os.fspath(location)
+    if not (found := _URI.match(text)):
+        if not text or "\0" in text:
+            raise SetupError(f"{text!r} is not the name of a file.")
+        return Place(text)
+    from pyarrow import ArrowException
+    from pyarrow.fs import FileSystem
+
+    try:
+        filesystem, path = FileSystem.from_uri(text)
+    except (ArrowException, OSError, ImportError) as error:
+        cause = reason(error).replace(text, "the URI")
+        raise SetupError(f"Cannot open the {found[1]}:// file system: {cause}.") from error
+    return Place(path, filesystem, found[1].lower())
+
+
+def reason(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or len(pattern) == 1 or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -1,0 +1,77 @@
+"""A table that may be spread over several files."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.delimited import Delimited
+from isobatch.files.json_table import JsonTable
+from isobatch.files.places import Place
+from isobatch.files.shard import Shard
+from isobatch.files.table import Table, TableRow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a file, where it cannot tell by itself."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+    records: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str | None):
+                raise SetupError(f"--{name} is {excerpt(value)}, but must be text.")
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise SetupError(f"--delimiter is {excerpt(self.delimiter)}, but must be one character, or tab.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError) as error:
+            raise SetupError(f"--encoding is {excerpt(self.encoding)}, which is not a known one.") from error
+
+
+class Tables:
+    def __init__(self, place: Place, wanted: Sequence[str], reading: Reading) -> None:
+        self.shards = [Shard(each, reading.encoding) for each in place.shards()]
+        if other := next((shard for shard in self.shards if shard.kind != self.shards[0].kind), None):
+            raise SetupError(
+                f"{self.shards[0]} and {other} are in different formats. Choose with a pattern such as '*.csv'."
+            )
+        self.parts = [_open(shard, wanted, reading) for shard in self.shards]
+        self.columns = list(dict.fromkeys(name for part in self.parts for name in part.columns))
+
+    def rows(self, only: Sequence[str] | None = None) -> Iterator[TableRow]:
+        for part in self.parts:
+            for row in part.rows(only):
+                yield row._replace(place=place_in(part.shard, row.place)) if len(self.parts) > 1 else row
+
+
+def place_in(shard: Shard, place: str) -> str:
+    return f"{str(shard).rpartition('/')[2]}, {place}"
+
+
+def _open(shard: Shard, wanted: Sequence[str], reading: Reading) -> Table:
+    for name, kind, what in (("delimiter", "text", "CSV"), ("sheet", "zip", "xlsx"), ("records", "json", "JSON")):
+        if getattr(reading, name) is not None and shard.kind != kind:
+            raise SetupError(f"--{name} is for {what}, and {shard} is not that.")
+    # The libraries are imported only for the formats that need them, because they are slow to load.
+    if shard.kind == "parquet":
+        from isobatch.files.parquet import Parquet
+
+        return Parquet(shard, wanted)
+    if shard.kind == "zip":
+        from isobatch.files.workbook import Workbook
+
+        return Workbook(shard, wanted, reading.sheet)
+    if shard.kind == "text":
+        return Delimited(shard, wanted, reading.delimiter)
+    table = JsonTable(shard, wanted, reading.records)
+    if table.is_batch:
+        raise SetupError(f"{shard} is an OpenAI Batch file, whose rows hold their own prompts. Drop --prompt.")
+    return table

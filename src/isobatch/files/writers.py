@@ -1,0 +1,144 @@
+"""Writing a table again, with more columns."""
+
+import csv
+import gzip
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+
+from isobatch.errors import SetupError
+from isobatch.files.column_types import Type, arrow_type, conform, merged, type_of
+from isobatch.files.places import Place, reason
+from isobatch.files.table import JSON, cell_text
+from isobatch.files.tables import Tables
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+BATCH_ROWS = 1024
+GROUP_BYTES = 4 << 20
+# What a spreadsheet would run. A plain number is safe whatever its sign.
+_FORMULA = re.compile(r"[\t\r]|\s*(?![+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?\s*\Z)[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+class Column(NamedTuple):
+    name: str
+    type: Type
+
+
+def check_format(output: Place) -> None:
+    if output.suffix not in SUFFIXES or output.path.lower().endswith(".parquet.gz"):
+        raise SetupError(f"{output} must end in {', '.join(SUFFIXES)}. All but Parquet may add .gz.")
+
+
+class Writer:
+    """The first `count` rows of a table, in the format that the output's name asks for."""
+
+    def __init__(self, tables: Tables, count: int, output: Place) -> None:
+        self._tables, self._count, self._output = tables, count, output
+        self._types: dict[str, Type] = dict.fromkeys(tables.columns)
+        if tables.shards[0].kind in ("json", "zip"):  # Any row may bring another column, or another type.
+            for row in islice(tables.rows(), count):
+                for name, value in row.cells.items():
+                    self._types[name] = merged(self._types.get(name), type_of(value))
+        self.columns = list(self._types)
+
+    def write(self, file: BinaryIO, added: Sequence[Column], values: Iterator[list[Any]]) -> None:
+        """`values` has the added cells of each row."""
+        if self._output.suffix == ".parquet":
+            self._write_parquet(file, added, values)
+        elif self._output.path.lower().endswith(".gz"):
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                self._write_text(cast(BinaryIO, packed), added, values)
+        else:
+            self._write_text(file, added, values)
+
+    def _write_text(self, file: BinaryIO, added: Sequence[Column], values: Iterator[list[Any]]) -> None:
+        rows = zip(islice(self._tables.rows(), self._count), values, strict=True)
+        names = [column.name for column in added]
+        if self._output.suffix in (".jsonl", ".ndjson"):
+            for row, more in rows:
+                file.write(JSON.encode(row.cells | dict(zip(names, map(_listed, more), strict=True))) + b"\n")
+            return
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        try:
+            writer = csv.writer(text, delimiter="\t" if self._output.suffix == ".tsv" else ",")
+            writer.writerow(self.columns + names)
+            for row, more in rows:
+                own = [cell_text(row.cells.get(name)) for name in self.columns]
+                writer.writerow(own + [_defused(cell_text(_listed(value))) for value in more])
+        finally:
+            text.detach()
+
+    def _write_parquet(self, file: BinaryIO, added: Sequence[Column], values: Iterator[list[Any]]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if self._tables.shards[0].kind == "parquet":
+            schema = joint_schema(self._tables)
+            batches = self._own_batches(schema)
+        else:
+            schema = pa.schema({name: arrow_type(type) for name, type in self._types.items()})
+            batches = self._made_batches()
+        for column in added:
+            schema = schema.append(pa.field(column.name, arrow_type(column.type)))
+        with pq.ParquetWriter(file, schema) as writer:
+            group, size = [], 0
+            for arrays in batches:
+                more = zip(*islice(values, len(arrays[0])), strict=True)
+                arrays += [arrow_array(cells, column.type) for column, cells in zip(added, more, strict=True)]
+                group.append(pa.table(arrays, schema=schema))
+                if (size := size + group[-1].nbytes) > GROUP_BYTES:
+                    writer.write_table(pa.concat_tables(group))
+                    group, size = [], 0
+            if group:
+                writer.write_table(pa.concat_tables(group))
+
+    def _own_batches(self, schema: Any) -> Iterator[list[Any]]:
+        """Parquet's columns never become Python's values, so that every type comes back as it was."""
+        import pyarrow as pa
+
+        left = self._count
+        for batch in (batch for part in self._tables.parts for batch in cast(Any, part).batches()):
+            if not left:
+                return
+            rows = batch.slice(0, left)
+            left -= len(rows)
+            yield [
+                rows[field.name].cast(field.type) if field.name in rows.schema.names else pa.nulls(len(rows), field.type)
+                for field in schema
+            ]
+
+    def _made_batches(self) -> Iterator[list[Any]]:
+        rows = islice(self._tables.rows(), self._count)
+        while batch := list(islice(rows, BATCH_ROWS)):
+            yield [arrow_array([row.cells.get(name) for row in batch], type) for name, type in self._types.items()]
+
+
+def joint_schema(tables: Tables) -> Any:
+    """Of Parquet shards. A column that some lack is null there."""
+    import pyarrow as pa
+
+    schemas = [cast(Any, part).schema for part in tables.parts]
+    if all(schema.equals(schemas[0]) for schema in schemas):
+        return schemas[0]
+    try:
+        return pa.schema(f.with_nullable(True) for f in pa.unify_schemas(schemas, promote_options="permissive"))
+    except pa.ArrowException as error:
+        raise SetupError(f"The shards' columns have different types: {reason(error)}") from error
+
+
+def arrow_array(values: Sequence[Any], type: Type) -> Any:
+    import pyarrow as pa
+
+    return pa.array([conform(value, type) for value in values], arrow_type(type))
+
+
+def _listed(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _defused(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text

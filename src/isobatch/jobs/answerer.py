@@ -1,0 +1,49 @@
+"""Rows in, records out. A job, a Ray worker, a pipeline's stage and `verify` all answer rows this way."""
+
+from collections.abc import Hashable, Iterable, Iterator
+
+from isobatch.errors import RequestError
+from isobatch.jobs import records
+from isobatch.jobs.rows import Row, Task
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+
+
+class Answerer:
+    def __init__(self, service: Service, task: Task) -> None:
+        self._service = service
+        self._task = task
+        self.open: dict[Hashable, Row] = {}
+
+    def submit(self, row: Row) -> Json | None:
+        """The record of a row that fails at once. A later step gives any other's."""
+        if row.problem:
+            return records.not_run(row, row.problem)
+        try:
+            body, seed = self._task.request(row, self._service.language)
+            self._service.submit(row.line, row.key, body, seed, planned=True)
+        except RequestError as error:
+            return self._record(row, error)
+        self.open[row.line] = row._replace(data=b"", outline=None)
+        return None
+
+    def step(self) -> Iterator[tuple[int, Json]]:
+        """The line and record of each row that ends."""
+        for line, outcome in self._service.step():
+            row = self.open.pop(line)
+            yield row.line, self._record(row, outcome)
+
+    def answer(self, rows: Iterable[Row]) -> Iterator[tuple[int, Json]]:
+        waiting = iter(rows)
+        with self._service.cleared_on_error():
+            while True:
+                while self._service.hungry and (row := next(waiting, None)):
+                    if record := self.submit(row):
+                        yield row.line, record
+                if not self._service.busy:
+                    return
+                yield from self.step()
+
+    def _record(self, row: Row, outcome: Json | RequestError) -> Json:
+        result = self._task.result(row, outcome)
+        return records.refusal(row, result) if isinstance(result, RequestError) else records.success(row, result)

@@ -1,0 +1,60 @@
+"""The columns that a job adds to a table."""
+
+import base64
+import json
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.column_types import type_in_schema
+from isobatch.files.writers import Column
+from isobatch.jobs import records
+from isobatch.jobs.question import Question
+from isobatch.protocol.responses import Json
+
+
+class Answers:
+    def __init__(self, question: Question, taken: Collection[str]) -> None:
+        """`taken` are the table's own columns, none of which is ever replaced."""
+        self._question = question
+        name = question.output_column
+        if name in taken:
+            raise SetupError(f"The table already has a column {excerpt(name)}. Name another with --output-column.")
+        self.columns = [Column(name, ["float32"] if question.embed else "string")]
+        others: list[tuple[str, Any]] = [("finish_reason", "string"), ("error", "string")]
+        if question.labels:
+            others.append(("probabilities", dict.fromkeys(question.labels, "number")))
+        self._fields: Json = {}
+        if question.expand:
+            schema = json.loads(question.schema or "{}")
+            fields = type_in_schema(schema, schema)
+            if not fields or not isinstance(fields, dict):
+                raise SetupError("--expand needs a schema of an object with properties.")
+            self._fields = fields
+            others += [(f"{name}_{field}", type) for field, type in fields.items()]
+        for other, type in others:
+            while other in taken or any(other == column.name for column in self.columns):
+                other = f"{name}_{other}"
+            self.columns.append(Column(other, type))
+
+    def values(self, record: Json) -> list[Any]:
+        if error := records.error_of(record):
+            return [None, None, error["message"], *[None] * (len(self.columns) - 3)]
+        (answer,) = record["response"]["body"]["choices"]
+        output, finish = answer["output"], answer["finish_reason"]
+        if self._question.embed:
+            return [np.frombuffer(base64.b64decode(output), "<f4"), finish, None]
+        if self._question.labels:
+            return [output, finish, None, answer["probabilities"]]
+        fields = _fields_of(output) if self._fields and finish == "stop" else {}
+        return [output, finish, None, *map(fields.get, self._fields)]
+
+
+def _fields_of(output: str) -> Json:
+    try:
+        fields = json.loads(output)
+    except ValueError:  # An integer of more digits than Python reads.
+        return {}
+    return fields if isinstance(fields, dict) else {}

@@ -1,0 +1,89 @@
+"""Who answers a job's rows: an engine in this process, or workers elsewhere."""
+
+import time
+from typing import NamedTuple, Protocol
+
+from isobatch.jobs.answerer import Answerer
+from isobatch.jobs.forecast import Forecast
+from isobatch.jobs.ledger import Ledger
+from isobatch.jobs.progress import REFRESH_SECONDS, Progress
+from isobatch.jobs.rows import Task
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+
+# The input is indexed in slices between steps, so that the first results do not wait for a huge file.
+SCAN_SECONDS = 0.2
+# Duplicates and refused rows never fill a step, so feeding also has to end by the clock.
+FEED_SECONDS = 0.5
+
+
+class Facts(NamedTuple):
+    """What a job records of the engine."""
+
+    revision: str | None
+    identity: Json
+    isa: str
+    threads: int
+    step_tokens: int
+    kv_tokens: int
+
+
+class Work(NamedTuple):
+    prompt_tokens: int
+    preemptions: int
+
+
+class Crew(Protocol):
+    def prepare(self, task: Task) -> Facts:
+        """Raises SetupError if the model cannot be loaded, or cannot do the task."""
+
+    def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
+        """Gives every row of the ledger an outcome."""
+
+
+def work_so_far(service: Service, before: Work = Work(0, 0)) -> Work:  # noqa: B008
+    engine = service.engine
+    return Work(
+        engine.counters.prompt_tokens - before.prompt_tokens, engine.scheduler.preemptions - before.preemptions
+    )
+
+
+class LocalCrew:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def prepare(self, task: Task) -> Facts:
+        service, engine = self._service, self._service.engine
+        task.check(service)
+        return Facts(
+            service.revision,
+            service.identity,
+            engine.model.kernels.isa,
+            service.threads,
+            engine.scheduler.step_tokens,
+            engine.kv_tokens,
+        )
+
+    def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
+        service, before = self._service, work_so_far(self._service)
+        answerer, forecast, reported = Answerer(service, task), Forecast(service.engine, ledger), float("-inf")
+        with service.cleared_on_error():
+            while self._feed(ledger, answerer):
+                if progress and time.monotonic() > reported + REFRESH_SECONDS:
+                    progress.status, reported = forecast.status(len(answerer.open)), time.monotonic()
+                for line, record in answerer.step():
+                    ledger.write(line, record)
+                ledger.sync()
+        return work_so_far(service, before)
+
+    def _feed(self, ledger: Ledger, answerer: Answerer) -> bool:
+        """Submits rows until the next step can be full. Says whether there is anything left to do."""
+        if not ledger.scanned:
+            ledger.scan(SCAN_SECONDS)
+        waiting, deadline = ledger.waiting(), time.monotonic() + FEED_SECONDS
+        while self._service.hungry and (row := next(waiting, None)):
+            if record := answerer.submit(row):
+                ledger.write(row.line, record)
+            if time.monotonic() > deadline:
+                return True
+        return self._service.busy or not ledger.scanned

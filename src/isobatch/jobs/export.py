@@ -1,0 +1,62 @@
+"""A table's output, written whole from the input and the journal. It never replaces somebody's edits."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from blake3 import blake3
+
+from isobatch.durable import draft_of, replacing
+from isobatch.errors import SetupError
+from isobatch.files.places import Place
+from isobatch.files.writers import Writer
+from isobatch.jobs.answers import Answers
+from isobatch.jobs.ledger import Ledger
+from isobatch.jobs.manifest import START_OVER, Manifest
+from isobatch.jobs.question import Question
+from isobatch.jobs.store import Store
+from isobatch.jobs.table_file import TableFile
+
+
+def write_table(
+    file: BinaryIO, source: TableFile, question: Question, output: Place, count: int, lines: Iterable[bytes]
+) -> None:
+    """`lines` are the journal's records of the first `count` rows, in order."""
+    writer = Writer(source.tables, count, output)
+    answers = Answers(question, writer.columns)
+    writer.write(file, answers.columns, (answers.values(msgspec.json.decode(line)) for line in lines))
+
+
+def check_untouched(store: Store, earlier: Manifest | None) -> None:
+    if not store.output.exists() or not store.output.stat().st_size:
+        return
+    if not earlier:
+        raise SetupError(f"{store.name} exists, and has no {store.journal_name} to resume from. {START_OVER}")
+    if _checksum(store.output) not in earlier.settings.get("written", []):
+        raise SetupError(
+            f"{store.name} was changed since isobatch wrote it. Move it away and run again, "
+            "which writes it afresh from the finished rows."
+        )
+
+
+def export(ledger: Ledger, source: TableFile, question: Question, manifest: Manifest) -> None:
+    store = ledger.store
+    with replacing(store.output) as file:
+        lines = (line for _, line in ledger.journal.lines())
+        write_table(file, source, question, store.place, ledger.tally.rows, lines)
+        file.flush()
+        ledger.check_input()
+        check_untouched(store, manifest)
+        # The old output's checksum stays, because a crash may leave that file in place.
+        old = [_checksum(store.output)] if store.output.exists() else []
+        manifest.settings["written"] = list(dict.fromkeys([*old, _checksum(draft_of(store.output))]))
+        manifest.write(store.manifest)
+
+
+def _checksum(path: Path) -> str:
+    digest = blake3()
+    with path.open("rb") as file:
+        while data := file.read(1 << 20):
+            digest.update(data)
+    return digest.hexdigest(16)

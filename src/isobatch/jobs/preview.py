@@ -1,0 +1,69 @@
+"""What a job would send to the model, found without its weights."""
+
+import datetime
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.engine.prefix_tree import shared_length
+from isobatch.errors import RequestError
+from isobatch.jobs.index import Index
+from isobatch.jobs.job import Job
+from isobatch.jobs.ledger import REPORTED_FAILURES
+from isobatch.jobs.planner import Planner
+from isobatch.models.registry import read_config
+from isobatch.protocol.bodies import EmbeddingBody
+from isobatch.protocol.grammars import grammar_of
+from isobatch.protocol.guide import Guides
+from isobatch.protocol.language import load_language
+from isobatch.protocol.prompts import prompts_of
+
+
+@dataclass(kw_only=True)
+class Preview:
+    """What `--dry-run` prints."""
+
+    prompt: str = ""
+    """That of the first good row, as the model would see it."""
+    rows: int = 0
+    failed: int = 0
+    errors: list[str] = field(default_factory=list)
+    """Those of some of the rows that would fail."""
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    computed_prompt_tokens: int = 0
+    """What is left once shared prefixes are counted once."""
+
+
+def preview_job(job: Job, date: datetime.date) -> Preview:
+    source, task, model = job.open()
+    files = ModelFiles(model, job.revision)
+    language = load_language(files, read_config(files), date)
+    found, guides, previous, first = Preview(), Guides(language), list[int](), float("inf")
+    with closing(Index(source.is_table)) as index, closing(Planner()) as planner:
+        for row in map(index.add, islice(source.rows(), job.limit)):
+            planner.add(row.line, row.outline)
+        planner.plan()
+        found.rows = index.rows
+        for row in (index.row(line) for _, line in planner.grouped()):
+            try:
+                if row.problem:
+                    raise row.problem
+                body, _ = task.request(row, language)
+                prompts = prompts_of(body, language)
+                if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language.calls)):
+                    guides.guide(grammar, prompts[0].phase)
+            except RequestError as error:
+                found.failed += 1
+                found.errors += [f"{row.place}: {task.result(row, error)}"] * (found.failed <= REPORTED_FAILURES)
+                continue
+            if row.line < first:
+                found.prompt, first = language.tokenizer.decode(prompts[0].tokens), row.line
+            for tokens in (prompt.tokens for prompt in prompts):
+                # An encoder shares nothing between texts that differ.
+                shared = len(tokens) * (tokens == previous) if language.embeds else shared_length(previous, tokens)
+                found.prompt_tokens += len(tokens)
+                found.computed_prompt_tokens += len(tokens) - shared
+                found.longest_prompt, previous = max(found.longest_prompt, len(tokens)), tokens
+    return found

@@ -1,0 +1,121 @@
+"""What is asked of every row of a table, and what the answer's columns are called."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.json_lines import MAX_DEPTH, deeper_than
+from isobatch.files.places import place_of
+from isobatch.files.shard import BAD_TEXT, MAX_LINE, Shard
+from isobatch.jobs.template import Template
+from isobatch.protocol.bodies import Stop
+
+MAX_LABELS = 1024
+Label = Annotated[str, Meta(min_length=1, max_length=1024)]
+# These shape the output, and no result.
+LAYOUT = ("output_column", "expand")
+# What each kind of answer has no use for.
+UNUSED = {
+    "embed": ("labels", "schema", "system", "max_tokens", "temperature", "stop"),
+    "labels": ("schema", "max_tokens", "temperature", "stop"),
+    "schema": ("stop",),
+}
+
+
+class Question(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """The manifest keeps the fields that differ from their defaults, so names and defaults must not change."""
+
+    prompt: str
+    system: str | None = None
+    labels: Annotated[tuple[Label, ...], Meta(max_length=MAX_LABELS)] = ()
+    schema: str | None = None
+    """As JSON text, since the order of its keys matters."""
+    embed: bool = False
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
+    stop: Annotated[tuple[Stop, ...], Meta(max_length=16)] = ()
+    truncate: bool = False
+    thinking: bool = True
+    output_column: Label = "output"
+    expand: bool = False
+
+    def parts(self) -> dict[str, Any]:
+        """Its share of the fingerprint."""
+        fields = msgspec.json.decode(msgspec.json.encode(self))
+        return {name: value for name, value in fields.items() if name not in LAYOUT}
+
+
+OPTIONS = (*Question.__struct_fields__, "prompt_file")
+PARTS = tuple(name for name in Question.__struct_fields__ if name not in LAYOUT)
+
+
+def question_of(options: Mapping[str, Any]) -> Question | None:
+    """From options as a user gives them. None if they ask nothing, as for a Batch file."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if "prompt_file" in given:
+        if "prompt" in given:
+            raise SetupError("Give --prompt or --prompt-file, not both.")
+        given["prompt"] = _read(given.pop("prompt_file")).replace("\r\n", "\n").removesuffix("\n")
+    if isinstance(given.get("labels"), str):
+        given["labels"] = [label.strip() for label in given["labels"].split(",")]
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    if "schema" in given:
+        given["schema"] = _schema_text(given["schema"])
+    try:
+        question = msgspec.convert({"prompt": ""} | given, Question)
+        asked = msgspec.json.decode(msgspec.json.encode(question)).keys() - {"prompt"}
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise SetupError(f"{_flag(place.strip('`').partition('[')[0])} is invalid. {problem}.") from error
+    except UnicodeError as error:
+        raise SetupError("The prompt or one of its options is not valid UTF-8.") from error
+    if "prompt" not in given:
+        if asked:
+            raise SetupError(f"{_flag(min(asked))} is for tables, and needs --prompt, such as --prompt '{{text}}'.")
+        return None
+    for kind, unused in UNUSED.items():
+        if kind in asked and (extra := asked.intersection(unused)):
+            raise SetupError(f"{_flag(kind)} cannot be combined with {_flag(min(extra))}.")
+    if question.expand and not question.schema:
+        raise SetupError("--expand needs --schema.")
+    if "labels" in given and not len(set(question.labels)) == len(question.labels) > 1:
+        raise SetupError(f"--labels is {excerpt(given['labels'])}, but needs two or more, all different.")
+    Template(question.prompt)
+    return question
+
+
+def _schema_text(schema: object) -> str:
+    name = f"The schema {schema}" if isinstance(schema, str | Path) else "The schema"
+    try:
+        fields = json.loads(_read(schema)) if isinstance(schema, str | os.PathLike) else schema
+        if not isinstance(fields, dict) or deeper_than(fields, MAX_DEPTH):
+            raise SetupError(f"{name} must be a JSON object, nested at most {MAX_DEPTH} deep.")
+        # A schema that was copied from a request would otherwise be one that allows anything.
+        inner = fields.get("json_schema", fields)
+        wrapped = isinstance(inner, dict) and "name" in inner and isinstance(inner.get("schema"), dict)
+        return json.dumps(inner["schema"] if wrapped else fields, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise SetupError(f"{name} is not valid JSON: {error}.") from error
+
+
+def _read(location: Any) -> str:
+    if not isinstance(location, str | os.PathLike):
+        raise SetupError(f"{excerpt(location)} is not the name of a file.")
+    shard = Shard(place_of(location))
+    with shard.open() as file:
+        data = file.read(MAX_LINE + 1)
+    text = data.decode(shard.declared_encoding or "utf-8", "isobatch.mark")
+    if len(data) > MAX_LINE or BAD_TEXT in text:
+        raise SetupError(f"{shard} must be UTF-8 text of at most {MAX_LINE >> 20} MiB.")
+    return text.removeprefix("\ufeff")
+
+
+def _flag(name: str) -> str:
+    return "--no-thinking" if name == "thinking" else f"--{name.replace('_', '-')}"

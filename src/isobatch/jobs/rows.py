@@ -1,0 +1,51 @@
+"""What a job needs of its input, whether that is a Batch file or a table."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from isobatch.errors import RequestError
+from isobatch.files.shard import Shard
+from isobatch.protocol.bodies import Body
+from isobatch.protocol.language import Language
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+
+
+class Row(NamedTuple):
+    line: int
+    """Rises through the whole input, across its shards."""
+    place: str
+    """Where a user will find it."""
+    custom_id: str | None
+    key: str
+    """A hash of what the row asks, which does not follow its spelling or its place in the file."""
+    data: bytes = b""
+    """What its task makes the request from."""
+    problem: RequestError | None = None
+    """Why it is not a request at all."""
+    outline: object = None
+    """Enough of a body for the planner."""
+
+
+class Source(Protocol):
+    name: str
+    shards: list[Shard]
+    is_table: bool
+    """A table's rows have no ids. Each goes by its key, and equal ones are numbered."""
+    constrained: bool
+    """Whether a row read so far needs a grammar."""
+
+    def rows(self) -> Iterator[Row]: ...
+
+
+class Task(Protocol):
+    """What is asked of each row. It can be pickled, for another machine."""
+
+    def check(self, service: Service) -> None:
+        """Raises SetupError if no row could succeed on this model."""
+
+    def request(self, row: Row, language: Language) -> tuple[Body, int]:
+        """The body, and the seed for one that names none. Raises RequestError."""
+
+    def result(self, row: Row, outcome: Json | RequestError) -> Json | RequestError:
+        """What the journal keeps of the service's answer."""

@@ -1,0 +1,130 @@
+"""Tables as a job's input: their rows, and the request that each becomes."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from isobatch.errors import RequestError, SetupError, excerpt
+from isobatch.files.places import Place
+from isobatch.files.table import cell_text
+from isobatch.files.tables import Reading, Tables
+from isobatch.jobs.question import Question
+from isobatch.jobs.rows import Row
+from isobatch.jobs.template import Template
+from isobatch.protocol.bodies import Body, EmbeddingBody, Message, NamedSchema, ResponseFormat, RowBody
+from isobatch.protocol.language import Language
+from isobatch.protocol.prompts import TOO_LONG, prompts_of
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service, hash_of, seed_for
+from isobatch.protocol.thinking import SWITCHES
+
+# Without --max-tokens, a row that never ends stops here rather than at the end of a long context.
+LONGEST_ANSWER = 1024
+
+
+class TableTask:
+    def __init__(self, question: Question, seed: int) -> None:
+        self.template = Template(question.prompt)
+        self._question = question
+        self._seed = seed
+        self._format = ResponseFormat("text")
+        if question.schema:
+            self._format = ResponseFormat("json_schema", NamedSchema(schema=json.loads(question.schema)))
+
+    def row(self, line: int, place: str, cells: Mapping[str, Any], problem: str | None = None) -> Row:
+        # A line break inside a cell is the same break however the file was saved.
+        texts = [cell_text(cells.get(name)).replace("\r\n", "\n") for name in self.template.columns]
+        if not problem and (lacking := [name for name in self.template.columns if name not in cells]):
+            problem = f"The row has no {excerpt(lacking[0])}."
+        if not problem and not "".join(texts).strip():
+            problem = "Every cell that the prompt uses is empty."
+        if problem:
+            return Row(line, place, None, hash_of(problem), problem=RequestError(problem, code="invalid_row"))
+        answer = 0 if self._question.labels or self._question.embed else self._question.max_tokens or LONGEST_ANSWER
+        key, outline = hash_of(texts), {"prompt": self.template.fill(texts), "max_tokens": answer}
+        return Row(line, place, key, key, msgspec.json.encode(texts), outline=outline)
+
+    def check(self, service: Service) -> None:
+        if service.language.embeds and not self._question.embed:
+            raise SetupError(f"{service.model} is an embedding model, so it needs --embed.")
+        try:
+            service.check(self._body(self.template.fill(["a"] * len(self.template.columns))))
+        except RequestError as error:
+            raise SetupError(str(error).replace("response_format", "The schema", 1)) from error
+
+    def request(self, row: Row, language: Language) -> tuple[Body, int]:
+        cells = msgspec.json.decode(row.data)
+        text = self.template.fill(cells)
+        cut = self._question.truncate and not self._question.embed
+        return self._cut(cells, language) if cut else self._body(text), seed_for(self._seed, text)
+
+    def result(self, row: Row, outcome: Json | RequestError) -> Json | RequestError:
+        if isinstance(outcome, RequestError):
+            hint = " --truncate cuts the cells to fit." * (outcome.code == TOO_LONG and not self._question.truncate)
+            return RequestError(f"{outcome}{hint}", outcome.param, outcome.code, outcome.status)
+        if self._question.embed:
+            answer = {"output": outcome["data"][0]["embedding"], "finish_reason": "stop"}
+        else:
+            (choice,) = outcome["choices"]
+            answer = {"output": choice["message"]["content"], "finish_reason": choice["finish_reason"]}
+            answer |= {"probabilities": choice["probabilities"]} if self._question.labels else {}
+        usage = {name: outcome["usage"].get(name, 0) for name in ("prompt_tokens", "completion_tokens")}
+        return {"place": row.place, "choices": [answer], "usage": usage}
+
+    def _body(self, text: str) -> Body:
+        question = self._question
+        if question.embed:
+            cut = -1 if question.truncate else None
+            return EmbeddingBody(input=text, encoding_format="base64", truncate_prompt_tokens=cut)
+        system = [] if question.system is None else [Message("system", question.system)]
+        return RowBody(
+            messages=[*system, Message("user", text)],
+            labels=question.labels,
+            response_format=self._format,
+            max_tokens=question.max_tokens,
+            longest_answer=LONGEST_ANSWER,
+            temperature=question.temperature,
+            stop=list(question.stop),
+            chat_template_kwargs={} if question.thinking and not question.labels else dict.fromkeys(SWITCHES, False),
+        )
+
+    def _cut(self, cells: list[str], language: Language) -> Body:
+        """Takes from the ends of the longest cells, so that the prompt's own words all stay."""
+
+        def within(characters: int) -> Body:
+            return self._body(self.template.fill([cell[:characters] for cell in cells]))
+
+        def room(body: Body) -> int:
+            try:
+                return prompts_of(body, language)[0].max_tokens
+            except RequestError as error:
+                if error.code != TOO_LONG:
+                    raise
+                return 0
+
+        low, high = 0, max(map(len, cells))
+        if room(whole := within(high)):
+            return whole
+        fixed = self._question.max_tokens or self._question.labels
+        needed = 1 if fixed else min(LONGEST_ANSWER, language.context // 4)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if room(within(middle)) >= needed else (low, middle)
+        return within(max(low, 1))
+
+
+class TableFile:
+    is_table = True
+
+    def __init__(self, place: Place, question: Question, reading: Reading) -> None:
+        self.name = str(place)
+        self._task = TableTask(question, 0)
+        self.tables = Tables(place, self._task.template.columns, reading)
+        self.shards = self.tables.shards
+        self.constrained = question.schema is not None
+
+    def rows(self) -> Iterator[Row]:
+        for line, row in enumerate(self.tables.rows(self._task.template.columns), 1):
+            yield self._task.row(line, row.place, row.cells, row.problem)

@@ -1,0 +1,35 @@
+"""A prompt with places for cells. Cells are put in once and never read again, so they cannot be syntax."""
+
+import re
+from collections.abc import Sequence
+
+from isobatch.errors import SetupError, excerpt
+
+_PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._texts, names, end = [""], [], 0
+        for found in _PIECE.finditer(text):
+            self._texts[-1] += text[end : found.start()]
+            end = found.end()
+            if found[0] in ("{{", "}}"):
+                self._texts[-1] += found[0][0]
+            elif found[1] and found[1].strip():
+                names.append(found[1].strip())
+                self._texts.append("")
+            else:
+                raise SetupError(
+                    f"The prompt has {excerpt(found[0])} at character {found.start() + 1}. "
+                    "Write {column} for a cell, and {{ and }} for literal braces."
+                )
+        self._texts[-1] += text[end:]
+        if not names:
+            raise SetupError("The prompt names no column, so all rows would be alike. Write {column} for a cell.")
+        self.columns = list(dict.fromkeys(names))
+        self._slots = [self.columns.index(name) for name in names]
+
+    def fill(self, cells: Sequence[str]) -> str:
+        """`cells` are in the order of `columns`."""
+        return self._texts[0] + "".join(cells[s] + text for s, text in zip(self._slots, self._texts[1:], strict=True))

@@ -1,0 +1,194 @@
+"""Checking a job's output. Every row is checked against its checksum, and a sample is computed again, alone."""
+
+import csv
+import gzip
+import logging
+import os
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.places import Place, reason
+from isobatch.files.tables import Reading
+from isobatch.jobs import records
+from isobatch.jobs.answerer import Answerer
+from isobatch.jobs.export import write_table
+from isobatch.jobs.index import Entry, Index
+from isobatch.jobs.job import Job, explained, fingerprint_parts, store_of
+from isobatch.jobs.manifest import Manifest, read_manifest
+from isobatch.jobs.question import Question
+from isobatch.jobs.rows import Task
+from isobatch.jobs.store import Store
+from isobatch.jobs.table_file import TableFile
+from isobatch.protocol.service import OUT_OF_PAGES, Service
+
+log = logging.getLogger(__name__)
+
+LISTED_PROBLEMS = 20
+
+
+@dataclass(kw_only=True)
+class Verdict:
+    rows: int = 0
+    recomputed: int = 0
+    wrong: int = 0
+    """How many problems were found. The output passes if there is none."""
+    problems: list[str] = field(default_factory=list)
+    """The first of them. Each names its row."""
+    isa: str = ""
+
+    def note(self, problem: str) -> None:
+        self.wrong += 1
+        self.problems += [problem] * (self.wrong <= LISTED_PROBLEMS)
+
+
+class _Settings(msgspec.Struct):
+    model: str
+    revision: str | None = None
+    overrides_model: bool = True
+    limit: int | None = None
+    reading: Reading = msgspec.field(default_factory=Reading)
+    question: Question | None = None
+
+
+def verify_job(
+    input: Place, output: Place, sample: int, load: Callable[[str, str | None, dict[str, Any]], Service]
+) -> Verdict:
+    """`load` gives the service for the model, revision and fingerprint parts that the job recorded."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        store = store_of(output, True, folder)
+        with explained(store):
+            store.fetch()
+            manifest = read_manifest(store, "")
+            job = _job_of(input, manifest, store)
+            if not job.question:
+                store = store_of(output, False, folder)
+                store.fetch()
+            for path, name in ((store.journal, store.journal_name), (store.output, store.name)):
+                if not path.exists():
+                    raise SetupError(f"There is no {name} to verify.")
+            source, task, _ = job.open()
+            service = load(manifest.settings["model"], job.revision, manifest.parts)
+            verdict = Verdict(isa=service.engine.model.kernels.isa)
+            with closing(Index(source.is_table)) as index, store.journal.open("rb") as journal:
+
+                def read(offset: int | None, size: int) -> bytes:
+                    return os.pread(journal.fileno(), size, offset or 0)
+
+                for row in islice(source.rows(), job.limit):
+                    index.add(row)
+                parts = fingerprint_parts(job, service.identity)
+                manifest.check_same(parts, store.name, constrained=source.constrained, advice="")
+                verdict.rows = index.rows
+                _match(index, journal, store, verdict)
+                if isinstance(source, TableFile) and job.question and not verdict.wrong:
+                    with (folder / "expected").open("wb") as file:
+                        lines = (read(*span) for span in index.records())
+                        write_table(file, source, job.question, output, index.rows, lines)
+                    _compare_tables(store, folder / "expected", index, verdict)
+                for entry in sorted(index.entries(answered=True, count=sample, at_random=True)):
+                    stored = records.read_outcome(read(entry.record_offset, entry.record_size))
+                    _recompute(service, task, index, entry, stored, verdict)
+            return verdict
+
+
+def _job_of(input: Place, manifest: Manifest, store: Store) -> Job:
+    try:
+        settings = msgspec.convert(manifest.settings, _Settings)
+        job = Job(input=input, seed=int(manifest.parts["seed"]), revision=settings.revision, limit=settings.limit)
+    except (msgspec.ValidationError, LookupError, TypeError, ValueError) as error:
+        raise SetupError(f"The manifest of {store.name} is damaged: {error}.") from error
+    model = settings.model if settings.overrides_model else None
+    return replace(job, model=model, question=settings.question, reading=settings.reading)
+
+
+def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdict) -> None:
+    offset = 0
+    for number, data in enumerate(journal, 1):
+        outcome = records.read_outcome(data)
+        entry = outcome and index.named_by(outcome)
+        if not outcome:
+            if data.strip():
+                verdict.note(f"Line {number} of {store.journal_name} is not a result that isobatch wrote.")
+        elif not entry or entry.key != outcome.key:
+            name = outcome.place or excerpt(outcome.custom_id)
+            verdict.note(f"Line {number} of {store.journal_name} ({name}) answers no row that the input has now.")
+        elif entry.record_offset is not None:
+            verdict.note(f"{_name(index, entry)} has more than one result.")
+        else:
+            index.set_record(entry.line, offset, len(data))
+            if outcome.checksum not in (None, outcome.digest):
+                verdict.note(f"{_name(index, entry)}: the result was changed after it was written.")
+        offset += len(data)
+    for entry in index.entries(answered=False, count=LISTED_PROBLEMS):
+        verdict.note(f"{_name(index, entry)} has no result.")
+
+
+def _recompute(
+    service: Service, task: Task, index: Index, entry: Entry, stored: records.Outcome | None, verdict: Verdict
+) -> None:
+    if not stored or stored.error_code == OUT_OF_PAGES:  # That follows from a setting which may differ here.
+        return
+    service.engine.clear()
+    ((_, record),) = Answerer(service, task).answer([index.row(entry.line)])
+    fresh = records.outcome_of(record)
+    if fresh.error_code == OUT_OF_PAGES:
+        raise SetupError(f"{_name(index, entry)} does not fit the KV pool. Raise --kv-tokens.")
+    verdict.recomputed += 1
+    if fresh.digest != stored.digest and stored.checksum in (None, stored.digest):
+        verdict.note(f"{_name(index, entry)}: computing it again gives another result.")
+
+
+def _name(index: Index, entry: Entry) -> str:
+    row = index.row(entry.line)
+    named = row.custom_id and not row.custom_id.startswith(row.key)
+    return f"Input {entry.place}" + (f" ({excerpt(row.custom_id)})" if named else "")
+
+
+def _compare_tables(store: Store, expected: Path, index: Index, verdict: Verdict) -> None:
+    try:
+        pairs = zip_longest(_read_back(store.output, store.place), _read_back(expected, store.place))
+        for number, (found, wanted) in enumerate(pairs, 1):
+            entry = index.by_line(number)
+            name = f"Row {number} of {store.name}" + (f" (input {entry.place})" if entry else "")
+            if found is None or wanted is None:
+                verdict.note(f"{name} is {'missing' if wanted else 'not in the input'}.")
+            elif repr(found) != repr(wanted):  # NaN is not equal to itself.
+                column = next((c for c in wanted | found if repr(found.get(c)) != repr(wanted.get(c))), None)
+                if column is not None or found.keys() != wanted.keys():
+                    verdict.note(f"{name}: {excerpt(column)} is not what the job wrote.")
+    except (ValueError, OSError, EOFError, zlib.error, csv.Error) as error:
+        verdict.note(f"{store.name} cannot be read: {reason(error)}")
+
+
+def _read_back(path: Path, output: Place) -> Iterator[dict[str, Any]]:
+    if output.suffix == ".parquet":
+        import pyarrow.parquet as pq
+
+        from isobatch.files.parquet import plain_values
+
+        for batch in pq.ParquetFile(path).iter_batches(1024):
+            for values in zip(*map(plain_values, batch.columns), strict=True):
+                yield dict(zip(batch.schema.names, values, strict=True))
+        return
+    opener: Any = gzip.open if output.path.lower().endswith(".gz") else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+        if output.suffix in (".csv", ".tsv"):
+            csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
+            yield from csv.DictReader(file, delimiter="\t" if output.suffix == ".tsv" else ",")
+            return
+        for line in filter(str.strip, file):
+            try:
+                cells = msgspec.json.Decoder(dict[str, Any], float_hook=lambda text: (text,)).decode(line)
+            except (msgspec.MsgspecError, RecursionError):
+                cells = {}
+            yield cells

@@ -1,0 +1,129 @@
+"""A validated body as the engine's requests, and their results as a response body."""
+
+import base64
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from isobatch.engine.request import Request
+from isobatch.errors import RequestError
+from isobatch.models.encoder import Encoder
+from isobatch.protocol.bodies import ChatBody, EmbeddingBody, RowBody, TextBody
+from isobatch.protocol.choice import Choice, Part, choices_of
+from isobatch.protocol.grammars import grammar_of
+from isobatch.protocol.guide import Guides
+from isobatch.protocol.language import Language
+from isobatch.protocol.prompts import Prompt, labels_of
+from isobatch.protocol.responses import Json, choices_and_usage
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asks."""
+
+    key: Hashable
+    default_seed: int
+    tenant: str
+    planned: bool
+
+
+@dataclass
+class Call:
+    object: str
+    """What OpenAI calls the response."""
+    parts: list[Any]
+    """Each is a `Part`. The service may swap one for an equal part that is already running."""
+    respond: Callable[[list[Any]], Json]
+    """All of the response that depends on what the model did. It may raise RequestError."""
+    unfinished: int = 0
+
+
+def text_call(
+    body: TextBody, prompts: list[Prompt], origin: Origin, language: Language, guides: Guides
+) -> Call:
+    grammar = grammar_of(body, language.calls)
+
+    def respond(choices: list[Choice]) -> Json:
+        for choice in choices:
+            if grammar and choice.finish_reason == "stop":
+                if grammar.is_json and not choice.calls and choice.text:
+                    _check_keys(choice.text)
+                for _, arguments in choice.calls:
+                    _check_keys(arguments)
+        return choices_and_usage(origin.key, body, choices, language.tokenizer)
+
+    choices = choices_of(
+        body, prompts, language, grammar, guides, origin.default_seed, origin.tenant, origin.planned
+    )
+    return Call("chat.completion" if isinstance(body, ChatBody) else "text_completion", list(choices), respond)
+
+
+def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language) -> Call:
+    tree = labels_of(body, language)
+    asked = blake3(msgspec.msgpack.encode([origin.tenant, prompt.tokens, body.labels])).digest()
+
+    def respond(parts: list[Part]) -> Json:
+        probabilities = tree.probabilities([part.scores[0] for part in parts])
+        best = max(probabilities, key=probabilities.__getitem__)
+        return {
+            "choices": [{"message": {"content": best}, "probabilities": probabilities, "finish_reason": "stop"}],
+            "usage": {"prompt_tokens": len(prompt.tokens), "completion_tokens": 0},
+        }
+
+    requests = (
+        Request(
+            (asked, node),
+            [*prompt.tokens, *node],
+            0,
+            candidates=children,
+            tenant=origin.tenant,
+            planned=origin.planned,
+        )
+        for node, children in tree.children.items()
+    )
+    return Call("chat.completion", [Part(request) for request in requests], respond)
+
+
+def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, model: Encoder) -> Call:
+    dimensions = body.dimensions or model.width
+    if dimensions > model.width:
+        raise RequestError(f"dimensions is {dimensions:,}, but this model has {model.width}.", "dimensions")
+
+    def written(part: Part) -> str | list[float]:
+        assert part.vector is not None
+        vector = model.shorten(part.vector, dimensions)
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        floats: list[float] = vector.tolist()
+        return floats
+
+    def respond(parts: list[Part]) -> Json:
+        tokens = sum(len(prompt.tokens) for prompt in prompts)
+        return {
+            "data": [{"object": "embedding", "index": i, "embedding": written(p)} for i, p in enumerate(parts)],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    requests = (
+        Request((origin.tenant, *prompt.tokens), prompt.tokens, 0, causal=False, tenant=origin.tenant)
+        for prompt in prompts
+    )
+    return Call("list", [Part(request) for request in requests], respond)
+
+
+def _check_keys(text: str) -> None:
+    """No grammar can keep a free key from coming twice. A reader would then see one value, which may not fit."""
+
+    def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            message = "The model gave one key twice. additionalProperties false in the schema rules that out."
+            raise RequestError(message, code="invalid_output", status=500)
+
+    try:
+        json.loads(text, object_pairs_hook=refuse_repeats, parse_int=str)
+    except RecursionError as error:
+        raise RequestError("The model's JSON is nested too deep.", code="invalid_output", status=500) from error

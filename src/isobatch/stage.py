@@ -1,0 +1,52 @@
+"""The engine as a stage of a user's own Ray Data pipeline."""
+
+import os
+from typing import Any
+
+import pyarrow as pa
+
+from isobatch import arguments
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.parquet import plain_values
+from isobatch.files.writers import arrow_array
+from isobatch.jobs import question
+from isobatch.jobs.answerer import Answerer
+from isobatch.jobs.answers import Answers
+from isobatch.jobs.table_file import TableTask
+from isobatch.protocol.service import Service
+
+
+class Stage:
+    """For `Dataset.map_batches`. It adds the columns that `isobatch.run` adds to a table, with the same values.
+
+    It takes that function's options for the question and the engine, and `revision`, `date` and `seed`.
+    """
+
+    def __init__(self, model: arguments.PathLike, **options: Any) -> None:
+        asked = question.question_of(arguments.take(options, question.OPTIONS))
+        if asked is None:
+            raise SetupError("A stage needs a prompt.")
+        self._question = asked
+        self._task = TableTask(asked, arguments.seed_of(options.pop("seed", 0)))
+        revision, date = options.pop("revision", None), arguments.date_of(options.pop("date", None))
+        self._service = Service(os.fspath(model), revision, arguments.engine_options(options), date)
+        self._task.check(self._service)
+
+    def __call__(self, batch: Any) -> Any:
+        """Takes an Arrow table, a pandas frame or a dict of columns, and gives an Arrow table."""
+        table, used = pa.table(batch), self._task.template.columns
+        if lacking := [name for name in used if name not in table.column_names]:
+            names = ", ".join(map(excerpt, table.column_names))
+            raise SetupError(f"The batch has no column {excerpt(lacking[0])}. Its columns are {names}.")
+        answers = Answers(self._question, table.column_names)
+        cells = zip(*(plain_values(table[name]) for name in used), strict=True)
+        rows = [
+            self._task.row(line, "this row", dict(zip(used, values, strict=True)))
+            for line, values in enumerate(cells, 1)
+        ]
+        rows.sort(key=lambda row: row.data)  # Rows that share a prefix run together.
+        records = dict(Answerer(self._service, self._task).answer(rows))
+        added = [answers.values(records[line]) for line in sorted(records)]
+        for i, column in enumerate(answers.columns):
+            table = table.append_column(column.name, arrow_array([values[i] for values in added], column.type))
+        return table

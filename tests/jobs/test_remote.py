@@ -1,0 +1,54 @@
+"""Files behind a URI. `file://` takes the same path through the code as an object store."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+import isobatch
+from isobatch.files.places import place_of
+from support.batches import choices_by_id, varied_rows
+from support.tables import numbered, read_table
+
+HASTY = "from isobatch.jobs import remote_store as r; r.PIECE_SECONDS = 0; from isobatch.cli import main; main()"
+
+
+def test_a_batch_file(job):
+    digest = job.run(varied_rows(9)).digest
+    remote = job.output.with_name("remote.jsonl")
+    assert isobatch.run(job.input.as_uri(), remote.as_uri(), model=job.model).digest == digest
+    assert choices_by_id(remote) == choices_by_id(job.output)
+    assert not isobatch.verify(job.input.as_uri(), remote.as_uri()).wrong
+    with pytest.raises(isobatch.SetupError, match="both the input and the output"):
+        isobatch.run(job.input, job.input.as_uri(), model=job.model, overwrite=True)
+
+
+def test_a_killed_job_resumes_on_another_machine(table, tmp_path_factory, monkeypatch):
+    digest = table.run(numbered(400)).digest
+    (folder := table.folder / "remote").mkdir()
+    arguments = [*table.arguments, "-o", (folder / "out.parquet").as_uri(), "--max-running", 1]
+    with subprocess.Popen([sys.executable, "-c", HASTY, *map(str, arguments)]) as process:
+        while process.poll() is None and len(list(folder.glob("*.pieces/*"))) < 4:
+            time.sleep(0.001)
+        process.kill()
+
+    def resume():
+        return isobatch.run(table.folder.as_uri() + "/in*.csv", (folder / "out.parquet").as_uri(), **table.options)
+
+    monkeypatch.setenv("ISOBATCH_CACHE", str(tmp_path_factory.mktemp("elsewhere")))
+    with pytest.raises(isobatch.SetupError, match="Another run"):
+        resume()
+    monkeypatch.setattr("isobatch.jobs.remote_store.LEASE_SECONDS", 0.2)
+    time.sleep(0.2)
+    again = resume()
+    assert 0 < again.resumed < 400 and again.digest == digest
+    assert read_table(folder / "out.parquet") == table.rows()
+    assert {path.name for path in folder.iterdir()} == {f"out.parquet{end}" for end in ("", ".journal", ".manifest.json")}
+
+
+def test_credentials_in_a_uri_are_never_shown():
+    assert str(place_of("s3://key:secret@bucket/a.csv?region=x&endpoint_override=127.0.0.1:9")) == "s3://bucket/a.csv"
+    with pytest.raises(isobatch.SetupError) as refusal:
+        place_of("nosuch://key:secret@bucket/a.csv")
+    assert "secret" not in str(refusal.value)

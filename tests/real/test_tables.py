@@ -1,0 +1,66 @@
+"""The public data sets as they are, against the reference libraries."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import isobatch
+from support.tables import read_table
+
+pytestmark = pytest.mark.real
+SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.mark.parametrize(
+    ("file", "prompt", "labels"),
+    [
+        ("sst2-dev.tsv", "Review: {text}\nIs it positive or negative?", ["positive", "negative", "It is unclear"]),
+        ("boolq-dev.jsonl", "{passage}\n{question}? Answer yes or no.", ["Yes", "No"]),
+    ],
+)
+def test_label_probabilities_match_transformers(data, tmp_path, file, prompt, labels):
+    output = tmp_path / "out.parquet"
+    isobatch.run(data / file, output, model=SMOL, precision="f32", prompt=prompt, labels=labels, limit=3)
+    tokenizer, model = AutoTokenizer.from_pretrained(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+    def logprob(row, label):
+        messages = [{"role": "user", "content": prompt.format(**row)}]
+        start = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        tail = tokenizer(label).input_ids
+        with torch.no_grad():
+            logits = model(torch.tensor([start + tail])).logits[0, len(start) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(tail)), tail].sum()
+
+    rows = read_table(output)
+    found = np.log([list(row["probabilities"].values()) for row in rows])
+    expected = torch.tensor([[logprob(row, label) for label in labels] for row in rows]).log_softmax(-1).numpy()
+    assert np.abs(found - expected).max() < 1e-3 < np.abs(found - expected[::-1]).max()
+
+
+def test_gsm8k_answers_fit_their_schema(data, tmp_path):
+    fields = {"working": {"type": "string", "maxLength": 80}, "answer": {"type": "integer", "maximum": 10**6}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    output, question = tmp_path / "out.parquet", {"prompt": "{question}", "schema": schema, "max_tokens": 80}
+    isobatch.run(data / "gsm8k-test.jsonl", output, model=SMOL, expand=True, limit=12, **question)
+    finished = [row for row in read_table(output) if row["finish_reason"] == "stop"]
+    assert len(finished) > 8
+    for row in finished:
+        jsonschema.validate(json.loads(row["output"]), schema)
+        assert isinstance(row["output_answer"], int)
+
+
+@pytest.mark.parametrize("language", ["en", "zh"])
+def test_xquad_embeddings_match_sentence_transformers(data, tmp_path, language):
+    from sentence_transformers import SentenceTransformer
+
+    output, question = tmp_path / "out.parquet", {"prompt": "{context}", "embed": True, "truncate": True}
+    source = data / f"xquad.{language}.json"
+    assert not isobatch.run(source, output, model=MINILM, records="data.paragraphs", limit=30, **question).failed
+    rows = read_table(output)
+    expected = SentenceTransformer(MINILM, device="cpu").encode([row["context"] for row in rows])
+    cosines = np.array([row["output"] for row in rows]) @ expected.T
+    assert cosines.diagonal().min() > 0.99999 and cosines.diagonal(1).max() < 0.999
