@@ -57,7 +57,8 @@ def main() -> None:
         return statistics.median(run[name]["ceiling_seconds"] / run[name]["seconds"] for run in runs[engine])
 
     def cell(engine: str, name: str) -> str:
-        return f"{'over ' * any(run[name].get('stopped', False) for run in runs[engine])}{seconds(engine, name):.1f}"
+        stopped = any(run[name].get("stopped") for run in runs[engine])
+        return f"{'over ' * stopped}{seconds(engine, name):.1f}"
 
     table = [["", *names], ["---"] * (len(names) + 1)]
     table += [[f"{engine}, seconds", *(cell(engine, n) for n in names)] for engine in runs]

@@ -6,7 +6,7 @@
     peers.py llama.cpp FILE... --gguf F      (llama-server on PATH; it listens on loopback only)
 
 `--batch N` sets how many requests run together; give it once, or once for each file. `--patience S` stops a
-file after S seconds, which must then be the last. `--alone N` times nothing: it runs each file's first N rows
+file after S seconds, which but for transformers must be the last. `--alone N` times nothing: it runs each file's first N rows
 together and then one at a time, and counts those whose text differs. That also works for the peer `isobatch`.
 """
 
@@ -201,7 +201,7 @@ def main() -> None:
                 else:
                     result = timed(run, jobs[file], args.patience)
                 print(json.dumps({"peer": args.peer, "workload": file.stem} | result), flush=True)
-                if result.get("stopped") and file != args.files[-1]:
+                if result.get("stopped") and file != args.files[-1] and args.peer != "transformers":
                     raise SystemExit(f"{file} was stopped, and its leftovers would slow the next file.")
 
 

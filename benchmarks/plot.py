@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Draw what compare.py wrote to standard error.
 
-    plot.py TIMINGS OUT.svg        (needs matplotlib)
+plot.py TIMINGS OUT.svg        (needs matplotlib)
 """
 
 import json

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Time jobs on tables, each beside what it is compared with. Engines take turns, and medians are printed.
 
-    tables.py embed DATA     against sentence-transformers, on XQuAD's distinct passages and questions
-    tables.py schema DATA    a JSON schema against free text of the same lengths, on GSM8K
-    tables.py scale MODEL    100,000 rows against 1,000,000, best with a tiny model
+tables.py embed DATA     against sentence-transformers, on XQuAD's distinct passages and questions
+tables.py schema DATA    a JSON schema against free text of the same lengths, on GSM8K
+tables.py scale MODEL    100,000 rows against 1,000,000, best with a tiny model
 """
 
 import argparse
@@ -45,20 +45,32 @@ def embed(args: argparse.Namespace, folder: Path) -> None:
     from sentence_transformers import SentenceTransformer
 
     peer = SentenceTransformer(MINILM, device="cpu")
-    ours = {f"isobatch {precision}": isobatch.LLM(MINILM, precision=precision) for precision in ("f32", "bf16", "int8")}
+    ours = {
+        f"isobatch {precision}": isobatch.LLM(MINILM, precision=precision)
+        for precision in ("f32", "bf16", "int8")
+    }
     question = {"prompt": "{text}", "embed": True, "truncate": True, "overwrite": True, "progress": False}
     for language in ("en", "zh"):
         articles = json.loads((args.source / f"xquad.{language}.json").read_text("utf-8"))["data"]
         passages = [passage for article in articles for passage in article["paragraphs"]]
-        kinds = {"passages": [p["context"] for p in passages], "questions": [q["question"] for p in passages for q in p["qas"]]}
+        kinds = {
+            "passages": [p["context"] for p in passages],
+            "questions": [q["question"] for p in passages for q in p["qas"]],
+        }
         for kind, repeated in kinds.items():
             texts = list(dict.fromkeys(repeated))
             table = write_lines(folder / "in.jsonl", [{"text": text} for text in texts])
             runs = {f"peer {size}": lambda t=texts, n=size: peer.encode(t, batch_size=n) for size in (8, 32)}
-            runs |= {name: lambda e=llm, t=table: e.run(t, folder / "out.parquet", **question) for name, llm in ours.items()}
+            runs |= {
+                name: lambda e=llm, t=table: e.run(t, folder / "out.parquet", **question)
+                for name, llm in ours.items()
+            }
             rates = {name: len(texts) / seconds for name, seconds in in_turns(runs, args.rounds).items()}
             best = max(rate for name, rate in rates.items() if name not in ours)
-            print(f"{language} {kind}:", *(f"{n} {rate:.1f} rows/s ({rate / best:.2f}x);" for n, rate in rates.items()))
+            print(
+                f"{language} {kind}:",
+                *(f"{n} {rate:.1f} rows/s ({rate / best:.2f}x);" for n, rate in rates.items()),
+            )
 
 
 def schema(args: argparse.Namespace, folder: Path) -> None:
@@ -66,7 +78,10 @@ def schema(args: argparse.Namespace, folder: Path) -> None:
     llm, output = isobatch.LLM(args.model), folder / "out.jsonl"
     problems = (args.source / "gsm8k-test.jsonl").read_text("utf-8").splitlines()[: args.rows]
     ask = "\nAnswer in JSON, with your working and the answer."
-    bodies = [{"messages": [{"role": "user", "content": json.loads(p)["question"] + ask}], "temperature": 0} for p in problems]
+    bodies = [
+        {"messages": [{"role": "user", "content": json.loads(p)["question"] + ask}], "temperature": 0}
+        for p in problems
+    ]
 
     def job(name: str, fields: list[dict]) -> Callable[[], object]:
         rows = [
@@ -83,10 +98,13 @@ def schema(args: argparse.Namespace, folder: Path) -> None:
 
     held = job("held", [{"structured_outputs": {"json": SCHEMA}, "max_tokens": 100}] * len(bodies))
     held()
-    lengths = [json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in output.open("rb")]
+    lengths = [
+        json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in output.open("rb")
+    ]
     free = job("free", [{"max_tokens": length, "ignore_eos": True} for length in lengths])
     times = in_turns({"schema": held, "free": free}, args.rounds)
-    print(f"{sum(lengths):,} tokens: {times}. The schema costs {1 - times['free'] / times['schema']:.1%} of throughput.")
+    cost = 1 - times["free"] / times["schema"]
+    print(f"{sum(lengths):,} tokens: {times}. The schema costs {cost:.1%} of throughput.")
 
 
 def scale(args: argparse.Namespace, folder: Path) -> None:
@@ -103,12 +121,16 @@ def scale(args: argparse.Namespace, folder: Path) -> None:
             time.sleep(0.01)
         first, peak = time.perf_counter() - started, os.wait4(process.pid, 0)[2].ru_maxrss
         seconds = json.loads((folder / "summary").read_text())["seconds"]
-        print(f"{rows:,} rows: {rows / seconds:,.0f} rows/s, peak {peak / 1024:.0f} MiB, first result after {first:.1f} s")
+        print(
+            f"{rows:,} rows: {rows / seconds:,.0f} rows/s, {peak / 1024:.0f} MiB, first after {first:.1f} s"
+        )
 
 
 def main() -> None:
     benchmarks = {benchmark.__name__: benchmark for benchmark in (embed, schema, scale)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("source", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for schema")

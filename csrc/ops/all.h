@@ -26,5 +26,6 @@
 // clang-format on
 
 extern const Variant variant;
-const Variant variant = {kName,    linear, mlp, experts,   route, combine, add_scaled, divide,
-                         rms_norm, layer_norm, mean_rows, unit_length, rotate, attention, score, sample,  spin,       quantise_weights};
+const Variant variant = {kName,      linear,    mlp,      experts,    route,     combine,
+                         add_scaled, divide,    rms_norm, layer_norm, mean_rows, unit_length,
+                         rotate,     attention, score,    sample,     spin,      quantise_weights};

@@ -33,7 +33,8 @@ void layer_norm(Threads& threads, const float* x, const float* weight, const flo
     const float* in = x + row * width;
     Sums sums = {};
     for (int i = 0; i < width; i += kStrip) {
-      UNROLL for (int r = 0; r < kRegs; r++) sums.regs[r] += load(in + i + r * kLanes, width - i - r * kLanes);
+      UNROLL for (int r = 0; r < kRegs; r++) sums.regs[r] +=
+          load(in + i + r * kLanes, width - i - r * kLanes);
     }
     const float mean = total(sums) / float(width);
     const float scale = 1 / __builtin_sqrtf(sum_of_squares(in, width, mean) / float(width) + eps);

@@ -10,7 +10,8 @@ INLINE void forbid(float* logits, int vocab, const uint8_t* allowed) {
   for (int i = 0; i < vocab; i += kLanes) {
     uint32_t word;
     std::memcpy(&word, allowed + i / 32 * 4, sizeof word);
-    store(logits + i, (lane_bits & word >> i % 32) ? load(logits + i, vocab - i) : splat(-kInfinity), vocab - i);
+    store(logits + i, (lane_bits & word >> i % 32) ? load(logits + i, vocab - i) : splat(-kInfinity),
+          vocab - i);
   }
 }
 

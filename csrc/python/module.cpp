@@ -132,7 +132,8 @@ struct Cpu {
     require(weight.size() == x.shape(1) && bias.size() == x.shape(1), "the weights do not match the rows");
     auto out = result<float>(x.shape(0), x.shape(1));
     without_gil([&] {
-      variant.layer_norm(threads, x.data(), weight.data(), bias.data(), x.shape(0), x.shape(1), eps, out.data());
+      variant.layer_norm(threads, x.data(), weight.data(), bias.data(), x.shape(0), x.shape(1), eps,
+                         out.data());
     });
     return out;
   }
@@ -141,8 +142,9 @@ struct Cpu {
     require(starts.size() > 0, "the runs need an end");
     require_below(starts, x.shape(0) + 1, "a row is out of range");
     auto out = result<float>(starts.size() - 1, x.shape(1));
-    without_gil(
-        [&] { variant.mean_rows(threads, x.data(), starts.data(), starts.size() - 1, x.shape(1), out.data()); });
+    without_gil([&] {
+      variant.mean_rows(threads, x.data(), starts.data(), starts.size() - 1, x.shape(1), out.data());
+    });
     return out;
   }
 

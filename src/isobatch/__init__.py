@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from isobatch.jobs.verify import Verdict
     from isobatch.stage import Stage
 
-__all__ = ["LLM", "IsobatchError", "Preview", "Result", "SetupError", "Stage", "Summary", "Verdict", "preview", "run", "verify"]
+__all__ = [
+    "LLM",
+    "IsobatchError",
+    "Preview",
+    "Result",
+    "SetupError",
+    "Stage",
+    "Summary",
+    "Verdict",
+    "preview",
+    "run",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -56,7 +56,11 @@ class Result:
     def embedding(self) -> list[float]:
         """The vector that `LLM.embed` asked for. Raises IsobatchError if the request failed."""
         vector = self._first("data")["embedding"]
-        return np.frombuffer(base64.b64decode(vector), "<f4").tolist() if isinstance(vector, str) else list(vector)
+        return (
+            np.frombuffer(base64.b64decode(vector), "<f4").tolist()
+            if isinstance(vector, str)
+            else list(vector)
+        )
 
     def _first(self, field: str) -> Json:
         if self.error is not None:
@@ -177,7 +181,7 @@ def verify(
     revision: str | None = None,
     **options: Any,
 ) -> Verdict:
-    """Does what `isobatch verify` does. `options` are the engine's. The rest comes from the job's manifest."""
+    """Does what `isobatch verify` does. `options` are the engine's. The rest comes from the manifest."""
     engine_options(options)
 
     def load(name: str, commit: str | None, parts: Json) -> Service:

@@ -1,4 +1,4 @@
-"""From the keywords of the Python API, which are the command line's options, to what jobs and engines take."""
+"""From the keywords of the Python API, which are the command line's options, to jobs and engines."""
 
 import datetime
 import os
@@ -56,7 +56,9 @@ def seed_of(seed: object) -> int:
 
 def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int:
     if type(count) is not int or not least <= count <= most:
-        raise SetupError(f"--{name} is {excerpt(count)}, but must be a whole number from {least} to {most:,}.")
+        raise SetupError(
+            f"--{name} is {excerpt(count)}, but must be a whole number from {least} to {most:,}."
+        )
     return count
 
 

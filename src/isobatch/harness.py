@@ -60,7 +60,9 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._language.template.source if chat_template else None
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
         if add_generation_prompt:
             return self._language.template.render(chat_history)
         # The last message is to be continued, so what would close it is left off.
@@ -97,7 +99,7 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             )
         ]
         totals = [0.0] * len(requests)
-        scores = self._loglikelihood_tokens([(None, *window) for _, window in windows], disable_tqdm)
+        scores = self._loglikelihood_tokens([(None, a, b) for _, (a, b) in windows], disable_tqdm)
         for (index, _), (logprob, _greedy) in zip(windows, scores, strict=True):
             totals[index] += logprob
         return totals
@@ -112,9 +114,13 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             prompt = self.tok_encode(request.args[0])[limit - self.max_length :] or [self.prefix_token_id]
             fields |= {"prompt": prompt, "max_tokens": limit, "stop": [stop for stop in stops if stop]}
             # A task's repeats are equal requests, which need different draws.
-            bodies.append({"temperature": 1.0, "seed": index} | fields if samples else fields | {"temperature": 0})
+            bodies.append(
+                {"temperature": 1.0, "seed": index} | fields if samples else fields | {"temperature": 0}
+            )
         order = sorted(range(len(bodies)), key=lambda index: bodies[index]["prompt"])
-        results = self._llm._answer("/v1/completions", "prompt", tqdm([bodies[i] for i in order], disable=disable_tqdm))
+        results = self._llm._answer(
+            "/v1/completions", "prompt", tqdm([bodies[i] for i in order], disable=disable_tqdm)
+        )
         texts = {index: result.text for index, result in zip(order, results, strict=True)}
         for index, request in enumerate(requests):
             self.cache_hook.add_partial("generate_until", request.args, texts[index])

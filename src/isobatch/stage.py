@@ -17,7 +17,7 @@ from isobatch.protocol.service import Service
 
 
 class Stage:
-    """For `Dataset.map_batches`. It adds the columns that `isobatch.run` adds to a table, with the same values.
+    """For `Dataset.map_batches`. It adds the columns that `isobatch.run` adds to a table.
 
     It takes that function's options for the question and the engine, and `revision`, `date` and `seed`.
     """
@@ -48,5 +48,7 @@ class Stage:
         records = dict(Answerer(self._service, self._task).answer(rows))
         added = [answers.values(records[line]) for line in sorted(records)]
         for i, column in enumerate(answers.columns):
-            table = table.append_column(column.name, arrow_array([values[i] for values in added], column.type))
+            table = table.append_column(
+                column.name, arrow_array([values[i] for values in added], column.type)
+            )
         return table

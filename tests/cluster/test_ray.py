@@ -59,7 +59,9 @@ def test_two_nodes_and_a_killed_worker(ray, table, monkeypatch):
 
     def sync(ledger):
         real(ledger)
-        workers = [a for a in ray._private.state.actors().values() if "Worker" in a["ActorClassName"] and a["Pid"]]
+        workers = [
+            a for a in ray._private.state.actors().values() if "Worker" in a["ActorClassName"] and a["Pid"]
+        ]
         nodes.update(actor["Address"]["NodeID"] for actor in workers)
         if not killed:
             killed.append(ledger.tally.rows)
@@ -90,7 +92,10 @@ def test_a_missing_extra_is_named(table, monkeypatch):
 
 
 def test_a_stage_in_a_pipeline(ray, table):
-    rows, question = [*numbered(20), {"id": "x", "text": "a" * 999}], {"prompt": "Review: {text}", "labels": "yes,no"}
+    rows, question = (
+        [*numbered(20), {"id": "x", "text": "a" * 999}],
+        {"prompt": "Review: {text}", "labels": "yes,no"},
+    )
     table.run(rows, max_tokens=None, **question)
     staged = ray.data.from_items(rows).map_batches(
         isobatch.Stage,

@@ -111,7 +111,11 @@ def test_quotes_and_commas_that_can_only_be_text(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.csv", "Title\nid,Text\n1,a\n2,b\n", r"no column 'text'. Its columns are 'id', 'Text'. Did you mean \{Text\}"),
+        (
+            "a.csv",
+            "Title\nid,Text\n1,a\n2,b\n",
+            r"no column 'text'. Its columns are 'id', 'Text'. Did you mean \{Text\}",
+        ),
         ("a.jsonl", '{"txt": 1}\n', "no column 'text'. Its columns are 'txt'"),
         ("a.csv", "text,text\na,b\n", "two columns are called 'text'"),
         ("a.csv", "text\nid,text\n1,a\n", "may be the header"),
@@ -119,7 +123,11 @@ def test_quotes_and_commas_that_can_only_be_text(tmp_path):
         ("a.csv", "id,text\n1,Привет всем\n".encode("cp1251"), "--encoding"),
         ("a.csv", "id,text\n", "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.json", '{"data": [{"qas": [{"text": "a"}]}]}', "--records can take the rows from data or data.qas"),
+        (
+            "a.json",
+            '{"data": [{"qas": [{"text": "a"}]}]}',
+            "--records can take the rows from data or data.qas",
+        ),
         ("a.json", '[{"text": "a"},', "neither one JSON document"),
         ("a.jsonl", '{"custom_id": "a", "body": {}, "text": "a"}\n', "Batch file"),
         ("a.parquet", b"PAR1 and no more", "as Parquet"),
@@ -146,17 +154,27 @@ def test_a_workbook(table):
     book = openpyxl.Workbook()
     book.active.append(["Notes only"])
     sheet = book.create_sheet("March")
-    for row in (["Reviews"], [], ["id", "text", "day"], [7, "a\nb", datetime.date(2024, 3, 1)], [], ["08", 5, None, "!"]):
+    for row in (
+        ["Reviews"],
+        [],
+        ["id", "text", "day"],
+        [7, "a\nb", datetime.date(2024, 3, 1)],
+        [],
+        ["08", 5, None, "!"],
+    ):
         sheet.append(row)
     sheet["A4"].number_format = "000"
     table.input = table.folder / "in.xlsx"
     book.save(table.input)
     table.run()
-    assert [list(row.values())[:3] for row in table.rows()] == [["007", "a\nb", "2024-03-01"], ["08", 5, None]]
+    assert [list(row.values())[:3] for row in table.rows()] == [
+        ["007", "a\nb", "2024-03-01"],
+        ["08", 5, None],
+    ]
     assert table.column("column 4") == [None, "!"]
     book.create_sheet("April").append(["text"])
     book.save(table.input)
-    with pytest.raises(isobatch.SetupError, match="'March', 'April'. Choose one with --sheet"):
+    with pytest.raises(isobatch.SetupError, match=r"'March', 'April'\. Choose one with --sheet"):
         table.run()
     assert table.run(sheet="March").resumed == 2
 

@@ -25,7 +25,10 @@ def test_every_format_holds_the_same(table, name):
     table.run(**options)
     rows = table.rows()
     if "sv" in name:
-        rows = [row | {"error": row["error"] or None, "probabilities": json.loads(row["probabilities"])} for row in rows]
+        rows = [
+            row | {"error": row["error"] or None, "probabilities": json.loads(row["probabilities"])}
+            for row in rows
+        ]
     assert rows == expected
 
 
@@ -45,11 +48,17 @@ def test_parquet_keeps_every_type(table):
     assert pq.read_table(table.output).select(original.column_names).equals(original)
     table.output = table.folder / "out.csv"
     table.run()
-    assert (table.column("when")[0], table.column("price")) == ("2023-11-14 22:13:20.123456789Z", ["1.50", ""])
+    assert (table.column("when")[0], table.column("price")) == (
+        "2023-11-14 22:13:20.123456789Z",
+        ["1.50", ""],
+    )
 
 
 def test_json_keeps_its_digits_and_its_gaps(table):
-    lines = ['{"text":"a","n":1.50,"big":123456789012345678901,"tags":[{"k":1}]', '{"text":7,"late":true,"n":2']
+    lines = [
+        '{"text":"a","n":1.50,"big":123456789012345678901,"tags":[{"k":1}]',
+        '{"text":7,"late":true,"n":2',
+    ]
     table.run("".join(f"{line}}}\n" for line in lines), "in.jsonl")
     assert [line.partition(',"output"')[0] for line in table.output.read_text().split("\n")[:2]] == lines
     table.output = table.folder / "out.parquet"

@@ -70,9 +70,7 @@ def test_ctrl_c(job, undisturbed):
 
 def test_a_full_disk(job, undisturbed):
     digest, size = undisturbed
-    done = isobatch(
-        *job.arguments, preexec_fn=limit_files(size // 2)
-    )
+    done = isobatch(*job.arguments, preexec_fn=limit_files(size // 2))
     assert done.returncode == 1
     assert str(job.output) in done.stderr and "again" in done.stderr
     assert 0 < assert_completes(job, digest) < len(ROWS)

@@ -11,7 +11,9 @@ from isobatch.files.places import place_of
 from support.batches import choices_by_id, varied_rows
 from support.tables import numbered, read_table
 
-HASTY = "from isobatch.jobs import remote_store as r; r.PIECE_SECONDS = 0; from isobatch.cli import main; main()"
+HASTY = (
+    "from isobatch.jobs import remote_store as r; r.PIECE_SECONDS = 0; from isobatch.cli import main; main()"
+)
 
 
 def test_a_batch_file(job):
@@ -34,7 +36,9 @@ def test_a_killed_job_resumes_on_another_machine(table, tmp_path_factory, monkey
         process.kill()
 
     def resume():
-        return isobatch.run(table.folder.as_uri() + "/in*.csv", (folder / "out.parquet").as_uri(), **table.options)
+        return isobatch.run(
+            table.folder.as_uri() + "/in*.csv", (folder / "out.parquet").as_uri(), **table.options
+        )
 
     monkeypatch.setenv("ISOBATCH_CACHE", str(tmp_path_factory.mktemp("elsewhere")))
     with pytest.raises(isobatch.SetupError, match="Another run"):
@@ -44,11 +48,16 @@ def test_a_killed_job_resumes_on_another_machine(table, tmp_path_factory, monkey
     again = resume()
     assert 0 < again.resumed < 400 and again.digest == digest
     assert read_table(folder / "out.parquet") == table.rows()
-    assert {path.name for path in folder.iterdir()} == {f"out.parquet{end}" for end in ("", ".journal", ".manifest.json")}
+    assert {path.name for path in folder.iterdir()} == {
+        f"out.parquet{end}" for end in ("", ".journal", ".manifest.json")
+    }
 
 
 def test_credentials_in_a_uri_are_never_shown():
-    assert str(place_of("s3://key:secret@bucket/a.csv?region=x&endpoint_override=127.0.0.1:9")) == "s3://bucket/a.csv"
+    assert (
+        str(place_of("s3://key:secret@bucket/a.csv?region=x&endpoint_override=127.0.0.1:9"))
+        == "s3://bucket/a.csv"
+    )
     with pytest.raises(isobatch.SetupError) as refusal:
         place_of("nosuch://key:secret@bucket/a.csv")
     assert "secret" not in str(refusal.value)

@@ -155,9 +155,10 @@ def test_files_as_editors_save_them(job, save):
         (b'{"custom_id": "a"}\r{"custom_id": "b"}\r', "carriage return"),
         (b'{"text": "a table"}\n', "not an OpenAI Batch file"),
         (json.dumps([completion("a")], indent=1).encode(), "not an OpenAI Batch file"),
-        (gzip.compress(b"{}\n" * 9999, mtime=0)[:-9], "Cannot read"),
+        (gzip.compress(b"{}\n" * 99, mtime=0)[:-9], "Cannot read"),
         (b"\x28\xb5\x2f\xfd...", "zstd"),
     ],
+    ids=range(7),
 )
 def test_another_kind_of_file_is_refused_and_nothing_is_written(job, data, message):
     job.input.write_bytes(data)

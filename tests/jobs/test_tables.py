@@ -18,7 +18,10 @@ from support.tiny import edit_json
 def test_a_row_gets_the_answer_of_the_same_chat(table, llm):
     table.run(REVIEWS, precision="bf16", system="Be brief.", prompt="{{{ id }}} {text}")
     chats = [
-        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{{{r['id']}}} {r['text']}"}]
+        [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": f"{{{r['id']}}} {r['text']}"},
+        ]
         for r in REVIEWS
     ]
     assert table.column("output") == [result.text for result in llm.chat(chats, temperature=0, max_tokens=6)]
@@ -34,7 +37,10 @@ def test_cells_that_are_not_text(table):
     rows = [{"text": None, "id": 7}, {"text": [True, 1.5], "id": 8}, {"id": 9}, {"text": None, "id": None}]
     table.run(jsonl_text(rows), "in.jsonl", prompt="{id}:{text}.")
     assert table.column("error")[:2] == [None, None]
-    assert table.column("error")[2:] == ["line 3: The row has no 'text'.", "line 4: Every cell that the prompt uses is empty."]
+    assert table.column("error")[2:] == [
+        "line 3: The row has no 'text'.",
+        "line 4: Every cell that the prompt uses is empty.",
+    ]
     answers = table.column("output")[:2]
     table.run([{"text": "7:."}, {"text": "8:[true, 1.5]."}], "in.csv", prompt="{text}", overwrite=True)
     assert table.column("output") == answers
@@ -112,7 +118,10 @@ def test_rows_may_be_added_and_moved_and_other_columns_edited(table):
         ({"prompt": "Other: {note}"}, "Changed: prompt"),
         ({"max_tokens": 7}, r"max_tokens \(was 6, now 7\)"),
         ({"system": "Hi"}, "Changed: system"),
-        ({"data": [REVIEWS[0] | {"text": "Edited"}, *REVIEWS[1:]]}, "what was line 2 .* has changed or is gone"),
+        (
+            {"data": [REVIEWS[0] | {"text": "Edited"}, *REVIEWS[1:]]},
+            "what was line 2 .* has changed or is gone",
+        ),
     ],
 )
 def test_results_that_do_not_belong_together_are_never_mixed(table, change, message):
@@ -141,7 +150,11 @@ def test_truncation_cuts_the_longest_cell_and_only_when_asked(table):
     again = table.run(truncate=True, **options)
     assert (again.resumed, again.failed, len(table.column("text")[0])) == (1, 0, 9999)
     preview = isobatch.preview(table.input, **table.options | options, truncate=True)
-    assert "kept aaa" in preview.prompt and "aaa The end." in preview.prompt and preview.longest_prompt == 400 - 6
+    assert (
+        "kept aaa" in preview.prompt
+        and "aaa The end." in preview.prompt
+        and preview.longest_prompt == 400 - 6
+    )
     with pytest.raises(isobatch.SetupError, match="truncate"):
         table.run(**options)
 
@@ -176,11 +189,30 @@ def test_a_dry_run_needs_no_weights_and_foretells_the_counts(table, tiny_copy):
 def test_the_command_line_passes_every_option_on(table):
     table.write(REVIEWS)
     (prompt := table.folder / "prompt.txt").write_bytes("Review:\r\n{text}\r\n".encode("utf-16"))
-    flags = ["--system", "S", "--temperature", "0.5", "--stop", "a", "--stop", "b", "--truncate", "--no-thinking"]
-    done = batches.isobatch(*table.arguments[:6], "--prompt-file", prompt, *flags, "--limit", 2, "--threads", 1)
+    flags = [
+        "--system",
+        "S",
+        "--temperature",
+        "0.5",
+        "--stop",
+        "a",
+        "--stop",
+        "b",
+        "--truncate",
+        "--no-thinking",
+    ]
+    done = batches.isobatch(
+        *table.arguments[:6], "--prompt-file", prompt, *flags, "--limit", 2, "--threads", 1
+    )
     assert done.returncode == 0
     parts = json.loads(Path(f"{table.output}.manifest.json").read_text())["parts"]
-    asked = {"prompt": "Review:\n{text}", "system": "S", "temperature": 0.5, "stop": ["a", "b"], "truncate": True}
+    asked = {
+        "prompt": "Review:\n{text}",
+        "system": "S",
+        "temperature": 0.5,
+        "stop": ["a", "b"],
+        "truncate": True,
+    }
     assert parts.items() >= (asked | {"thinking": False}).items()
 
 
@@ -192,8 +224,12 @@ def test_kill_and_resume(table, name):
     for path in table.folder.glob("out*"):
         path.unlink()
     for share in (0.3, 0.999):  # The second lands in or near the writing of the output.
-        with subprocess.Popen([*batches.COMMAND, *map(str, table.arguments), "--max-running", "2"]) as process:
-            while process.poll() is None and not (table.journal.exists() and table.journal.stat().st_size > share * size):
+        with subprocess.Popen(
+            [*batches.COMMAND, *map(str, table.arguments), "--max-running", "2"]
+        ) as process:
+            while process.poll() is None and not (
+                table.journal.exists() and table.journal.stat().st_size > share * size
+            ):
                 time.sleep(0.0005)
             process.kill()
         assert share > 0.5 or not table.output.exists()
@@ -216,4 +252,8 @@ def test_a_table_job_stored_in_format_1_resumes(table):
     options = {"labels": "yes,yes indeed,no", "max_tokens": None}
     assert not isobatch.verify(table.input, table.output, model=table.model).wrong
     resumed = table.run(**options)
-    assert (resumed.resumed, resumed.rows, resumed.digest) == (4, 6, table.run(overwrite=True, **options).digest)
+    assert (resumed.resumed, resumed.rows, resumed.digest) == (
+        4,
+        6,
+        table.run(overwrite=True, **options).digest,
+    )

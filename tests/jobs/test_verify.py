@@ -25,11 +25,22 @@ def edit_record(path, number, change, reseal=False):
 
 
 def test_it_passes_on_another_instruction_set_and_names_an_edited_row(job):
-    job.run([*varied_rows(12), b"broken", completion("bad", temperature=9)], precision="int8", seed=5, date="2030-01-01")
+    job.run(
+        [*varied_rows(12), b"broken", completion("bad", temperature=9)],
+        precision="int8",
+        seed=5,
+        date="2030-01-01",
+    )
     command = ["verify", job.input, job.output, "--threads", 1, "--step-tokens", 7]
     done = batches.isobatch(*command, "--json", env={"ISOBATCH_ISA": "portable"})
     assert done.returncode == 0
-    assert json.loads(done.stdout) == {"rows": 14, "recomputed": 14, "wrong": 0, "problems": [], "isa": "portable"}
+    assert json.loads(done.stdout) == {
+        "rows": 14,
+        "recomputed": 14,
+        "wrong": 0,
+        "problems": [],
+        "isa": "portable",
+    }
     edit_record(job.output, 4, lambda choice: choice.update(text="#" + choice["text"][1:]))
     done = batches.isobatch(*command, "--sample", 1)
     assert done.returncode == 3 and "line 5 ('row-4')" in done.stdout and "1 problem:" in done.stdout
@@ -48,7 +59,11 @@ def test_missing_doubled_and_foreign_results(job):
     first, second, _ = job.output.read_bytes().splitlines(keepends=True)
     job.output.write_bytes(first + second + second + b"notes\n")
     problems = "\n".join(isobatch.verify(job.input, job.output).problems)
-    assert "'row-1') has more than one" in problems and "Line 4" in problems and "'row-2') has no result" in problems
+    assert (
+        "'row-1') has more than one" in problems
+        and "Line 4" in problems
+        and "'row-2') has no result" in problems
+    )
 
 
 def test_another_model_is_refused(job, tiny_copy):
@@ -79,5 +94,6 @@ def test_one_character_of_a_table(table, name):
 def test_an_output_stored_in_format_1(job):
     shutil.copytree(Path(__file__).with_name("format_1"), job.input.parent, dirs_exist_ok=True)
     verdict = isobatch.verify(job.input, job.output, model=job.model)
-    assert verdict.recomputed == 4 and verdict.wrong == 2
-    assert all("has no result" in problem for problem in verdict.problems)  # That job was not finished.
+    assert verdict.recomputed == 4 and verdict.wrong == 3
+    # That job was killed: its last line is torn, and two rows never ran.
+    assert "Line 5" in verdict.problems[0] and all("no result" in each for each in verdict.problems[1:])

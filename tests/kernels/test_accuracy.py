@@ -53,17 +53,28 @@ def test_an_encoders_kernels(cpu, normal, width, inner):
     x, weight, bias, starts = 3 * normal(40, width) + 1, normal(width), normal(width), ints([0, 1, 9, 40])
     expected = reference.mlp(doubles(x), reference.matrix(up), reference.matrix(down))
     assert error(cpu.mlp(x, cpu.matrix(up), cpu.matrix(down)), expected) < PRODUCT_ERROR[cpu.precision]
-    for kernel, arguments in (("layer_norm", (weight, bias, 1e-5)), ("mean_rows", (starts,)), ("unit_length", ())):
+    for kernel, arguments in (
+        ("layer_norm", (weight, bias, 1e-5)),
+        ("mean_rows", (starts,)),
+        ("unit_length", ()),
+    ):
         expected = getattr(reference, kernel)(doubles(x), *arguments)
         assert error(getattr(cpu, kernel)(x, *arguments), expected) < PRODUCT_ERROR["f32"]
 
 
 def test_a_mask_limits_the_draw(cpu, normal):
-    logits, masks = normal(60, 70), [np.packbits(row > 1, bitorder="little").tobytes() for row in normal(60, 96)]
+    logits, masks = (
+        normal(60, 70),
+        [np.packbits(row > 1, bitorder="little").tobytes() for row in normal(60, 96)],
+    )
     draws = [Draw(i % 3, 0.9, top_k=i % 4 * 9, seed=i, allowed=mask) for i, mask in enumerate(masks)]
     rows, free = ints(range(60)), [draw._replace(allowed=b"") for draw in draws]
     found = cpu.sample(logits, rows, draws).tolist()
-    assert found == reference.sample(doubles(logits), rows, draws).tolist() != cpu.sample(logits, rows, free).tolist()
+    assert (
+        found
+        == reference.sample(doubles(logits), rows, draws).tolist()
+        != cpu.sample(logits, rows, free).tolist()
+    )
     assert cpu.sample(logits, ints([0]), [Draw(allowed=bytes(12))]).tolist() == [-1]
 
 

@@ -36,7 +36,9 @@ def test_against_transformers(tmp_path, pooling, modules):
 @pytest.mark.parametrize("precision", ["f32", "bf16", "int8"])
 def test_the_same_bits(encoder, monkeypatch, precision):
     expected = vectors(encoder, precision=precision)
-    assert (vectors(encoder, TEXTS[::-1], precision=precision, step_tokens=9, threads=1)[::-1] == expected).all()
+    assert (
+        vectors(encoder, TEXTS[::-1], precision=precision, step_tokens=9, threads=1)[::-1] == expected
+    ).all()
     for isa in usable_variants():
         monkeypatch.setenv("ISOBATCH_ISA", isa)
         assert (vectors(encoder, precision=precision, max_running=1, kv_tokens=100) == expected).all()
@@ -57,7 +59,9 @@ def test_the_endpoint(encoder, tiny, tmp_path):
     source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
     isobatch.run(source, output, model=encoder)
     records = read_records(output)
-    pair, short, cut, same = (CreateEmbeddingResponse.model_validate(r["response"]["body"]) for r in records[:4])
+    pair, short, cut, same = (
+        CreateEmbeddingResponse.model_validate(r["response"]["body"]) for r in records[:4]
+    )
     whole = np.array(pair.data[1].embedding)
     assert (whole == vectors(encoder)[1]).all() and pair.usage.prompt_tokens == 3 + 8
     assert short.data[0].embedding == pytest.approx(whole[:8] / np.linalg.norm(whole[:8]), abs=1e-6)

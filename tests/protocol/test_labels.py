@@ -10,7 +10,9 @@ LABELS = ["a", "ab", "abc", "b", "a very long label, é字"]
 
 def start_probability(llm, prompt, label):
     (result,) = llm.generate(prompt + label, max_tokens=0, echo=True, logprobs=0)
-    return math.exp(math.fsum(result.body["choices"][0]["logprobs"]["token_logprobs"][-len(label.encode()) :]))
+    return math.exp(
+        math.fsum(result.body["choices"][0]["logprobs"]["token_logprobs"][-len(label.encode()) :])
+    )
 
 
 def test_probabilities_are_those_of_scoring_each_label_alone(table, llm):
@@ -19,7 +21,9 @@ def test_probabilities_are_those_of_scoring_each_label_alone(table, llm):
     starts = {label: start_probability(llm, prompt, label) for label in LABELS}
     own = starts | {"a": starts["a"] - starts["ab"] - starts[LABELS[-1]], "ab": starts["ab"] - starts["abc"]}
     (row,) = table.rows()
-    assert row["probabilities"] == pytest.approx({k: v / sum(own.values()) for k, v in own.items()}, rel=1e-9, abs=0)
+    assert row["probabilities"] == pytest.approx(
+        {k: v / sum(own.values()) for k, v in own.items()}, rel=1e-9, abs=0
+    )
     assert 0 < row["probabilities"][LABELS[-1]] < 1e-40 and row["output"] == max(own, key=own.get)
     # One pass over the prompt, and one token for each inner node of the labels' tree.
     assert summary.computed_prompt_tokens == summary.prompt_tokens + len(LABELS[-1].encode()) - 1 + 1

@@ -1,6 +1,7 @@
 """Each field does what OpenAI's does, or is refused by name."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -154,9 +155,9 @@ def test_parts_and_the_developer_role(llm):
     ("fields", "param"),
     [
         ({"stream": True}, "stream"),
-        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"temprature": 1}, "temprature"),
         ({"echo": True}, "echo"),
         ({"model": "gpt-4o"}, "model"),
@@ -178,20 +179,21 @@ def test_parts_and_the_developer_role(llm):
 def test_a_field_is_refused_by_name(llm, fields, param):
     result = llm.chat(HELLO, **fields)[0]
     assert result.body["error"]["param"] == param
-    with pytest.raises(isobatch.IsobatchError, match=param):
+    with pytest.raises(isobatch.IsobatchError, match=re.escape(param)):
         _ = result.text
 
 
 @pytest.mark.parametrize(
     ("message", "param"),
     [
-        ({"role": "tool", "content": "x"}, "messages[0].role"),
+        ({"role": "function", "content": "x"}, "messages[0].role"),
+        ({"role": "tool", "content": "x"}, "messages[0]"),
         ({"role": "user"}, "messages[0].content"),
         (
             {"role": "user", "content": [{"type": "image_url", "image_url": {}}]},
             "messages[0].content[0].type",
         ),
-        ({"role": "assistant", "content": "", "tool_calls": [{}]}, "messages[0].tool_calls"),
+        ({"role": "assistant", "content": "", "tool_calls": [{}]}, "messages[0].tool_calls[0].id"),
     ],
 )
 def test_a_message_is_refused_by_place(llm, message, param):

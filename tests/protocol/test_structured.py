@@ -28,7 +28,9 @@ TOOLS = [
     {"type": "function", "function": {"name": "quit"}},
 ]
 # Leaves the schemas out, which would not fit the tiny context.
-TOOL_TEMPLATE = "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.description }}{% endfor %}" + TEMPLATE
+TOOL_TEMPLATE = (
+    "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.description }}{% endfor %}" + TEMPLATE
+)
 SPACE, BRACE = 220, 90
 
 
@@ -43,7 +45,9 @@ def choices(llm, messages=HELLO, **fields):
 
 
 def test_every_finished_answer_fits_its_schema(llm):
-    found = choices(llm, **formatted(SCHEMA), logit_bias={SPACE: 100})  # It would write only spaces if it could.
+    found = choices(
+        llm, **formatted(SCHEMA), logit_bias={SPACE: 100}
+    )  # It would write only spaces if it could.
     assert {choice.finish_reason for choice in found} == {"stop"}
     for choice in found:
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
@@ -161,11 +165,17 @@ def test_tool_choice(caller):
 
 def test_a_template_that_knows_no_tools_is_told_of_them_and_of_earlier_calls(llm):
     call = {"id": "1", "type": "function", "function": {"name": "quit", "arguments": '{"a": "<|end|>"}'}}
-    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "ok"}]
+    messages = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "ok"},
+    ]
     language = llm._service.language
     (prompt,) = prompts_of(parse_body(CHAT_URL, {"messages": messages, "tools": TOOLS[1:]}), language)
     text = language.tokenizer.decode(prompt.tokens)
-    assert 'functions:\n{"name": "quit"}' in text and '{"name": "quit", "arguments": {"a": "<|end|>"}}' in text
+    assert (
+        'functions:\n{"name": "quit"}' in text and '{"name": "quit", "arguments": {"a": "<|end|>"}}' in text
+    )
     assert prompt.tokens.count(END) == 4
 
 
@@ -175,7 +185,10 @@ SWITCH = "{% if enable_thinking is false %}<think></think>{% endif %}"
 @pytest.mark.parametrize("ending", [SWITCH, "<think>\n"], ids=["may think", "always opens a thought"])
 def test_the_schema_holds_with_thinking_on_and_off(tiny_copy, table, ending):
     opening, closing = add_tokens(tiny_copy, ["<think>", "</think>"], TEMPLATE + ending)
-    llm, fields = isobatch.LLM(tiny_copy), formatted(SCHEMA) | {"logit_bias": {opening: 7, closing: 6, END: 6}}
+    llm, fields = (
+        isobatch.LLM(tiny_copy),
+        formatted(SCHEMA) | {"logit_bias": {opening: 7, closing: 6, END: 6}},
+    )
     thought = choices(llm, **fields)
     direct = choices(llm, **fields, chat_template_kwargs={"enable_thinking": False})
     for choice in thought + direct:
@@ -183,6 +196,10 @@ def test_the_schema_holds_with_thinking_on_and_off(tiny_copy, table, ending):
     assert any(getattr(choice.message, "reasoning_content", "") for choice in thought)
     assert not any(hasattr(choice.message, "reasoning_content") for choice in direct)
     table.write([{"text": "a"}])
-    for options, closed in (({}, False), ({"thinking": False}, True), ({"labels": "a,b", "max_tokens": None}, True)):
+    for options, closed in (
+        ({}, False),
+        ({"thinking": False}, True),
+        ({"labels": "a,b", "max_tokens": None}, True),
+    ):
         preview = isobatch.preview(table.input, **table.options | options | {"model": tiny_copy})
         assert preview.prompt.rstrip().endswith("</think>") == closed

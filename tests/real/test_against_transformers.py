@@ -87,7 +87,4 @@ def test_chat_prompts_match(model_name):
     for start in (0, 1, 3):
         messages = [{"role": role, "content": content} for role, content in turns[start:]]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert (
-            prompts_of(parse_body(CHAT_URL, {"messages": messages}), language)[0].tokens
-            == expected
-        )
+        assert prompts_of(parse_body(CHAT_URL, {"messages": messages}), language)[0].tokens == expected

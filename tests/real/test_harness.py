@@ -15,7 +15,9 @@ def models():
 
     from isobatch.harness import IsobatchLM
 
-    return IsobatchLM(SMOL, precision="f32", max_length=48), HFLM(SMOL, dtype="float32", device="cpu", max_length=48)
+    return IsobatchLM(SMOL, precision="f32", max_length=48), HFLM(
+        SMOL, dtype="float32", device="cpu", max_length=48
+    )
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -25,12 +27,15 @@ def test_the_example_task_scores_the_same(models, monkeypatch, chat):
     monkeypatch.chdir(CHECKOUT)
     tasks = lm_eval.tasks.TaskManager(include_path="examples/evaluate", include_defaults=False)
     ours, theirs = (
-        lm_eval.simple_evaluate(model, tasks=["everyday"], task_manager=tasks, apply_chat_template=chat, limit=5)
+        lm_eval.simple_evaluate(
+            model, tasks=["everyday"], task_manager=tasks, apply_chat_template=chat, limit=5
+        )
         for model in models
     )
     assert ours["results"]["everyday"] == theirs["results"]["everyday"]
     found, expected = (
-        [score for sample in run["samples"]["everyday"] for score, _ in sample["filtered_resps"]] for run in (ours, theirs)
+        [score for sample in run["samples"]["everyday"] for score, _ in sample["filtered_resps"]]
+        for run in (ours, theirs)
     )
     assert found == pytest.approx(expected, abs=1e-3) and found[::-1] != pytest.approx(expected, abs=1e-3)
 
@@ -41,11 +46,17 @@ def test_each_kind_of_request(models):
     def both(kind, *arguments):
         return [getattr(model, kind)([Instance(kind, {}, each, 0) for each in arguments]) for model in models]
 
-    story = "The ferry left at dawn, and nobody on the quay knew where it was going. " * 5  # Longer than a window.
-    ours, theirs = both("loglikelihood", ("one, two, three,", " four, five"), (story, "Bananas"), ("", "Hello"))
+    story = (
+        "The ferry left at dawn, and nobody on the quay knew where it was going. " * 5
+    )  # Longer than a window.
+    ours, theirs = both(
+        "loglikelihood", ("one, two, three,", " four, five"), (story, "Bananas"), ("", "Hello")
+    )
     assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs] == [True, False, False]
     assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], abs=1e-3)
     ours, theirs = both("loglikelihood_rolling", (story,), ("Short.",))
     assert ours == pytest.approx(theirs, abs=2e-3)
-    ours, theirs = both("generate_until", *((text, {"until": ["."], "max_gen_toks": 12}) for text in (story, "Paris is")))
+    ours, theirs = both(
+        "generate_until", *((text, {"until": ["."], "max_gen_toks": 12}) for text in (story, "Paris is"))
+    )
     assert ours == theirs and all(ours)

@@ -18,14 +18,21 @@ SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all
 @pytest.mark.parametrize(
     ("file", "prompt", "labels"),
     [
-        ("sst2-dev.tsv", "Review: {text}\nIs it positive or negative?", ["positive", "negative", "It is unclear"]),
+        (
+            "sst2-dev.tsv",
+            "Review: {text}\nIs it positive or negative?",
+            ["positive", "negative", "It is unclear"],
+        ),
         ("boolq-dev.jsonl", "{passage}\n{question}? Answer yes or no.", ["Yes", "No"]),
     ],
 )
 def test_label_probabilities_match_transformers(data, tmp_path, file, prompt, labels):
     output = tmp_path / "out.parquet"
     isobatch.run(data / file, output, model=SMOL, precision="f32", prompt=prompt, labels=labels, limit=3)
-    tokenizer, model = AutoTokenizer.from_pretrained(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(SMOL),
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+    )
 
     def logprob(row, label):
         messages = [{"role": "user", "content": prompt.format(**row)}]
@@ -37,7 +44,9 @@ def test_label_probabilities_match_transformers(data, tmp_path, file, prompt, la
 
     rows = read_table(output)
     found = np.log([list(row["probabilities"].values()) for row in rows])
-    expected = torch.tensor([[logprob(row, label) for label in labels] for row in rows]).log_softmax(-1).numpy()
+    expected = (
+        torch.tensor([[logprob(row, label) for label in labels] for row in rows]).log_softmax(-1).numpy()
+    )
     assert np.abs(found - expected).max() < 1e-3 < np.abs(found - expected[::-1]).max()
 
 
@@ -59,7 +68,9 @@ def test_xquad_embeddings_match_sentence_transformers(data, tmp_path, language):
 
     output, question = tmp_path / "out.parquet", {"prompt": "{context}", "embed": True, "truncate": True}
     source = data / f"xquad.{language}.json"
-    assert not isobatch.run(source, output, model=MINILM, records="data.paragraphs", limit=30, **question).failed
+    assert not isobatch.run(
+        source, output, model=MINILM, records="data.paragraphs", limit=30, **question
+    ).failed
     rows = read_table(output)
     expected = SentenceTransformer(MINILM, device="cpu").encode([row["context"] for row in rows])
     cosines = np.array([row["output"] for row in rows]) @ expected.T

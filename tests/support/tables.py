@@ -35,7 +35,9 @@ def read_table(path):
     text = (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()).decode()
     if ".jsonl" in path.suffixes:
         return [json.loads(line) for line in text.split("\n")[:-1]]
-    return list(csv.DictReader(io.StringIO(text, newline=""), delimiter="\t" if ".tsv" in path.suffixes else ","))
+    return list(
+        csv.DictReader(io.StringIO(text, newline=""), delimiter="\t" if ".tsv" in path.suffixes else ",")
+    )
 
 
 def numbered(count):

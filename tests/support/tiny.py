@@ -123,20 +123,37 @@ def add_tokens(folder, spellings, template=TEMPLATE):
 def write_encoder(folder: Path, pooling="mean_tokens", modules=("Transformer", "Pooling", "Normalize")):
     """A BERT whose tokens are letters, with a limit of 100."""
     (folder / "1_Pooling").mkdir(parents=True)
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"[]", *ascii_letters, *(f"##{c}" for c in ascii_letters)]
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *"[]",
+        *ascii_letters,
+        *(f"##{c}" for c in ascii_letters),
+    ]
     tokenizer = Tokenizer(models.WordPiece({word: i for i, word in enumerate(words)}, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer.add_special_tokens(words[:5])
     tokenizer.save(str(folder / "tokenizer.json"))
-    shapes = {f"embeddings.{name}_embeddings.weight": (rows, WIDTH) for name, rows in (("word", len(words)), ("position", 128), ("token_type", 2))}
-    layer = {f"attention.{name}": (WIDTH, WIDTH) for name in ("self.query", "self.key", "self.value", "output.dense")}
+    shapes = {
+        f"embeddings.{name}_embeddings.weight": (rows, WIDTH)
+        for name, rows in (("word", len(words)), ("position", 128), ("token_type", 2))
+    }
+    layer = {
+        f"attention.{name}": (WIDTH, WIDTH)
+        for name in ("self.query", "self.key", "self.value", "output.dense")
+    }
     layer |= {"intermediate.dense": (INNER, WIDTH), "output.dense": (WIDTH, INNER)}
     layer |= {"attention.output.LayerNorm": (WIDTH,), "output.LayerNorm": (WIDTH,)}
     biased = {f"encoder.layer.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
     for name, shape in (biased | {"embeddings.LayerNorm": (WIDTH,), "pooler.dense": (WIDTH, WIDTH)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    tensors = {name: noise(name, *shape) + np.float32("Norm.weight" in name) for name, shape in shapes.items()}
+    tensors = {
+        name: noise(name, *shape) + np.float32("Norm.weight" in name) for name, shape in shapes.items()
+    }
     save_file(tensors | {"embeddings.position_ids": np.arange(128)[None]}, folder / "model.safetensors")
     edit_json(
         folder / "config.json",

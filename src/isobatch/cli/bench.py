@@ -32,7 +32,13 @@ def bench(
     from isobatch.engine.options import EngineOptions
 
     report = measure(
-        files or [], model, revision, EngineOptions(**engine), scale=scale, repeat=repeat, with_transformers=transformers
+        files or [],
+        model,
+        revision,
+        EngineOptions(**engine),
+        scale=scale,
+        repeat=repeat,
+        with_transformers=transformers,
     )
     if as_json:
         print(json.dumps(asdict(report), indent=2))

@@ -22,39 +22,62 @@ def _value(metavar: str, help: str) -> Any:
 @options.with_engine_options
 def run(
     input: Annotated[
-        str, Argument(metavar="INPUT", help="A Batch file or a table: a file, a folder, a quoted pattern or a URI.")
+        str,
+        Argument(
+            metavar="INPUT", help="A Batch file or a table: a file, a folder, a quoted pattern or a URI."
+        ),
     ],
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="OUTPUT", help="For a table, a .csv, .tsv, .jsonl or .parquet file."),
+        Option(
+            "--output", "-o", metavar="OUTPUT", help="For a table, a .csv, .tsv, .jsonl or .parquet file."
+        ),
     ] = None,
     model: options.Model = None,
     revision: options.Revision = None,
-    prompt: Annotated[str | None, _value("TEMPLATE", "Asked of each row of a table. {column} is its cell.")] = None,
+    prompt: Annotated[
+        str | None, _value("TEMPLATE", "Asked of each row of a table. {column} is its cell.")
+    ] = None,
     prompt_file: Annotated[str | None, _value("FILE", "The template, from a file.")] = None,
     system: Annotated[str | None, _value("TEXT", "A system message.")] = None,
     labels: Annotated[str | None, _value("A,B,C", "Choose among these, with a probability for each.")] = None,
     schema: Annotated[str | None, _value("FILE", "Answer in JSON that fits this JSON Schema.")] = None,
-    expand: Annotated[bool, Option("--expand", help="Add a typed column for each field of the schema.")] = False,
+    expand: Annotated[
+        bool, Option("--expand", help="Add a typed column for each field of the schema.")
+    ] = False,
     embed: Annotated[bool, Option("--embed", help="Give the text's embedding.")] = False,
     max_tokens: Annotated[int | None, _value("N", "The longest answer. Default: 1,024.")] = None,
     temperature: Annotated[float | None, _value("T", "Default: 0, which is greedy.")] = None,
     stop: Annotated[list[str] | None, _value("TEXT", "End the answer before this. May be repeated.")] = None,
-    truncate: Annotated[bool, Option("--truncate", help="Cut cells that are too long for the model.")] = False,
-    no_thinking: Annotated[bool, Option("--no-thinking", help="Have a reasoning model answer at once.")] = False,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut cells that are too long for the model.")
+    ] = False,
+    no_thinking: Annotated[
+        bool, Option("--no-thinking", help="Have a reasoning model answer at once.")
+    ] = False,
     output_column: Annotated[str | None, _value("NAME", "The answer's column. Default: output.")] = None,
     encoding: Annotated[str | None, _value("NAME", "The input's encoding, such as shift_jis.")] = None,
     delimiter: Annotated[str | None, _value("C", "What separates the cells of a CSV file.")] = None,
     sheet: Annotated[str | None, _value("NAME", "The sheet of a workbook.")] = None,
-    records: Annotated[str | None, _value("A.B", "The keys that lead to the rows of a JSON document.")] = None,
-    limit: Annotated[int | None, _value("N", "Run the first N rows. A full run carries on from them.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show a prompt and count tokens. Run nothing.")] = False,
+    records: Annotated[
+        str | None, _value("A.B", "The keys that lead to the rows of a JSON document.")
+    ] = None,
+    limit: Annotated[
+        int | None, _value("N", "Run the first N rows. A full run carries on from them.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show a prompt and count tokens. Run nothing.")
+    ] = False,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Run the rows that failed again.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Discard earlier results and start again.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Discard earlier results and start again.")
+    ] = False,
     seed: Annotated[int, _value("N", "Seeds the rows that name no seed of their own.")] = 0,
     summary: Annotated[Path | None, _value("FILE", "Write the job's totals as JSON.")] = None,
     date: Annotated[str | None, _value("YYYY-MM-DD", "The date that chat templates see.")] = None,
-    workers: Annotated[int | None, _value("N", "Run N engines on Ray. Default with an address: one a node.")] = None,
+    workers: Annotated[
+        int | None, _value("N", "Run N engines on Ray. Default with an address: one a node.")
+    ] = None,
     ray_address: Annotated[str | None, _value("ADDRESS", "A Ray cluster: auto or HOST:PORT.")] = None,
     *,
     engine: dict[str, Any],
@@ -69,6 +92,7 @@ def run(
     keywords |= engine | {"thinking": not no_thinking}
     try:
         from isobatch import api
+        from isobatch.files.places import place_of
 
         if dry_run:
             _show(api.preview(input, **keywords))
@@ -84,7 +108,7 @@ def run(
         "resumed": totals.resumed,
     }
     notes = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
-    log.info(f"{totals.rows:,} rows in {totals.seconds:,.1f} s{notes}. Results are in {api.place_of(output)}")
+    log.info(f"{totals.rows:,} rows in {totals.seconds:,.1f} s{notes}. Results are in {place_of(output)}")
     raise Exit(3 if totals.failed else 0)
 
 

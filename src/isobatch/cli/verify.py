@@ -13,7 +13,9 @@ from isobatch.cli import options
 def verify(
     input: Annotated[str, Argument(metavar="INPUT", help="The job's input.")],
     output: Annotated[str, Argument(metavar="OUTPUT", help="Its output, with the manifest beside it.")],
-    sample: Annotated[int, Option(metavar="N", help="How many rows to compute again, chosen at random.")] = 20,
+    sample: Annotated[
+        int, Option(metavar="N", help="How many rows to compute again, chosen at random.")
+    ] = 20,
     model: Annotated[
         str | None, Option(metavar="NAME_OR_DIR", help="Where the model is now. Default: where it was.")
     ] = None,
@@ -34,6 +36,11 @@ def verify(
     else:
         for problem in verdict.problems:
             print(options.printable(problem))
-        outcome = f"Failed, with {verdict.wrong:,} problem{'s' * (verdict.wrong > 1)}" if verdict.wrong else "Passed"
-        print(f"{outcome}: {verdict.rows:,} rows checked, {verdict.recomputed:,} computed again on {verdict.isa}.")
+        outcome = (
+            f"Failed, with {verdict.wrong:,} problem{'s' * (verdict.wrong > 1)}"
+            if verdict.wrong
+            else "Passed"
+        )
+        counts = f"{verdict.rows:,} rows checked, {verdict.recomputed:,} computed again"
+        print(f"{outcome}: {counts} on {verdict.isa}.")
     raise Exit(3 if verdict.wrong else 0)

@@ -33,7 +33,7 @@ def starting_privately() -> Iterator[None]:
     with mock.patch.dict(os.environ, PRIVATE):
         from ray._private import node, ray_constants
 
-        # Even with statistics and the dashboard off, the API server asks cloud metadata addresses where it runs.
+        # Even with statistics and the dashboard off, the API server queries cloud metadata addresses.
         # Ray has no setting to leave it out, and a job has no use for it.
         with (
             mock.patch.object(node.Node, "start_api_server"),

@@ -51,7 +51,9 @@ def ray_crew(
             )
         folder = Path(model).expanduser()
         location = str(folder.absolute()) if folder.is_dir() else model
-        recipe = Recipe(model=model, location=location, revision=revision, options=options, date=date, cpus=cpus)
+        recipe = Recipe(
+            model=model, location=location, revision=revision, options=options, date=date, cpus=cpus
+        )
         yield RayCrew(ray, recipe, workers)
 
 
@@ -116,7 +118,9 @@ class RayCrew:
             fn_constructor_args=(self._recipe, task, self._identity),
             batch_size=None,
             batch_format="pyarrow",
-            compute=data.ActorPoolStrategy(size=min(self._workers, len(stored)), max_tasks_in_flight_per_actor=2),
+            compute=data.ActorPoolStrategy(
+                size=min(self._workers, len(stored)), max_tasks_in_flight_per_actor=2
+            ),
             num_cpus=self._recipe.cpus,
             max_restarts=RESTARTS,
             max_task_retries=RESTARTS,

@@ -37,7 +37,7 @@ class Recipe:
 
 
 def probe(recipe: Recipe, task: Task) -> Facts | str:
-    """What the engine will be like, or why there can be none. Errors go back as text, without Ray's traceback."""
+    """What the engine will be like, or why there can be none. An error is text, to spare a traceback."""
     try:
         return LocalCrew(recipe.service()).prepare(task)
     except IsobatchError as error:

@@ -33,9 +33,7 @@ class Counters:
 class Engine:
     """Runs requests to their end. It is for one thread at a time."""
 
-    def __init__(
-        self, model: Model, pages: int, step_tokens: int, max_running: int, cost: StepCost
-    ) -> None:
+    def __init__(self, model: Model, pages: int, step_tokens: int, max_running: int, cost: StepCost) -> None:
         self.model = model
         self.cost = cost
         self.counters = Counters()
@@ -95,9 +93,12 @@ class Engine:
         self._count(plan, sum(count * count for _, count in plan.chunks), 0)
         self.scheduler.update(plan)
         updates = []
-        for (sequence, _), vector, finite in zip(plan.chunks, vectors, np.isfinite(vectors).all(1), strict=True):
+        for (sequence, _), vector in zip(plan.chunks, vectors, strict=True):
+            finite = np.isfinite(vector).all()
             id = sequence.request.id
-            updates.append(Update(id, None, None, "complete" if finite else "not_finite", (), 0, vector.copy()))
+            updates.append(
+                Update(id, None, None, "complete" if finite else "not_finite", (), 0, vector.copy())
+            )
             self.abort(id)
         return updates
 

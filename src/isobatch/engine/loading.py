@@ -62,9 +62,7 @@ def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Lo
     return Loaded(engine, threads, digest)
 
 
-def _build(
-    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor
-) -> tuple[Model, str]:
+def _build(config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor) -> tuple[Model, str]:
     with kernels.packer.in_background(executor):
         model = config.build(tensors, kernels, ResidentExperts)
         tensors.check_all_taken()

@@ -41,12 +41,13 @@ class Runner:
     def run(self, step: Step) -> Iterator[Array]:
         """Runs the layers now.
 
-        The result gives the logits of `step.outputs`, some rows at a time, or an encoder's row for each sequence.
+        The result gives the logits of `step.outputs`, some rows at a time, or an encoder's vectors.
         """
         model, kernels = self._model, self._model.kernels
         context = Context(step, kernels.batch(step))
         x = model.embed(step)
-        for layer, state in zip(model.layers, self._states, strict=True):
+        for i, state in enumerate(self._states):
+            layer = model.layers[i]
             x = layer.mix(x, context, state)
             if layer is model.layers[-1] and not isinstance(model, Encoder):
                 x = kernels.take(x, step.outputs)  # From here on, no row affects another.

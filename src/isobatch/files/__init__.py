@@ -1,1 +1,1 @@
-"""Users' files, wherever they are and however they were saved: reading lines and tables, and writing tables."""
+"""Users' files, wherever they are and however they were saved: lines and tables, in and out."""

@@ -9,7 +9,13 @@ from isobatch.files.table import cell_text
 # None until a value is seen; a name; a list of one type; or a dict of types.
 Type = Any
 MAX_FIELDS = 256
-_NAMES = {bool: "boolean", float: "number", Decimal: "number", datetime.date: "date", datetime.datetime: "time"}
+_NAMES = {
+    bool: "boolean",
+    float: "number",
+    Decimal: "number",
+    datetime.date: "date",
+    datetime.datetime: "time",
+}
 
 
 def type_of(value: object) -> Type:
@@ -34,7 +40,9 @@ def merged(a: Type, b: Type) -> Type:
         return [merged(a[0], b[0])]
     if isinstance(a, dict) and isinstance(b, dict) and len(a | b) <= MAX_FIELDS:
         return {name: merged(a.get(name), b.get(name)) for name in a | b}
-    return next((wide for wide in ("number", "long") if [a, b] in ([wide, "integer"], ["integer", wide])), "string")
+    return next(
+        (wide for wide in ("number", "long") if [a, b] in ([wide, "integer"], ["integer", wide])), "string"
+    )
 
 
 def type_in_schema(schema: object, root: dict[str, Any], depth: int = 8) -> Type:
@@ -87,7 +95,9 @@ def conform(value: Any, type: Type) -> Any:
     if isinstance(type, list):
         return [conform(each, type[0]) for each in value] if isinstance(value, list) else None
     if type and isinstance(type, dict):
-        return {n: conform(value.get(n), each) for n, each in type.items()} if isinstance(value, dict) else None
+        return (
+            {n: conform(value.get(n), each) for n, each in type.items()} if isinstance(value, dict) else None
+        )
     if type in ("integer", "long"):
         return int(value) if abs(value) < 2**63 else None
     if type == "number":

@@ -40,7 +40,9 @@ class Delimited:
         header, found = min(fitting, key=lambda pair: (pair[0].number, -len(pair[0].cells)))
         wider = [other.number for other, _ in fitting if len(other.cells) > 1]
         if len(header.cells) == 1 and wider:
-            raise SetupError(f"{shard}: line {header.number} or line {wider[0]} may be the header. Remove one.")
+            raise SetupError(
+                f"{shard}: line {header.number} or line {wider[0]} may be the header. Remove one."
+            )
         note_title(shard, "line", header, tried[found])
         text = dict(head)[header.number]
         self._delimiter = found if delimiter or found in text else NO_DELIMITER
@@ -115,7 +117,11 @@ def _records(
             yield number, cells, None
         else:
             ahead.extendleft(reversed(taken))
-            yield number, plain, None if literal else "A quote is not closed, or one inside a cell is not doubled."
+            yield (
+                number,
+                plain,
+                None if literal else "A quote is not closed, or one inside a cell is not doubled.",
+            )
 
 
 def _guess_encoding(shard: Shard) -> str:
@@ -126,7 +132,9 @@ def _guess_encoding(shard: Shard) -> str:
     if b"\0\0\0" in shard.start:
         raise SetupError(f"{shard} is not a table in CSV, TSV, JSON, Parquet or xlsx.")
     text = sample.decode(errors="isobatch.mark")
-    bad = text.count(BAD_TEXT, 0, len(text) - (len(sample) >= 1 << 20))  # The sample may end inside a character.
+    bad = text.count(
+        BAD_TEXT, 0, len(text) - (len(sample) >= 1 << 20)
+    )  # The sample may end inside a character.
     if bad <= len(re.findall(r"[^\0-\x7f\udcff]", text)):
         return "utf-8"
     # Western text has a letter with an accent here and there. Other scripts have whole words of them.

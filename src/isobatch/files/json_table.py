@@ -32,13 +32,19 @@ class JsonTable:
         if not head:
             raise SetupError(f"{shard} has no rows.")
         if all(row.problem for row in head):
-            raise SetupError(f"{shard} is not a table in JSON. {head[0].place.capitalize()}: {head[0].problem}")
+            raise SetupError(
+                f"{shard} is not a table in JSON. {head[0].place.capitalize()}: {head[0].problem}"
+            )
         self.columns = list(dict.fromkeys(name for row in head for name in row.cells))
         self.is_batch = any(row.cells.keys() >= {"custom_id", "body"} for row in head)
         if not self.is_batch and not (wanted and set(wanted) <= set(self.columns)):
             error = missing_column(shard, wanted, self.columns)
             lists = [".".join([*self._path, *path]) for path in _lists_in(head[0].cells)]
-            raise SetupError(f"{error} --records can take the rows from {' or '.join(lists)}.") if lists else error
+            raise (
+                SetupError(f"{error} --records can take the rows from {' or '.join(lists)}.")
+                if lists
+                else error
+            )
 
     def rows(self, only: Sequence[str] | None = None) -> Iterator[TableRow]:
         if self._is_document:

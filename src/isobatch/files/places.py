@@ -53,7 +53,7 @@ class Place:
         return status.st_size, status.st_mtime_ns
 
     def shards(self) -> list["Place"]:
-        """The file itself, or those in the folder or that match the pattern, with numbers in natural order."""
+        """The file itself, or those in the folder or that match the pattern, in natural order."""
         try:
             if self._kind() == "file" or (self._kind() is None and not self._is_pattern):
                 return [self]
@@ -80,7 +80,9 @@ class Place:
 
     def _kind(self) -> str | None:
         if self.filesystem:
-            return {"File": "file", "Directory": "folder"}.get(self.filesystem.get_file_info(self.path).type.name)
+            return {"File": "file", "Directory": "folder"}.get(
+                self.filesystem.get_file_info(self.path).type.name
+            )
         path = Path(self.path)
         return "folder" if path.is_dir() else "file" if path.exists() else None
 

@@ -41,7 +41,7 @@ class Tables:
         self.shards = [Shard(each, reading.encoding) for each in place.shards()]
         if other := next((shard for shard in self.shards if shard.kind != self.shards[0].kind), None):
             raise SetupError(
-                f"{self.shards[0]} and {other} are in different formats. Choose with a pattern such as '*.csv'."
+                f"{self.shards[0]} and {other} are in different formats. Choose with a pattern: '*.csv'."
             )
         self.parts = [_open(shard, wanted, reading) for shard in self.shards]
         self.columns = list(dict.fromkeys(name for part in self.parts for name in part.columns))
@@ -57,7 +57,11 @@ def place_in(shard: Shard, place: str) -> str:
 
 
 def _open(shard: Shard, wanted: Sequence[str], reading: Reading) -> Table:
-    for name, kind, what in (("delimiter", "text", "CSV"), ("sheet", "zip", "xlsx"), ("records", "json", "JSON")):
+    for name, kind, what in (
+        ("delimiter", "text", "CSV"),
+        ("sheet", "zip", "xlsx"),
+        ("records", "json", "JSON"),
+    ):
         if getattr(reading, name) is not None and shard.kind != kind:
             raise SetupError(f"--{name} is for {what}, and {shard} is not that.")
     # The libraries are imported only for the formats that need them, because they are slow to load.
@@ -73,5 +77,7 @@ def _open(shard: Shard, wanted: Sequence[str], reading: Reading) -> Table:
         return Delimited(shard, wanted, reading.delimiter)
     table = JsonTable(shard, wanted, reading.records)
     if table.is_batch:
-        raise SetupError(f"{shard} is an OpenAI Batch file, whose rows hold their own prompts. Drop --prompt.")
+        raise SetupError(
+            f"{shard} is an OpenAI Batch file, whose rows hold their own prompts. Drop --prompt."
+        )
     return table

@@ -60,7 +60,9 @@ class Workbook:
         with self.shard.open() as file:
             try:
                 if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED_BYTES:
-                    raise SetupError(f"{self.shard} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB. Save it as CSV.")
+                    raise SetupError(
+                        f"{self.shard} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB. Save it as CSV."
+                    )
                 with warnings.catch_warnings(action="ignore"):  # They are about styles and charts.
                     book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
                 with closing(book):
@@ -68,7 +70,9 @@ class Workbook:
             except (SetupError, MemoryError):
                 raise
             except Exception as error:  # The library lets the errors of zip, XML and numbers through.
-                raise SetupError(f"{self.shard} is a zip archive, but no readable .xlsx: {reason(error)}") from error
+                raise SetupError(
+                    f"{self.shard} is a zip archive, but no readable .xlsx: {reason(error)}"
+                ) from error
 
 
 def _values(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
@@ -83,6 +87,10 @@ def _value(cell: Any) -> Any:
         return value.replace("_x000D_", "\r")
     if type(value) is int and re.fullmatch("00+", cell.number_format):  # A code that is shown as 007.
         return str(value).zfill(len(cell.number_format))
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time() and "h" not in cell.number_format:
+    if (
+        isinstance(value, datetime.datetime)
+        and value.time() == datetime.time()
+        and "h" not in cell.number_format
+    ):
         return value.date()
     return value

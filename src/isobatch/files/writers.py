@@ -107,14 +107,19 @@ class Writer:
             rows = batch.slice(0, left)
             left -= len(rows)
             yield [
-                rows[field.name].cast(field.type) if field.name in rows.schema.names else pa.nulls(len(rows), field.type)
+                rows[field.name].cast(field.type)
+                if field.name in rows.schema.names
+                else pa.nulls(len(rows), field.type)
                 for field in schema
             ]
 
     def _made_batches(self) -> Iterator[list[Any]]:
         rows = islice(self._tables.rows(), self._count)
         while batch := list(islice(rows, BATCH_ROWS)):
-            yield [arrow_array([row.cells.get(name) for row in batch], type) for name, type in self._types.items()]
+            yield [
+                arrow_array([row.cells.get(name) for row in batch], type)
+                for name, type in self._types.items()
+            ]
 
 
 def joint_schema(tables: Tables) -> Any:
@@ -125,7 +130,9 @@ def joint_schema(tables: Tables) -> Any:
     if all(schema.equals(schemas[0]) for schema in schemas):
         return schemas[0]
     try:
-        return pa.schema(f.with_nullable(True) for f in pa.unify_schemas(schemas, promote_options="permissive"))
+        return pa.schema(
+            f.with_nullable(True) for f in pa.unify_schemas(schemas, promote_options="permissive")
+        )
     except pa.ArrowException as error:
         raise SetupError(f"The shards' columns have different types: {reason(error)}") from error
 

@@ -46,4 +46,6 @@ class Answerer:
 
     def _record(self, row: Row, outcome: Json | RequestError) -> Json:
         result = self._task.result(row, outcome)
-        return records.refusal(row, result) if isinstance(result, RequestError) else records.success(row, result)
+        return (
+            records.refusal(row, result) if isinstance(result, RequestError) else records.success(row, result)
+        )

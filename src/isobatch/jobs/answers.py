@@ -21,7 +21,9 @@ class Answers:
         self._question = question
         name = question.output_column
         if name in taken:
-            raise SetupError(f"The table already has a column {excerpt(name)}. Name another with --output-column.")
+            raise SetupError(
+                f"The table already has a column {excerpt(name)}. Name another with --output-column."
+            )
         self.columns = [Column(name, ["float32"] if question.embed else "string")]
         others: list[tuple[str, Any]] = [("finish_reason", "string"), ("error", "string")]
         if question.labels:

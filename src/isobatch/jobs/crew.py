@@ -44,7 +44,8 @@ class Crew(Protocol):
 def work_so_far(service: Service, before: Work = Work(0, 0)) -> Work:  # noqa: B008
     engine = service.engine
     return Work(
-        engine.counters.prompt_tokens - before.prompt_tokens, engine.scheduler.preemptions - before.preemptions
+        engine.counters.prompt_tokens - before.prompt_tokens,
+        engine.scheduler.preemptions - before.preemptions,
     )
 
 
@@ -66,7 +67,11 @@ class LocalCrew:
 
     def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
         service, before = self._service, work_so_far(self._service)
-        answerer, forecast, reported = Answerer(service, task), Forecast(service.engine, ledger), float("-inf")
+        answerer, forecast, reported = (
+            Answerer(service, task),
+            Forecast(service.engine, ledger),
+            float("-inf"),
+        )
         with service.cleared_on_error():
             while self._feed(ledger, answerer):
                 if progress and time.monotonic() > reported + REFRESH_SECONDS:

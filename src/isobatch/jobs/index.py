@@ -1,7 +1,7 @@
 """Every row's request, and where its record lies in the journal.
 
-It is a temporary SQLite file, so that memory does not follow the size of the job, and so that rows can run in any
-order even if the input cannot be sought. Every run builds it afresh.
+It is a temporary SQLite file, so that memory does not follow the size of the job, and so that rows can
+run in any order even if the input cannot be sought. Every run builds it afresh.
 """
 
 import sqlite3
@@ -20,8 +20,8 @@ PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 PRAGMA cache_size = -8000;
 CREATE TABLE rows (
-    line INTEGER PRIMARY KEY, place TEXT, key TEXT, repeats INTEGER, record_offset INTEGER, record_size INTEGER,
-    name TEXT UNIQUE, copies INTEGER DEFAULT 0
+    line INTEGER PRIMARY KEY, place TEXT, key TEXT, repeats INTEGER, record_offset INTEGER,
+    record_size INTEGER, name TEXT UNIQUE, copies INTEGER DEFAULT 0
 );
 CREATE TABLE requests (line INTEGER PRIMARY KEY, custom_id TEXT, data BLOB, problem BLOB);
 """
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 class Index:
     def __init__(self, numbered: bool) -> None:
-        """If `numbered`, rows with one id are told apart by a number. Otherwise all but the first are refused."""
+        """Rows with one id are `numbered`, or else all but the first are refused."""
         self._db = sqlite3.connect("")
         self._db.executescript(SCHEMA)
         self._numbered = numbered
@@ -63,7 +63,7 @@ class Index:
         elif first:
             message = f"custom_id {excerpt(row.custom_id)} was already used on {first.place}."
             problem, repeats = row.problem or RequestError(message, code="duplicate_custom_id"), first.line
-            # A repeat goes without its id, so that a reader who joins on ids cannot lose the first row's result.
+            # A repeat goes without its id, so that joining on ids cannot lose the first row's result.
             row = Row(row.line, row.place, None, _key(row, repeats), problem=problem)
         # A broken line does not use up its id: the whole row may follow it.
         name = None if row.problem else row.custom_id
@@ -72,12 +72,16 @@ class Index:
             (row.line, row.place, row.key, repeats, name),
         )
         stored = row.problem and msgspec.json.encode([str(row.problem), row.problem.param, row.problem.code])
-        self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?)", (row.line, row.custom_id, row.data, stored))
+        self._db.execute(
+            "INSERT INTO requests VALUES (?, ?, ?, ?)", (row.line, row.custom_id, row.data, stored)
+        )
         self.rows += 1
         return row
 
     def row(self, line: int) -> Row:
-        query = "SELECT place, custom_id, key, data, problem FROM rows JOIN requests USING (line) WHERE line = ?"
+        query = (
+            "SELECT place, custom_id, key, data, problem FROM rows JOIN requests USING (line) WHERE line = ?"
+        )
         place, custom_id, key, data, problem = self._db.execute(query, (line,)).fetchone()
         return Row(line, place, custom_id, key, data, problem and RequestError(*msgspec.json.decode(problem)))
 
@@ -111,7 +115,9 @@ class Index:
     def entries(self, answered: bool, count: int, at_random: bool = False) -> list[Entry]:
         order = "random()" if at_random else "line"
         query = f"SELECT {', '.join(Entry._fields)} FROM rows WHERE (record_offset IS NOT NULL) = ?"
-        return [Entry(*each) for each in self._db.execute(f"{query} ORDER BY {order} LIMIT ?", (answered, count))]
+        return [
+            Entry(*each) for each in self._db.execute(f"{query} ORDER BY {order} LIMIT ?", (answered, count))
+        ]
 
     def _find(self, condition: str, value: object) -> Entry | None:
         query = f"SELECT line, place, key, repeats, record_offset, record_size FROM rows WHERE {condition}"

@@ -146,10 +146,17 @@ def _resume(job: Job, ledger: Ledger) -> Manifest | None:
 
 def _begin(job: Job, ledger: Ledger, model: str, facts: Facts, earlier: Manifest | None) -> Manifest:
     store, parts = ledger.store, fingerprint_parts(job, facts.identity)
-    settings: dict[str, object] = {"input": str(job.input), "model": valid_text(model), "revision": facts.revision}
+    settings: dict[str, object] = {
+        "input": str(job.input),
+        "model": valid_text(model),
+        "revision": facts.revision,
+    }
     settings |= {"overrides_model": bool(job.model), "limit": job.limit, "reading": asdict(job.reading)}
     if job.question:
-        settings |= {"question": job.question, "written": earlier.settings.get("written", []) if earlier else []}
+        settings |= {
+            "question": job.question,
+            "written": earlier.settings.get("written", []) if earlier else [],
+        }
     if earlier and ledger.resumed:
         earlier.check_same(parts, store.name, constrained=ledger.source.constrained)
     if job.question and not earlier:

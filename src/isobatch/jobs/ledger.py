@@ -77,7 +77,9 @@ class Ledger:
                     self._planner.drop(entry.line)
                     self.tally.add(outcome)
             elif outcome.error_code is None:
-                raise SetupError(f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {START_OVER}")
+                raise SetupError(
+                    f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {START_OVER}"
+                )
         self.resumed = self.tally.rows
 
     def begin(self) -> None:
@@ -173,7 +175,9 @@ class Ledger:
     def _lost(self, outcome: records.Outcome, entry: Entry | None) -> str:
         beyond = ", or lies beyond --limit" if self._limit else ""
         if self.source.is_table:
-            return f"what was {outcome.place} of {self.source.name}, but that row has changed or is gone{beyond}"
+            return (
+                f"what was {outcome.place} of {self.source.name}, but that row has changed or is gone{beyond}"
+            )
         fate = f"has changed ({entry.place})" if entry else f"is gone{beyond}"
         return f"{excerpt(outcome.custom_id)}, but that row of {self.source.name} {fate}"
 

@@ -50,7 +50,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     ) -> None:
         """Refuses unless a run with these parts would give each result that succeeded under this manifest."""
         names = [name for name in self.parts | parts if only is None or name in only]
-        # The grammar library matters only to rows that use it, and cutting only to rows that failed without it.
+        # The grammar library matters only to rows that use it, and cutting only to rows that had failed.
         harmless = {"grammar": not (constrained and "grammar" in self.parts), "truncate": "truncate" in parts}
         changes = [
             HASHED.get(name) or f"{name} (was {_shown(self.parts.get(name))}, now {_shown(parts.get(name))})"
@@ -58,7 +58,9 @@ class Manifest(msgspec.Struct, kw_only=True):
             if self.parts.get(name) != parts.get(name) and not harmless.get(name)
         ]
         if changes:
-            message = f"{output} holds results that cannot be mixed with this run's. Changed: {', '.join(changes)}."
+            message = (
+                f"{output} holds results that cannot be mixed with this run's. Changed: {', '.join(changes)}."
+            )
             raise SetupError(f"{message} {advice}".strip())
 
 
@@ -67,10 +69,14 @@ def read_manifest(store: Store, advice: str = START_OVER) -> Manifest:
     try:
         data = store.manifest.read_bytes()
         if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
-            raise SetupError(f"{name} has version {version}, from a newer isobatch. This one reads {VERSION}.")
+            raise SetupError(
+                f"{name} has version {version}, from a newer isobatch. This one reads {VERSION}."
+            )
         return msgspec.json.decode(data, type=Manifest)
     except FileNotFoundError as error:
-        raise SetupError(f"There is no {name}, which says what made {store.name}. {advice}".strip()) from error
+        raise SetupError(
+            f"There is no {name}, which says what made {store.name}. {advice}".strip()
+        ) from error
     except (OSError, msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise SetupError(f"Cannot read {name}: {error}. {advice}".strip()) from error
 

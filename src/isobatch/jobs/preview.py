@@ -56,13 +56,17 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
                     guides.guide(grammar, prompts[0].phase)
             except RequestError as error:
                 found.failed += 1
-                found.errors += [f"{row.place}: {task.result(row, error)}"] * (found.failed <= REPORTED_FAILURES)
+                found.errors += [f"{row.place}: {task.result(row, error)}"] * (
+                    found.failed <= REPORTED_FAILURES
+                )
                 continue
             if row.line < first:
                 found.prompt, first = language.tokenizer.decode(prompts[0].tokens), row.line
             for tokens in (prompt.tokens for prompt in prompts):
                 # An encoder shares nothing between texts that differ.
-                shared = len(tokens) * (tokens == previous) if language.embeds else shared_length(previous, tokens)
+                shared = (
+                    len(tokens) * (tokens == previous) if language.embeds else shared_length(previous, tokens)
+                )
                 found.prompt_tokens += len(tokens)
                 found.computed_prompt_tokens += len(tokens) - shared
                 found.longest_prompt, previous = max(found.longest_prompt, len(tokens)), tokens

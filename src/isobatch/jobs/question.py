@@ -29,7 +29,7 @@ UNUSED = {
 
 
 class Question(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
-    """The manifest keeps the fields that differ from their defaults, so names and defaults must not change."""
+    """The manifest keeps the fields that differ from their defaults, so neither may change."""
 
     prompt: str
     system: str | None = None
@@ -78,7 +78,9 @@ def question_of(options: Mapping[str, Any]) -> Question | None:
         raise SetupError("The prompt or one of its options is not valid UTF-8.") from error
     if "prompt" not in given:
         if asked:
-            raise SetupError(f"{_flag(min(asked))} is for tables, and needs --prompt, such as --prompt '{{text}}'.")
+            raise SetupError(
+                f"{_flag(min(asked))} is for tables, and needs --prompt, such as --prompt '{{text}}'."
+            )
         return None
     for kind, unused in UNUSED.items():
         if kind in asked and (extra := asked.intersection(unused)):

@@ -1,7 +1,7 @@
 """The lines of a job's journal, which for a Batch file is the output itself.
 
-A line's id holds the key of the row that it answers, so no second file can fall out of step with it. A failure's
-id also holds the line number, because its message does. A success's request_id holds a checksum of its result.
+A line's id holds the key of the row that it answers, so no second file can fall out of step with it. A
+failure's id also holds the line number, because its message does. A success's request_id is its checksum.
 """
 
 import re
@@ -71,7 +71,10 @@ def outcome_of(record: Json) -> Outcome:
         raise ValueError("not a record")
     if found[2]:
         return Outcome(found[1], record["custom_id"], int(found[2]), str((error_of(record) or {})["code"]))
-    body, checksum = record["response"]["body"], str(record["response"].get("request_id")).removeprefix("req_")
+    body, checksum = (
+        record["response"]["body"],
+        str(record["response"].get("request_id")).removeprefix("req_"),
+    )
     embeds = "data" in body
     return Outcome(
         found[1],

@@ -1,7 +1,7 @@
 """An output on a file system that can neither append nor lock, such as an object store.
 
-The job works on local copies. What it appends to the journal goes up in numbered pieces, which the next run joins
-to the journal, on whichever machine it starts. A lease stands in for the lock.
+The job works on local copies. What it appends to the journal goes up in numbered pieces, which the
+next run joins to the journal, on whichever machine it starts. A lease stands in for the lock.
 """
 
 import contextlib
@@ -109,7 +109,10 @@ class RemoteStore(Store):
     @contextmanager
     def _leased(self) -> Iterator[None]:
         """The lease names the local lock. Where that is ours, it has already shown that no run is alive."""
-        holder, done = f"{socket.gethostname()}:{self.output.parent.parent}".encode(errors="replace"), threading.Event()
+        holder, done = (
+            f"{socket.gethostname()}:{self.output.parent.parent}".encode(errors="replace"),
+            threading.Event(),
+        )
 
         def renew() -> None:
             with self._fs.open_output_stream(self._lease) as file:
@@ -128,7 +131,7 @@ class RemoteStore(Store):
                 with self._fs.open_input_stream(self._lease) as file:
                     if file.read(4096) != holder:
                         raise SetupError(
-                            f"Another run is writing {self.name}. If it was killed, wait {LEASE_SECONDS:.0f} seconds."
+                            f"Another run is writing {self.name}. If it was killed, wait a minute."
                         )
             renew()
         except OSError as error:

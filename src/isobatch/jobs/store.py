@@ -41,9 +41,13 @@ class Store:
 
     def check(self, input: Place, shards: list[Shard], summary: Path | None) -> None:
         if input.would_read(self.place):
-            raise SetupError(f"{self.name} cannot be both the input and the output, or one of the input's shards.")
+            raise SetupError(
+                f"{self.name} cannot be both the input and the output, or one of the input's shards."
+            )
         if summary and input.would_read(Place(str(summary))):
-            raise SetupError(f"{summary} cannot be both the input and the summary, or one of the input's shards.")
+            raise SetupError(
+                f"{summary} cannot be both the input and the summary, or one of the input's shards."
+            )
         own = {"the output": self.output, "the manifest": self.manifest}
         own |= {"the journal": self.journal} if self.journal != self.output else {}
         own |= {f"{role}'s draft": draft_of(path) for role, path in own.items()}

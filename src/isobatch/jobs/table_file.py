@@ -42,7 +42,11 @@ class TableTask:
             problem = "Every cell that the prompt uses is empty."
         if problem:
             return Row(line, place, None, hash_of(problem), problem=RequestError(problem, code="invalid_row"))
-        answer = 0 if self._question.labels or self._question.embed else self._question.max_tokens or LONGEST_ANSWER
+        answer = (
+            0
+            if self._question.labels or self._question.embed
+            else self._question.max_tokens or LONGEST_ANSWER
+        )
         key, outline = hash_of(texts), {"prompt": self.template.fill(texts), "max_tokens": answer}
         return Row(line, place, key, key, msgspec.json.encode(texts), outline=outline)
 
@@ -62,7 +66,9 @@ class TableTask:
 
     def result(self, row: Row, outcome: Json | RequestError) -> Json | RequestError:
         if isinstance(outcome, RequestError):
-            hint = " --truncate cuts the cells to fit." * (outcome.code == TOO_LONG and not self._question.truncate)
+            hint = " --truncate cuts the cells to fit." * (
+                outcome.code == TOO_LONG and not self._question.truncate
+            )
             return RequestError(f"{outcome}{hint}", outcome.param, outcome.code, outcome.status)
         if self._question.embed:
             answer = {"output": outcome["data"][0]["embedding"], "finish_reason": "stop"}
@@ -87,7 +93,9 @@ class TableTask:
             longest_answer=LONGEST_ANSWER,
             temperature=question.temperature,
             stop=list(question.stop),
-            chat_template_kwargs={} if question.thinking and not question.labels else dict.fromkeys(SWITCHES, False),
+            chat_template_kwargs={}
+            if question.thinking and not question.labels
+            else dict.fromkeys(SWITCHES, False),
         )
 
     def _cut(self, cells: list[str], language: Language) -> Body:

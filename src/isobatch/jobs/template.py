@@ -26,10 +26,14 @@ class Template:
                 )
         self._texts[-1] += text[end:]
         if not names:
-            raise SetupError("The prompt names no column, so all rows would be alike. Write {column} for a cell.")
+            raise SetupError(
+                "The prompt names no column, so all rows would be alike. Write {column} for a cell."
+            )
         self.columns = list(dict.fromkeys(names))
         self._slots = [self.columns.index(name) for name in names]
 
     def fill(self, cells: Sequence[str]) -> str:
         """`cells` are in the order of `columns`."""
-        return self._texts[0] + "".join(cells[s] + text for s, text in zip(self._slots, self._texts[1:], strict=True))
+        return self._texts[0] + "".join(
+            cells[s] + text for s, text in zip(self._slots, self._texts[1:], strict=True)
+        )

@@ -1,4 +1,4 @@
-"""Checking a job's output. Every row is checked against its checksum, and a sample is computed again, alone."""
+"""Checking a job's output: every row against its checksum, and a sample by computing each again, alone."""
 
 import csv
 import gzip
@@ -104,7 +104,9 @@ def verify_job(
 def _job_of(input: Place, manifest: Manifest, store: Store) -> Job:
     try:
         settings = msgspec.convert(manifest.settings, _Settings)
-        job = Job(input=input, seed=int(manifest.parts["seed"]), revision=settings.revision, limit=settings.limit)
+        job = Job(
+            input=input, seed=int(manifest.parts["seed"]), revision=settings.revision, limit=settings.limit
+        )
     except (msgspec.ValidationError, LookupError, TypeError, ValueError) as error:
         raise SetupError(f"The manifest of {store.name} is damaged: {error}.") from error
     model = settings.model if settings.overrides_model else None
@@ -121,7 +123,9 @@ def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdic
                 verdict.note(f"Line {number} of {store.journal_name} is not a result that isobatch wrote.")
         elif not entry or entry.key != outcome.key:
             name = outcome.place or excerpt(outcome.custom_id)
-            verdict.note(f"Line {number} of {store.journal_name} ({name}) answers no row that the input has now.")
+            verdict.note(
+                f"Line {number} of {store.journal_name} ({name}) answers no row that the input has now."
+            )
         elif entry.record_offset is not None:
             verdict.note(f"{_name(index, entry)} has more than one result.")
         else:

@@ -64,5 +64,7 @@ def _pooling(files: ModelFiles) -> str:
     flagged = [k.removeprefix("pooling_mode_") for k, on in config.items() if "pooling_mode_" in k and on]
     mode = config.get("pooling_mode") or (flagged[0] if len(flagged) == 1 else flagged)
     if not isinstance(mode, str) or mode not in POOLING:
-        raise SetupError(f"{files.name} has the pooling mode {excerpt(mode)}. Only mean and cls are supported.")
+        raise SetupError(
+            f"{files.name} has the pooling mode {excerpt(mode)}. Only mean and cls are supported."
+        )
     return POOLING[mode]

@@ -240,11 +240,15 @@ def _check_chat(body: ChatBody) -> None:
 def _check_constraints(body: TextBody) -> None:
     formatted = body.response_format.type != "text"
     if formatted and body.structured_outputs:
-        raise RequestError("structured_outputs cannot be combined with response_format.", "structured_outputs")
+        raise RequestError(
+            "structured_outputs cannot be combined with response_format.", "structured_outputs"
+        )
     calls = isinstance(body, ChatBody) and body.tools and body.tool_choice != "none"
     for name in ("stop", "stop_token_ids", "ignore_eos"):
         if getattr(body, name) and (formatted or body.structured_outputs or calls):
-            message = f"{name} cannot be combined with structured output or tools, whose grammar sets the end."
+            message = (
+                f"{name} cannot be combined with structured output or tools, whose grammar sets the end."
+            )
             raise RequestError(message, name, "unsupported_parameter")
 
 

@@ -59,7 +59,9 @@ def text_call(
     choices = choices_of(
         body, prompts, language, grammar, guides, origin.default_seed, origin.tenant, origin.planned
     )
-    return Call("chat.completion" if isinstance(body, ChatBody) else "text_completion", list(choices), respond)
+    return Call(
+        "chat.completion" if isinstance(body, ChatBody) else "text_completion", list(choices), respond
+    )
 
 
 def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language) -> Call:
@@ -70,7 +72,9 @@ def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language
         probabilities = tree.probabilities([part.scores[0] for part in parts])
         best = max(probabilities, key=probabilities.__getitem__)
         return {
-            "choices": [{"message": {"content": best}, "probabilities": probabilities, "finish_reason": "stop"}],
+            "choices": [
+                {"message": {"content": best}, "probabilities": probabilities, "finish_reason": "stop"}
+            ],
             "usage": {"prompt_tokens": len(prompt.tokens), "completion_tokens": 0},
         }
 
@@ -104,7 +108,9 @@ def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, m
     def respond(parts: list[Part]) -> Json:
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         return {
-            "data": [{"object": "embedding", "index": i, "embedding": written(p)} for i, p in enumerate(parts)],
+            "data": [
+                {"object": "embedding", "index": i, "embedding": written(p)} for i, p in enumerate(parts)
+            ],
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
@@ -116,7 +122,7 @@ def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, m
 
 
 def _check_keys(text: str) -> None:
-    """No grammar can keep a free key from coming twice. A reader would then see one value, which may not fit."""
+    """No grammar can keep a free key from coming twice. A reader would see one value, which may not fit."""
 
     def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
         if len(dict(pairs)) < len(pairs):
@@ -126,4 +132,6 @@ def _check_keys(text: str) -> None:
     try:
         json.loads(text, object_pairs_hook=refuse_repeats, parse_int=str)
     except RecursionError as error:
-        raise RequestError("The model's JSON is nested too deep.", code="invalid_output", status=500) from error
+        raise RequestError(
+            "The model's JSON is nested too deep.", code="invalid_output", status=500
+        ) from error

@@ -42,7 +42,11 @@ class ChatTemplate:
             self._problem = f"This model's chat template is damaged: {error}."
 
     def render(
-        self, messages: list[dict[str, Any]], tools: list[Any] | None = None, variables: Any = (), prompts: bool = True
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any] | None = None,
+        variables: Any = (),
+        prompts: bool = True,
     ) -> str:
         if self._template is None:
             raise RequestError(self._problem, "messages", "no_chat_template")

@@ -60,7 +60,9 @@ def _arguments(text: str) -> object:
     try:
         return parse_object((text or "{}").encode())
     except RequestError as error:
-        raise RequestError("The arguments of an earlier tool call are not a JSON object.", "messages") from error
+        raise RequestError(
+            "The arguments of an earlier tool call are not a JSON object.", "messages"
+        ) from error
 
 
 def _told(messages: list[Json], text: str) -> list[Json]:

@@ -28,6 +28,7 @@ class Guides:
         if matcher.is_error():
             # What follows the reason is a listing of our grammar, which the user never saw.
             reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
+            reason = reason.replace("NoExtensionBias", "it allows no answer.")
             raise RequestError(
                 f"{grammar.param} cannot be enforced: {' '.join(reason.split())[:400]}",
                 grammar.param,
@@ -36,9 +37,9 @@ class Guides:
         return Guide(matcher, Thought(self._language.think, phase), self._language)
 
     def _compile(self, lark: str) -> "LLMatcher":
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0)
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # Some grammars that allow nothing are found out only here.
         return matcher
 
@@ -56,7 +57,7 @@ class Guides:
 
 
 class Guide:
-    """An engine's `Constraint`. A reasoning model may think first, and the grammar applies to what follows."""
+    """An engine's `Constraint`. A reasoning model may think first, and the grammar applies after that."""
 
     def __init__(self, compiled: "LLMatcher", thought: Thought, language: Language) -> None:
         self._compiled = compiled

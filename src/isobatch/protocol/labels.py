@@ -40,14 +40,15 @@ class LabelTree:
         self.tokens = {token for path in paths for token in path}
 
     def probabilities(self, scores: Sequence[Score]) -> dict[str, float]:
-        """From the scores of the inner nodes, in order. An answer counts for the longest label that it starts with."""
+        """From the inner nodes' scores. An answer counts for the longest label that it starts with."""
         logprobs = {
             (*node, token): logprob
             for node, score in zip(self.children, scores, strict=True)
             for token, logprob in score.top
         }
         totals = {
-            path: math.fsum(logprobs[path[: depth + 1]] for depth in range(len(path))) for path in self._labels
+            path: math.fsum(logprobs[path[: depth + 1]] for depth in range(len(path)))
+            for path in self._labels
         }
         best = max(totals.values())
         with decimal.localcontext(_EXACT):

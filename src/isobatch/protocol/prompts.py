@@ -49,7 +49,9 @@ def prompts_of(body: Body, language: Language) -> list[Prompt]:
                 field,
                 TOO_LONG,
             )
-        prompts.append(Prompt(tokens, min(context - len(tokens), longest) if limit is None else limit, text, phase))
+        prompts.append(
+            Prompt(tokens, min(context - len(tokens), longest) if limit is None else limit, text, phase)
+        )
     return prompts
 
 
@@ -95,7 +97,9 @@ def _embedded(item: str | list[int], body: EmbeddingBody, language: Language) ->
 def _items(given: Input, field: str, each: int) -> list[str | list[int]]:
     items = [given] if isinstance(given, str) else given
     if len({type(item) for item in items}) > 1:
-        raise RequestError(f"{field} must be a string, or a list of strings, token ids or lists of ids.", field)
+        raise RequestError(
+            f"{field} must be a string, or a list of strings, token ids or lists of ids.", field
+        )
     prompts = cast(list[str | list[int]], [items] if isinstance(items[0], int) else items)
     if len(prompts) * each > MAX_CHOICES:
         times = " times n" if field == "prompt" else ""

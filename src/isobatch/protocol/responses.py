@@ -23,9 +23,7 @@ def error_body(error: RequestError, prefix: str = "") -> Json:
     return {"error": {"message": f"{prefix}{error}", "type": kind, "param": error.param, "code": error.code}}
 
 
-def choices_and_usage(
-    key: Hashable, body: TextBody, choices: list[Choice], tokenizer: Tokenizer
-) -> Json:
+def choices_and_usage(key: Hashable, body: TextBody, choices: list[Choice], tokenizer: Tokenizer) -> Json:
     """All of a response that depends on what the model did."""
     firsts = choices[:: body.n]  # One for each prompt.
     prompt_tokens = sum(len(choice.prompt.tokens) for choice in firsts)

@@ -173,9 +173,13 @@ class Service:
 
     def _failure(self, part: Part) -> RequestError:
         if part.finish_reason == "not_finite":
-            return RequestError("The model's results for this request are not finite.", None, "not_finite", 500)
+            return RequestError(
+                "The model's results for this request are not finite.", None, "not_finite", 500
+            )
         if part.finish_reason == "stuck":
-            message = "The grammar could not be followed further. It may be too complex, or have no way to end."
+            message = (
+                "The grammar could not be followed further. It may be too complex, or have no way to end."
+            )
             return RequestError(message, None, "invalid_output", 500)
         return RequestError(
             f"This request needs room for {len(part.request.prompt) + len(part.tokens):,} tokens or "

@@ -21,7 +21,7 @@ class Phase(Enum):
 
 
 def settle(chat: str, switched_off: bool) -> tuple[str, Phase]:
-    """The phase in which a rendered chat leaves the model. Some templates open a thought whatever they are told."""
+    """The chat, and the phase that it leaves the model in. Some templates always open a thought."""
     end = chat.rstrip()
     if end.endswith(OPENING):
         return (f"{chat}\n{CLOSING}\n\n", Phase.ANSWERING) if switched_off else (chat, Phase.THINKING)

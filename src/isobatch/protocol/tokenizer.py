@@ -34,7 +34,7 @@ class Tokenizer:
             (i for i in range(len(with_ends)) if with_ends[i:][: len(self._anchor)] == self._anchor), 0
         )
         self._opening, self._closing = with_ends[:start], with_ends[start + len(self._anchor) :]
-        self.opening = "".join(self._backend.id_to_token(token) for token in self._opening)
+        self.opening = "".join(self._backend.id_to_token(token) or "" for token in self._opening)
         """The spelling of the BOS token, if texts get one."""
         self.adds_space = b"".join(map(self.token_bytes, self._anchor)) == b" a"
         """Whether a text's first token starts with a space that is not part of the text."""
@@ -58,7 +58,10 @@ class Tokenizer:
         if not truncate:
             return self._opening + self.encode_chat(self.shield(text), limit) + self._closing
         size = PIECE_CHARACTERS
-        while len(ids := self._encode_shielded(self.shield(text[:size]))) < room + TOKENS_PER_CUT and text[size:]:
+        while (
+            len(ids := self._encode_shielded(self.shield(text[:size]))) < room + TOKENS_PER_CUT
+            and text[size:]
+        ):
             size *= 4
         return self._opening + ids[: max(room, 0)] + self._closing
 
