@@ -6,8 +6,9 @@
     peers.py llama.cpp FILE... --gguf F      (llama-server on PATH; it listens on loopback only)
 
 `--batch N` sets how many requests run together; give it once, or once for each file. `--patience S` stops a
-file after S seconds, which but for transformers must be the last. `--alone N` times nothing: it runs each file's first N rows
-together and then one at a time, and counts those whose text differs. That also works for the peer `isobatch`.
+file after S seconds, and only transformers can go on to another. `--alone N` times nothing: it runs each
+file's first N rows together and then one at a time, and counts those whose text differs. That also works for
+the peer `isobatch`.
 """
 
 import argparse

@@ -23,9 +23,10 @@ def models():
 @pytest.mark.parametrize("chat", [False, True])
 def test_the_example_task_scores_the_same(models, monkeypatch, chat):
     import lm_eval
+    from lm_eval.tasks import TaskManager
 
     monkeypatch.chdir(CHECKOUT)
-    tasks = lm_eval.tasks.TaskManager(include_path="examples/evaluate", include_defaults=False)
+    tasks = TaskManager(include_path="examples/evaluate", include_defaults=False)
     ours, theirs = (
         lm_eval.simple_evaluate(
             model, tasks=["everyday"], task_manager=tasks, apply_chat_template=chat, limit=5

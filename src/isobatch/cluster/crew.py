@@ -1,9 +1,11 @@
 """Running a job's rows on Ray Data. This process plans them and keeps the journal, as it does alone."""
 
 import datetime
+import inspect
 import logging
 import pickle
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -113,6 +115,10 @@ class RayCrew:
             return
         dataset = data.from_arrow_refs(stored)
         dataset.context.enable_progress_bars = False
+        # Ray means to drop these options, and will then restart a worker for ever.
+        takes_limits = "ray_remote_args" in inspect.signature(dataset.map_batches).parameters
+        limits = dict.fromkeys(("max_restarts", "max_task_retries"), RESTARTS) if takes_limits else {}
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         answers = dataset.map_batches(
             Worker,
             fn_constructor_args=(self._recipe, task, self._identity),
@@ -122,8 +128,7 @@ class RayCrew:
                 size=min(self._workers, len(stored)), max_tasks_in_flight_per_actor=2
             ),
             num_cpus=self._recipe.cpus,
-            max_restarts=RESTARTS,
-            max_task_retries=RESTARTS,
+            **limits,
         )
         for batch in answers.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             yield from map(pickle.loads, batch["data"].to_pylist())

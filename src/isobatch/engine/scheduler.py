@@ -113,9 +113,8 @@ class Scheduler:
         if not request.causal and plan.chunks and known > plan.budget:
             return False  # It cannot be cut, so it waits to go first in a step.
         twin = request.causal and plan.ends_with(sequence)
-        match = self.pool.prefixes.match(
-            request.tenant, sequence.tokens[: known if twin else sequence.first_output]
-        )
+        reusable = (known if twin else sequence.first_output) if request.causal else 0
+        match = self.pool.prefixes.match(request.tenant, sequence.tokens[:reusable])
         whole = match.tokens // PAGE_TOKENS
         reserved = min(max(request.max_tokens - sequence.generated - 1, 0), RESERVED_TOKENS)
         fresh = min(pages_for(known + reserved), self.pool.total) - whole
