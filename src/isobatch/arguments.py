@@ -35,6 +35,14 @@ def job_of(input: PathLike, model: PathLike | None, revision: str | None, option
     if unknown := options.keys() - JOB:
         raise SetupError(f"{min(unknown)} is not an option of a job. They are {', '.join(JOB)}.")
     seed, limit, summary = options.pop("seed", 0), options.pop("limit", None), options.pop("summary", None)
+    for name in ("prompt_file", "schema"):
+        read = options.get(name)
+        if (
+            summary
+            and isinstance(read, str | os.PathLike)
+            and os.path.realpath(read) == os.path.realpath(summary)
+        ):
+            raise SetupError(f"{summary} cannot be both the summary and --{name.replace('_', '-')}.")
     return Job(
         input=place_of(input),
         model=None if model is None else os.fspath(model),

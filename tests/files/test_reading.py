@@ -34,6 +34,7 @@ SAVED = {
     "padded.csv": csv_text(REVIEWS, lineterminator=",,\n", quoting=csv.QUOTE_ALL),
     "spaces.csv": csv_text(REVIEWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined.csv": csv_text(REVIEWS[:2]) + "\ufeff" + csv_text(REVIEWS[2:]),
+    "reordered.csv": csv_text(REVIEWS[:2]) + csv_text([dict(reversed(r.items())) for r in REVIEWS[2:]]),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
     "lines.jsonl": LINES,
     "powershell.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
@@ -71,6 +72,8 @@ CELL = st.text(st.sampled_from('ab ,;|\t"\n\r\\é字'), max_size=6)
 
 @given(st.lists(st.tuples(CELL, CELL), max_size=5), st.sampled_from(",;\t"))
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, pairs, delimiter):
+    if delimiter == "\t":  # A cell of several lines that each look like a row is read as those rows.
+        pairs = [pair for pair in pairs if not ({"\n", "\r"} & set("".join(pair)) and "\t" in "".join(pair))]
     rows = [{"id": str(i), "text": a, "more": b} for i, (a, b) in enumerate([("x", "y"), *pairs])]
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(csv_text(rows, delimiter=delimiter, lineterminator="\r\n").encode())
@@ -104,6 +107,8 @@ def test_a_bad_row_fails_alone(table, line, message):
 def test_quotes_and_commas_that_can_only_be_text(tmp_path):
     (path := tmp_path / "plain.tsv").write_text('text\tlabel\n"Great" film\t1\n"Unclosed\t0\n"a\tb"\t1\n')
     assert [row.cells["text"] for row in read(path)] == ['"Great" film', '"Unclosed', "a\tb"]
+    path.write_text('id\ttext\n1\t"I loved it\n2\tplain\n3\tit is 15"\n')
+    assert [row.cells["text"] for row in read(path)] == ['"I loved it', "plain", 'it is 15"']
     path.write_text('text\nGood, but long\n"Bad, and; short"\n')
     assert [row.cells["text"] for row in read(path)] == ["Good, but long", "Bad, and; short"]
 
@@ -119,6 +124,9 @@ def test_quotes_and_commas_that_can_only_be_text(tmp_path):
         ("a.jsonl", '{"txt": 1}\n', "no column 'text'. Its columns are 'txt'"),
         ("a.csv", "text,text\na,b\n", "two columns are called 'text'"),
         ("a.csv", "text\nid,text\n1,a\n", "may be the header"),
+        ("a.csv", "Export of id, text, label\nid,label,text\n1,a,b\n", "line 1 or line 2 may be the header"),
+        ("a.csv", "kind,Text\nimage,a\ntext,b\nimage,c\n", "Did you mean"),
+        ("a.json", '{"data": [\n{"text": "a"}\n]}', "--records"),
         ("a.csv", "text,output\na,b\n", "--output-column"),
         ("a.csv", "id,text\n1,Привет всем\n".encode("cp1251"), "--encoding"),
         ("a.csv", "id,text\n", "no rows"),
@@ -134,7 +142,7 @@ def test_quotes_and_commas_that_can_only_be_text(tmp_path):
         ("a.xlsx", b"PK\x03\x04 and no more", "no readable .xlsx"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "old or encrypted Excel"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_refusals_come_before_the_model_loads(table, name, data, message):
     with pytest.raises(isobatch.SetupError, match=message):
@@ -190,7 +198,29 @@ def test_shards_are_one_table_in_natural_order(table, input):
     assert table.run(limit=4).digest == digest
     table.run()
     assert table.column("note") == [None, "", "NA", "=1+1", None]
-    assert table.column("error")[-1].startswith("p-10.parquet, row 4: ")
+    assert table.column("error")[-1].removeprefix("parts/").startswith("p-10.parquet, row 4: ")
     table.output = folder / "p-99.parquet"
     with pytest.raises(isobatch.SetupError, match="both the input and the output"):
         table.run()
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.csv"])
+def test_partitions_links_and_empty_parts(table, name):
+    table.input, table.output = table.folder / "parts", table.folder / name
+    pq.write_to_dataset(pa.table({"text": ["a", "b"], "year": [2020, 2021]}), table.input, ["year"])
+    (table.input / "year=2021").rename(table.folder / "elsewhere")
+    (table.input / "year=2021").symlink_to(table.folder / "elsewhere")
+    (table.input / "loop").symlink_to(table.input)
+    (table.input / "empty.parquet").touch()
+    assert not table.run(prompt="{year}: {text}").failed
+    assert (table.column("text"), table.column("year")) == (["a", "b"], ["2020", "2021"])
+
+
+def test_pythons_nan_is_a_gap(table):
+    table.run(json.dumps({"text": 'NaN \\" NaN', "score": float("nan"), "top": float("-inf")}), "in.jsonl")
+    assert list(table.rows()[0].values())[:3] == ['NaN \\" NaN', None, None]
+
+
+def test_a_mixture_of_encodings_is_not_garbled(table):
+    table.run("id,text\n1,José\n".encode() + "2,café\n3,thé\n".encode("cp1252"))
+    assert table.column("text")[0] == "José" and "--encoding" in table.column("error")[1]

@@ -79,6 +79,12 @@ def test_a_model_without_a_template_continues_the_text(table, tiny_copy):
         ({"temperature": 3}, "--temperature"),
         ({"expand": True}, "--schema"),
         ({"schema": {"type": "array", "uniqueItems": True}}, "The schema cannot be enforced.*uniqueItems"),
+        (
+            {"schema": {"properties": {"a": {"enum": None}, "b": {"anyOf": 5}}}, "expand": True},
+            "cannot be enforced",
+        ),
+        ({"prompt": None, "prompt_file": "a", "summary": "a"}, "both the summary and --prompt-file"),
+        ({"encoding": "idna"}, "--encoding"),
         ({"schema": "nowhere.json"}, "nowhere.json"),
         ({"embed": True, "max_tokens": None}, "not an embedding model"),
         ({"max_tokens": 500}, "context"),
@@ -86,7 +92,7 @@ def test_a_model_without_a_template_continues_the_text(table, tiny_copy):
         ({"sheet": "a"}, "--sheet is for xlsx"),
         ({"encoding": "rot13"}, "--encoding"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_a_bad_question_is_refused(table, options, message):
     with pytest.raises(isobatch.SetupError, match=message):
@@ -130,6 +136,13 @@ def test_results_that_do_not_belong_together_are_never_mixed(table, change, mess
     with pytest.raises(isobatch.SetupError, match=message):
         table.run(**change)
     assert (table.output.read_bytes(), table.journal.read_bytes()) == before
+
+
+def test_a_damaged_result_in_the_journal_runs_again(table):
+    digest = table.run(REVIEWS).digest
+    table.journal.write_bytes(table.journal.read_bytes().replace(b'"output":"', b'"output":"Q', 1))
+    again = table.run()
+    assert (again.resumed, again.digest) == (3, digest)
 
 
 def test_an_edited_or_foreign_output_is_left_alone(table):

@@ -19,7 +19,7 @@ def edit_record(path, number, change, reseal=False):
     record = json.loads(lines[number])
     change(record["response"]["body"]["choices"][0])
     if reseal:
-        record["response"]["request_id"] = f"req_{records.outcome_of(record).digest}"
+        records.sealed(record)
     lines[number] = json.dumps(record).encode()
     path.write_bytes(b"\n".join(lines) + b"\n")
 
@@ -52,6 +52,15 @@ def test_a_forged_checksum_is_found_by_computing_the_row(job):
     assert not isobatch.verify(job.input, job.output, sample=0).wrong
     (problem,) = isobatch.verify(job.input, job.output).problems
     assert "row-2" in problem and "another result" in problem
+
+
+def test_every_character_of_a_line_is_covered(job):
+    job.run([completion("a", max_tokens=1), completion("b", n=0), b"broken"])
+    for line in job.output.read_bytes().splitlines(keepends=True):
+        assert records.is_intact(line)
+        for at in range(len(line) - 1):
+            edited = line[:at] + (b"8" if line[at] == ord("7") else b"7") + line[at + 1 :]
+            assert not (records.read_outcome(edited) and records.is_intact(edited)), edited
 
 
 def test_missing_doubled_and_foreign_results(job):

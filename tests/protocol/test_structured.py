@@ -86,6 +86,9 @@ def test_json_object(llm):
         (formatted({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
         (formatted({"properties": {"a": {"not": {}}}}), '"not"'),
         (formatted({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        (formatted({"enum": [2**53 + 1]}), "enum has a number"),
+        (formatted({"type": "integer", "minimum": 1e25}), "minimum has a number"),
+        ({"structured_outputs": {"regex": "a\\"}}, "backslash"),
         (formatted({"type": "strin"}), "strin"),
         (formatted({"$ref": "#/nowhere"}), "nowhere"),
         (formatted({"$ref": "#"}), "response_format"),
@@ -98,7 +101,7 @@ def test_json_object(llm):
         ({"tool_choice": "required"}, "no tools"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_what_cannot_be_enforced_is_refused_and_fails_alone(job, fields, named):
     job.run([chat("bad", **fields), chat("good", max_tokens=99, **formatted(SCHEMA))])
@@ -155,12 +158,24 @@ def test_tool_choice(caller):
         assert found and all((c.finish_reason == "tool_calls") == bool(c.message.tool_calls) for c in found)
         return [tuple(call.function.name for call in choice.message.tool_calls or []) for choice in found]
 
-    assert set(calls(tool_choice="required", parallel_tool_calls=False)) == {("save",), ("quit",)}
+    assert set(calls(tool_choice="required", parallel_tool_calls=False, n=99)) == {("save",), ("quit",)}
     assert max(map(len, calls(tool_choice="required", n=40))) > 1
     assert set(calls(tool_choice={"type": "function", "function": {"name": "save"}})) == {("save",)}
     assert all(calls(logit_bias={opening: 100}, parallel_tool_calls=False))
     assert not any(calls(logit_bias={opening: -100, END: 4}))
     assert not any(calls(tool_choice="none", logit_bias={END: 4}))
+
+
+def test_a_marker_that_the_model_spells_out(tiny_copy):
+    add_tokens(tiny_copy, ["<|tool_call|>"], TOOL_TEMPLATE + "{# <|tool_call|> #}")
+    found = choices(
+        isobatch.LLM(tiny_copy),
+        tools=TOOLS[1:],
+        tool_choice="required",
+        parallel_tool_calls=False,
+        logit_bias={27: 100},
+    )  # <
+    assert {(c.message.content, c.message.tool_calls[0].function.name) for c in found} == {(None, "quit")}
 
 
 def test_a_template_that_knows_no_tools_is_told_of_them_and_of_earlier_calls(llm):

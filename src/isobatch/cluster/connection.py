@@ -52,6 +52,8 @@ def connected(address: str | None, cpus: int) -> Iterator[Any]:
         )
     ours = not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
     quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    # Ray's core reports each actor of Ray Data as an error, for how it passes the actor's arguments.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     try:
         if ours and address is None:
             with starting_privately():

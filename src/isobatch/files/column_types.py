@@ -55,10 +55,11 @@ def type_in_schema(schema: object, root: dict[str, Any], depth: int = 8) -> Type
             target = target.get(step) if isinstance(target, dict) else None
         return type_in_schema(target, root, depth - 1)
     kind = schema.get("type")
-    if "enum" in schema or "const" in schema:
-        return type_of(schema.get("enum", [schema.get("const")]))[0]
+    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        return type_of(values)[0]
     options = [schema | {"type": each} for each in kind] if isinstance(kind, list) else []
-    if options := options or (not kind and (schema.get("anyOf") or schema.get("oneOf"))) or []:
+    listed = schema.get("anyOf") or schema.get("oneOf")
+    if options := options or (listed if not kind and isinstance(listed, list) else []):
         found = None
         for option in options:
             found = merged(found, type_in_schema(option, root, depth - 1))

@@ -10,7 +10,7 @@ from itertools import dropwhile, islice
 
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.shard import BAD_TEXT, LINE_TOO_LONG, MAX_LINE, Shard
-from isobatch.files.table import HEAD_ROWS, Header, TableRow, likeliest, missing_column, note_title
+from isobatch.files.table import HEAD_ROWS, Header, TableRow, check_header, likeliest, missing_column
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,8 @@ class Delimited:
         if not fitting:
             raise missing_column(shard, wanted, max(map(likeliest, tried.values()), key=len))
         header, found = min(fitting, key=lambda pair: (pair[0].number, -len(pair[0].cells)))
-        wider = [other.number for other, _ in fitting if len(other.cells) > 1]
-        if len(header.cells) == 1 and wider:
-            raise SetupError(
-                f"{shard}: line {header.number} or line {wider[0]} may be the header. Remove one."
-            )
-        note_title(shard, "line", header, tried[found])
+        rivals = [other for other, each in fitting if each != found and len(header.cells) == 1]
+        check_header(shard, "line", header, tried[found] + rivals)
         text = dict(head)[header.number]
         self._delimiter = found if delimiter or found in text else NO_DELIMITER
         self._spaced = found in text and text.count(found) == text.count(f"{found} ")
@@ -57,19 +53,28 @@ class Delimited:
         return f"The text is not valid {self._encoding}. --encoding names another encoding."
 
     def rows(self, only: Sequence[str] | None = None) -> Iterator[TableRow]:
-        width = len(self.columns)
+        columns, width = self.columns, len(self.columns)
         lines = dropwhile(lambda line: line[0] < self._header.number, self.shard.lines(self._encoding, ""))
         for number, cells, problem in islice(_records(lines, self._delimiter, self._spaced, width), 1, None):
             joined = "".join(cells)
-            # Files that were joined together repeat the header.
-            if not (joined.strip() or problem) or (width > 1 and cells[:width] == self._header.cells):
+            if not (joined.strip() or problem):
+                continue
+            # Files that were joined together repeat the header, perhaps in another order.
+            if (
+                width > 1
+                and not problem
+                and cells[0] in self._header.cells
+                and sorted(cells[:width]) == sorted(self._header.cells)
+            ):
+                order = [self.columns[self._header.cells.index(cell)] for cell in cells[:width]]
+                columns = order if len(set(order)) == width else self.columns
                 continue
             if BAD_TEXT in joined:
                 cells, problem = [cell.replace(BAD_TEXT, "\ufffd") for cell in cells], self._bad_text
             if not problem and not _fits(cells, width):
                 extra = f" The rest is {excerpt(cells[width:], 1000)}." * (len(cells) > width)
                 problem = f"The header has {width} cells, and this row has {len(cells)}.{extra}"
-            yield TableRow(f"line {number}", dict(zip(self.columns, cells, strict=False)), problem)
+            yield TableRow(f"line {number}", dict(zip(columns, cells, strict=False)), problem)
 
 
 def _fits(cells: list[str], width: int | None) -> bool:
@@ -113,6 +118,8 @@ def _records(
             cells = []
         # TSV is often written without any quoting, so that a quote is only text.
         literal = delimiter in ("\t", NO_DELIMITER) and _fits(plain, width)
+        if literal and taken and (width or 0) > 1 and all(t.count("\t") + 1 == width for _, t in taken):
+            cells = []  # Two stray quotes, with whole rows between them.
         if cells and (_fits(cells, width) or not (taken or literal)):
             yield number, cells, None
         else:
@@ -135,11 +142,14 @@ def _guess_encoding(shard: Shard) -> str:
     bad = text.count(
         BAD_TEXT, 0, len(text) - (len(sample) >= 1 << 20)
     )  # The sample may end inside a character.
-    if bad <= len(re.findall(r"[^\0-\x7f\udcff]", text)):
+    good = len(re.findall(r"[^\0-\x7f\udcff]", text))
+    if bad <= good:
         return "utf-8"
     # Western text has a letter with an accent here and there. Other scripts have whole words of them.
     runs = re.findall(rb"[\x80-\xff]+", sample)
     if 4 * sum(len(run) for run in runs if len(run) > 3) > sum(map(len, runs)):
         raise SetupError(f"{shard} is neither UTF-8 nor Windows-1252. Name its encoding with --encoding.")
+    if 20 * good > bad:  # Too much valid UTF-8 to be chance: the file is a mixture.
+        return "utf-8"
     log.warning("%s is not UTF-8, and is read as Windows-1252. --encoding names another encoding.", shard)
     return "cp1252"

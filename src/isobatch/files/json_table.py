@@ -1,5 +1,6 @@
 """Tables in JSON: an object on each line, or the objects of a list in one document."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from decimal import Decimal
@@ -26,7 +27,7 @@ class JsonTable:
         self._path = records.split(".") if records else []
         opening = shard.start.decode(self._encoding, "ignore").lstrip("\ufeff \t\r\n")
         first_line = opening.partition("\n")[0].strip()
-        self._is_document = bool(records) or opening.startswith("[") or first_line == "{"
+        self._is_document = bool(records) or opening.startswith("[") or first_line[-1:] in ("{", "[")
         with closing(self.rows()) as rows:  # type: ignore[type-var]
             head = list(islice(rows, SAMPLED_ROWS))
         if not head:
@@ -36,7 +37,9 @@ class JsonTable:
                 f"{shard} is not a table in JSON. {head[0].place.capitalize()}: {head[0].problem}"
             )
         self.columns = list(dict.fromkeys(name for row in head for name in row.cells))
-        self.is_batch = any(row.cells.keys() >= {"custom_id", "body"} for row in head)
+        self.is_batch = any(
+            "custom_id" in row.cells and isinstance(row.cells.get("body"), dict) for row in head
+        )
         if not self.is_batch and not (wanted and set(wanted) <= set(self.columns)):
             error = missing_column(shard, wanted, self.columns)
             lists = [".".join([*self._path, *path]) for path in _lists_in(head[0].cells)]
@@ -57,7 +60,7 @@ class JsonTable:
         for number, line in self.shard.lines(self._encoding, "\n"):
             if line.strip():
                 try:
-                    row = TableRow(f"line {number}", parse_object(line_bytes(line), _DECODER))
+                    row = TableRow(f"line {number}", parse_object(line_bytes(_strict(line)), _DECODER))
                 except RequestError as error:
                     row = TableRow(f"line {number}", {}, str(error))
                 yield row
@@ -69,7 +72,7 @@ class JsonTable:
             limit = MAX_DOCUMENT_BYTES >> 20
             raise SetupError(f"{self.shard} is one JSON document of over {limit} MiB. Save it as JSONL.")
         try:
-            document = _DECODER.decode(data.decode(self._encoding).removeprefix("\ufeff"))
+            document = _DECODER.decode(_strict(data.decode(self._encoding).removeprefix("\ufeff")))
             if not deeper_than(document, MAX_DEPTH):
                 return document
         except (msgspec.MsgspecError, UnicodeError, ArithmeticError) as error:
@@ -91,6 +94,13 @@ class JsonTable:
             else:
                 keys = ", ".join(map(excerpt, islice(item, 20))) if isinstance(item, dict) else "no keys"
                 raise SetupError(f"--records names {excerpt(path[0])}, but {self.shard} has {keys} there.")
+
+
+def _strict(text: str) -> str:
+    """Python writes NaN and Infinity, which JSON lacks. They become null."""
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return re.sub(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', lambda found: found[1] or "null", text)
 
 
 def _lists_in(cells: dict[str, Any]) -> Iterator[list[str]]:

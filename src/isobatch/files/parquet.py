@@ -56,7 +56,7 @@ class Parquet:
 
 
 def plain_values(column: Any) -> list[Any]:
-    """Times become text, since Python's own cannot hold nanoseconds."""
-    is_time = pa.types.is_timestamp(column.type) or pa.types.is_time(column.type)
+    """Times become text, since Python's own hold neither nanoseconds nor far years."""
+    is_time = any(test(column.type) for test in (pa.types.is_timestamp, pa.types.is_time, pa.types.is_date))
     values: list[Any] = (column.cast(pa.string()) if is_time else column).to_pylist()
     return values

@@ -1,6 +1,7 @@
 """Where a file is: a local path, or a URI on any file system that pyarrow opens."""
 
 import fnmatch
+import functools
 import io
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
+from urllib.parse import unquote
 
 from isobatch.errors import SetupError, valid_text
 
@@ -22,6 +24,8 @@ class Place:
     filesystem: Any = None
     """pyarrow's, or None for a local path."""
     scheme: str = ""
+    within: str = ""
+    """For a shard, its path below the folder that was searched."""
 
     def __str__(self) -> str:
         """A URI loses its credentials and options, so that no message or manifest holds them."""
@@ -32,8 +36,11 @@ class Place:
         """That of the contents, for a compressed file."""
         return Path(self.path.lower().removesuffix(".gz")).suffix
 
-    def beside(self, ending: str) -> "Place":
-        return replace(self, path=self.path + ending)
+    @functools.cached_property
+    def partition(self) -> dict[str, str]:
+        """The cells that its folders stand for, where they are named as in `year=2020`."""
+        pairs = (folder.partition("=") for folder in Path(self.within).parts[:-1])
+        return {unquote(name): unquote(value) for name, equals, value in pairs if name and equals}
 
     def open(self) -> BinaryIO:
         if self.filesystem:
@@ -64,10 +71,13 @@ class Place:
             wanted = f"holds no {', '.join(SHARD_SUFFIXES)} file" if self._kind() else "matches no file"
             raise SetupError(f"{self} {wanted}.")
         found.sort(key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
-        return [replace(self, path=path) for path in found]
+        root = self._split()[0]
+        return [replace(self, path=path, within=str(Path(path).relative_to(root))) for path in found]
 
     def would_read(self, other: "Place") -> bool:
         """Whether a file at `other` is one of the shards, or would be once it is written."""
+        if "file" in (self.scheme, other.scheme) and {self.scheme, other.scheme} <= {"file", ""}:
+            return Place(self.path).would_read(Place(other.path))
         if self.scheme != other.scheme or self._kind() == "file":
             return str(self) == str(other)
         if self.filesystem:
@@ -102,7 +112,7 @@ class Place:
 
             selector = FileSelector(str(root), allow_not_found=True, recursive=deep)
             return (info.path for info in self.filesystem.get_file_info(selector) if info.is_file)
-        return (str(path) for path in root.glob("**/*" if deep else "*") if not path.is_dir())
+        return _files_below(root, deep, set()) if root.is_dir() else iter(())
 
     def _selects(self, path: str) -> bool:
         root, pattern = self._split()
@@ -136,6 +146,16 @@ def place_of(location: str | os.PathLike[str]) -> Place:
 
 def reason(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _files_below(folder: Path, deep: bool, seen: set[Path]) -> Iterator[str]:
+    """Links to folders are followed, but no folder is read twice."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if not path.is_dir():
+            yield str(path)
+        elif deep and not path.name.startswith(".") and path.resolve() not in seen:
+            yield from _files_below(path, deep, seen)
 
 
 def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:

@@ -75,12 +75,13 @@ class Header:
             self.cells.pop()
         self._keys = [cell.strip() if cell.strip() in wanted else cell for cell in self.cells]
         self.fits = bool(wanted) and set(wanted) <= set(self._keys)
-        self._wanted = wanted
+        self.wanted = wanted
+        self.names = {cell.strip() for cell in self.cells}
 
     def columns(self, shard: Shard, unit: str) -> list[str]:
         """Repeated names are numbered, as pandas numbers them."""
         counts = Counter(self._keys)
-        if twice := [name for name in self._wanted if counts[name] > 1]:
+        if twice := [name for name in self.wanted if counts[name] > 1]:
             raise SetupError(f"{shard}, {unit} {self.number}: two columns are called {excerpt(twice[0])}.")
         names: dict[str, None] = {}
         for key in self._keys:
@@ -99,6 +100,17 @@ def likeliest(headers: Sequence[Header]) -> list[str]:
     return next(([c.strip() for c in h.cells] for h in headers if h.cells and len(h.cells) >= usual), [])
 
 
-def note_title(shard: Shard, unit: str, header: Header, headers: Sequence[Header]) -> None:
+def check_header(shard: Shard, unit: str, header: Header, headers: Sequence[Header]) -> None:
+    """Refuses a header that may be a title, or a row of data that happens to hold the columns' names."""
+    for other in headers:
+        if other.number < header.number and len(other.cells) >= len(header.cells):
+            folded = [name.casefold() for name in other.names]
+            if all(difflib.get_close_matches(name.casefold(), folded, 1, 0.75) for name in header.wanted):
+                raise missing_column(shard, header.wanted, [cell.strip() for cell in other.cells])
+        rival = other.fits and other.number > header.number and other.names != header.names
+        if rival and (len(header.cells) == 1 or len(other.names & header.names) > len(header.wanted)):
+            raise SetupError(
+                f"{shard}: {unit} {header.number} or {unit} {other.number} may be the header. Remove one."
+            )
     if any(other.cells and other.number < header.number for other in headers):
         log.info("%s: the header is on %s %d, and what is above it is left out.", shard, unit, header.number)

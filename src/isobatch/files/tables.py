@@ -1,10 +1,9 @@
 """A table that may be spread over several files."""
 
-import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import SetupError, excerpt, valid_text
 from isobatch.files.delimited import Delimited
 from isobatch.files.json_table import JsonTable
 from isobatch.files.places import Place
@@ -30,8 +29,7 @@ class Reading:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise SetupError(f"--delimiter is {excerpt(self.delimiter)}, but must be one character, or tab.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
-            "".encode(self.encoding or "utf-8")
+            b"abcd".decode(self.encoding or "utf-8", "isobatch.mark")
         except (LookupError, ValueError) as error:
             raise SetupError(f"--encoding is {excerpt(self.encoding)}, which is not a known one.") from error
 
@@ -39,21 +37,33 @@ class Reading:
 class Tables:
     def __init__(self, place: Place, wanted: Sequence[str], reading: Reading) -> None:
         self.shards = [Shard(each, reading.encoding) for each in place.shards()]
+        self.shards = [shard for shard in self.shards if shard.start] or self.shards[:1]  # Empty parts
         if other := next((shard for shard in self.shards if shard.kind != self.shards[0].kind), None):
             raise SetupError(
                 f"{self.shards[0]} and {other} are in different formats. Choose with a pattern: '*.csv'."
             )
-        self.parts = [_open(shard, wanted, reading) for shard in self.shards]
-        self.columns = list(dict.fromkeys(name for part in self.parts for name in part.columns))
+        self.parts = [_open(shard, _own(shard, wanted), reading) for shard in self.shards]
+        self.columns = list(
+            dict.fromkeys(
+                name for part in self.parts for name in [*part.columns, *part.shard.place.partition]
+            )
+        )
 
     def rows(self, only: Sequence[str] | None = None) -> Iterator[TableRow]:
         for part in self.parts:
-            for row in part.rows(only):
+            for row in part.rows(only and _own(part.shard, only)):
+                for name, value in part.shard.place.partition.items():
+                    row.cells.setdefault(name, value)
                 yield row._replace(place=place_in(part.shard, row.place)) if len(self.parts) > 1 else row
 
 
 def place_in(shard: Shard, place: str) -> str:
-    return f"{str(shard).rpartition('/')[2]}, {place}"
+    return f"{valid_text(shard.place.within)}, {place}"
+
+
+def _own(shard: Shard, wanted: Sequence[str]) -> Sequence[str]:
+    """The columns that must be in the file itself."""
+    return [name for name in wanted if name not in shard.place.partition] or wanted
 
 
 def _open(shard: Shard, wanted: Sequence[str], reading: Reading) -> Table:

@@ -14,7 +14,15 @@ import openpyxl
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.places import reason
 from isobatch.files.shard import Shard
-from isobatch.files.table import HEAD_ROWS, Header, TableRow, cell_text, likeliest, missing_column, note_title
+from isobatch.files.table import (
+    HEAD_ROWS,
+    Header,
+    TableRow,
+    cell_text,
+    check_header,
+    likeliest,
+    missing_column,
+)
 
 MAX_UNPACKED_BYTES = 2 << 30
 
@@ -42,7 +50,7 @@ class Workbook:
             raise SetupError(f"{shard} has these columns on the sheets {names}. Choose one with --sheet.")
         self._sheet = fitting[0]
         self._header = next(header for header in tried[self._sheet] if header.fits)
-        note_title(shard, "row", self._header, tried[self._sheet])
+        check_header(shard, "row", self._header, tried[self._sheet])
         self.columns = self._header.columns(shard, "row")
 
     def rows(self, only: Sequence[str] | None = None) -> Iterator[TableRow]:
@@ -51,8 +59,11 @@ class Workbook:
                 if number > self._header.number and any(cell_text(value).strip() for value in values):
                     cells = dict.fromkeys(self.columns) | dict(zip(self.columns, values, strict=False))
                     # A note beside the table gets a column too, so that it is not lost.
-                    beyond = list(enumerate(values, 1))[len(self.columns) :]
-                    cells |= {f"column {i}": value for i, value in beyond if value is not None}
+                    for i, value in list(enumerate(values, 1))[len(self.columns) :]:
+                        name = f"column {i}"
+                        while name in self.columns:
+                            name += "_"
+                        cells |= {} if value is None else {name: value}
                     yield TableRow(f"row {number}", cells)
 
     @contextmanager

@@ -101,17 +101,19 @@ class Writer:
         import pyarrow as pa
 
         left = self._count
-        for batch in (batch for part in self._tables.parts for batch in cast(Any, part).batches()):
-            if not left:
-                return
-            rows = batch.slice(0, left)
-            left -= len(rows)
-            yield [
-                rows[field.name].cast(field.type)
-                if field.name in rows.schema.names
-                else pa.nulls(len(rows), field.type)
-                for field in schema
-            ]
+        for part in self._tables.parts:
+            folders = part.shard.place.partition
+            for batch in cast(Any, part).batches():
+                if not left:
+                    return
+                rows, names = batch.slice(0, left), batch.schema.names
+                left -= len(rows)
+                yield [
+                    (rows[f.name] if f.name in names else pa.array([folders.get(f.name)] * len(rows))).cast(
+                        f.type
+                    )
+                    for f in schema
+                ]
 
     def _made_batches(self) -> Iterator[list[Any]]:
         rows = islice(self._tables.rows(), self._count)
@@ -127,6 +129,9 @@ def joint_schema(tables: Tables) -> Any:
     import pyarrow as pa
 
     schemas = [cast(Any, part).schema for part in tables.parts]
+    stored = {name for schema in schemas for name in schema.names}
+    if folders := [name for name in tables.columns if name not in stored]:
+        schemas.append(pa.schema(dict.fromkeys(folders, pa.string())))
     if all(schema.equals(schemas[0]) for schema in schemas):
         return schemas[0]
     try:

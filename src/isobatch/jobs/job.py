@@ -1,6 +1,7 @@
 """Running a job to its end."""
 
 import contextlib
+import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ from isobatch.jobs.summary import Summary
 from isobatch.jobs.table_file import TableFile, TableTask
 from isobatch.protocol.prompts import TOO_LONG
 from isobatch.protocol.service import OUT_OF_PAGES, hash_of
+
+log = logging.getLogger(__name__)
 
 RESUMABLE = "Finished rows are saved. Run the same command again to carry on."
 # These failures follow from how the job was started, not from the row, so a resume tries again.
@@ -74,6 +77,8 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None], Crew]) ->
         check_format(output)
         if source.shards[0].kind == "parquet" and output.suffix == ".parquet":
             joint_schema(source.tables)
+    elif output.path.endswith((".gz", ".csv", ".tsv", ".parquet")):
+        log.warning("The output of a Batch file is plain JSONL, whatever %s is called.", output)
     store = store_of(output, source.is_table, cache_folder() / "jobs" / hash_of(str(output)))
     store.check(job.input, source.shards, job.summary)
     with explained(store), store.held(), Ledger(source, store, job.limit) as ledger:

@@ -77,8 +77,9 @@ class Ledger:
                     self._planner.drop(entry.line)
                     self.tally.add(outcome)
             elif outcome.error_code is None:
+                advice = START_OVER if entry or not self._limit else "Run without --limit to keep it."
                 raise SetupError(
-                    f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {START_OVER}"
+                    f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {advice}"
                 )
         self.resumed = self.tally.rows
 
@@ -185,7 +186,11 @@ class Ledger:
         """Passes over what a crash can leave. Anything else is somebody's work, and must not be dropped."""
         name, damaged = self.store.journal_name, 0
         for number, (offset, data) in enumerate(self.journal.lines(), 1):
-            if outcome := records.read_outcome(data):
+            outcome = records.read_outcome(data)
+            # A Batch job's output is the user's to edit. A table's journal is ours, so a change is damage.
+            if outcome and self.source.is_table and not records.is_intact(data):
+                damaged += 1
+            elif outcome:
                 yield offset, len(data), outcome
             elif not records.is_torn(data):
                 raise SetupError(f"Line {number} of {name} is not a result that isobatch wrote. {START_OVER}")

@@ -12,6 +12,7 @@ from isobatch.jobs.index import Index
 from isobatch.jobs.job import Job
 from isobatch.jobs.ledger import REPORTED_FAILURES
 from isobatch.jobs.planner import Planner
+from isobatch.jobs.table_file import wrong_kind
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import EmbeddingBody
 from isobatch.protocol.grammars import grammar_of
@@ -40,6 +41,8 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
     source, task, model = job.open()
     files = ModelFiles(model, job.revision)
     language = load_language(files, read_config(files), date)
+    if job.question and job.question.embed != language.embeds:
+        raise wrong_kind(model, language)
     found, guides, previous, first = Preview(), Guides(language), list[int](), float("inf")
     with closing(Index(source.is_table)) as index, closing(Planner()) as planner:
         for row in map(index.add, islice(source.rows(), job.limit)):

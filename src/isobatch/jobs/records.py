@@ -1,7 +1,7 @@
 """The lines of a job's journal, which for a Batch file is the output itself.
 
 A line's id holds the key of the row that it answers, so no second file can fall out of step with it. A
-failure's id also holds the line number, because its message does. A success's request_id is its checksum.
+failure's id also holds the line number, because its message does. Its request_id is a checksum of the line.
 """
 
 import re
@@ -28,8 +28,6 @@ class Outcome(NamedTuple):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     truncated: bool = False
-    checksum: str | None = None
-    """The digest that it had when it was written, if the record says."""
     place: str | None = None
     """Where a table's row was."""
 
@@ -41,16 +39,12 @@ class Outcome(NamedTuple):
 
 
 def success(row: Row, body: Json) -> Json:
-    response = {"status_code": 200, "request_id": "", "body": body}
-    record = _record(row.key, row.custom_id, response, None)
-    response["request_id"] = f"req_{outcome_of(record).digest}"
-    return record
+    return _record(row.key, row.custom_id, {"status_code": 200, "request_id": "", "body": body}, None)
 
 
 def refusal(row: Row, error: RequestError) -> Json:
     """For a request that the endpoint would have answered with an error."""
-    body = error_body(error, f"{row.place}: ")
-    response = {"status_code": error.status, "request_id": f"req_{row.key}", "body": body}
+    response = {"status_code": error.status, "request_id": "", "body": error_body(error, f"{row.place}: ")}
     return _record(f"{row.key}_{row.line}", row.custom_id, response, None)
 
 
@@ -60,6 +54,26 @@ def not_run(row: Row, error: RequestError) -> Json:
     return _record(f"{row.key}_{row.line}", row.custom_id, None, failure)
 
 
+def sealed(record: Json) -> Json:
+    """Makes its request_id a checksum of all the rest."""
+    holder = record["error"] or record["response"]
+    holder["request_id"] = ""
+    holder["request_id"] = f"req_{hash_of(record)}"
+    return record
+
+
+def is_intact(data: bytes) -> bool:
+    """Whether a line that `read_outcome` takes is as it was written."""
+    record = msgspec.json.decode(data)
+    holder = record["error"] or record["response"]
+    found = holder.get("request_id")
+    # The first outputs had no checksums. They repeated the key there, or had no such field.
+    if found == f"req_{record['id'].split('_')[2]}" or holder.keys() == {"code", "message", "line"}:
+        return True
+    sealed(record)
+    return bool(found == holder["request_id"])
+
+
 def error_of(record: Json) -> Json | None:
     error: Json | None = record["error"] or record["response"]["body"].get("error")
     return error
@@ -67,14 +81,12 @@ def error_of(record: Json) -> Json | None:
 
 def outcome_of(record: Json) -> Outcome:
     found = _ID.fullmatch(record["id"])
-    if not found or not isinstance(record["custom_id"], str | None):
+    whole = isinstance(record["error"] or record["response"], dict)
+    if not (found and whole and isinstance(record["custom_id"], str | None)):
         raise ValueError("not a record")
     if found[2]:
         return Outcome(found[1], record["custom_id"], int(found[2]), str((error_of(record) or {})["code"]))
-    body, checksum = (
-        record["response"]["body"],
-        str(record["response"].get("request_id")).removeprefix("req_"),
-    )
+    body = record["response"]["body"]
     embeds = "data" in body
     return Outcome(
         found[1],
@@ -83,7 +95,6 @@ def outcome_of(record: Json) -> Outcome:
         prompt_tokens=int(body["usage"]["prompt_tokens"]),
         completion_tokens=0 if embeds else int(body["usage"]["completion_tokens"]),
         truncated=not embeds and any(choice["finish_reason"] == "length" for choice in body["choices"]),
-        checksum=None if checksum == found[1] else checksum,  # The first outputs repeated the key there.
         place=body.get("place"),
     )
 
@@ -109,4 +120,4 @@ def is_torn(data: bytes) -> bool:
 
 
 def _record(name: str, custom_id: str | None, response: Json | None, error: Json | None) -> Json:
-    return {"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": error}
+    return sealed({"id": f"batch_req_{name}", "custom_id": custom_id, "response": response, "error": error})

@@ -24,6 +24,12 @@ from isobatch.protocol.thinking import SWITCHES
 LONGEST_ANSWER = 1024
 
 
+def wrong_kind(model: str, language: Language) -> SetupError:
+    if language.embeds:
+        return SetupError(f"{model} is an embedding model, so it needs --embed.")
+    return SetupError(f"{model} is not an embedding model, which --embed needs.")
+
+
 class TableTask:
     def __init__(self, question: Question, seed: int) -> None:
         self.template = Template(question.prompt)
@@ -51,8 +57,8 @@ class TableTask:
         return Row(line, place, key, key, msgspec.json.encode(texts), outline=outline)
 
     def check(self, service: Service) -> None:
-        if service.language.embeds and not self._question.embed:
-            raise SetupError(f"{service.model} is an embedding model, so it needs --embed.")
+        if service.language.embeds != self._question.embed:
+            raise wrong_kind(service.model, service.language)
         try:
             service.check(self._body(self.template.fill(["a"] * len(self.template.columns))))
         except RequestError as error:

@@ -89,6 +89,8 @@ def verify_job(
                 parts = fingerprint_parts(job, service.identity)
                 manifest.check_same(parts, store.name, constrained=source.constrained, advice="")
                 verdict.rows = index.rows
+                if job.limit == index.rows:
+                    log.info(f"The job ran with --limit {job.limit:,}, so later rows are not checked.")
                 _match(index, journal, store, verdict)
                 if isinstance(source, TableFile) and job.question and not verdict.wrong:
                     with (folder / "expected").open("wb") as file:
@@ -96,8 +98,8 @@ def verify_job(
                         write_table(file, source, job.question, output, index.rows, lines)
                     _compare_tables(store, folder / "expected", index, verdict)
                 for entry in sorted(index.entries(answered=True, count=sample, at_random=True)):
-                    stored = records.read_outcome(read(entry.record_offset, entry.record_size))
-                    _recompute(service, task, index, entry, stored, verdict)
+                    data = read(entry.record_offset, entry.record_size)
+                    _recompute(service, task, index, entry, data, verdict)
             return verdict
 
 
@@ -130,7 +132,7 @@ def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdic
             verdict.note(f"{_name(index, entry)} has more than one result.")
         else:
             index.set_record(entry.line, offset, len(data))
-            if outcome.checksum not in (None, outcome.digest):
+            if not records.is_intact(data):
                 verdict.note(f"{_name(index, entry)}: the result was changed after it was written.")
         offset += len(data)
     for entry in index.entries(answered=False, count=LISTED_PROBLEMS):
@@ -138,8 +140,9 @@ def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdic
 
 
 def _recompute(
-    service: Service, task: Task, index: Index, entry: Entry, stored: records.Outcome | None, verdict: Verdict
+    service: Service, task: Task, index: Index, entry: Entry, data: bytes, verdict: Verdict
 ) -> None:
+    stored = records.read_outcome(data)
     if not stored or stored.error_code == OUT_OF_PAGES:  # That follows from a setting which may differ here.
         return
     service.engine.clear()
@@ -148,7 +151,7 @@ def _recompute(
     if fresh.error_code == OUT_OF_PAGES:
         raise SetupError(f"{_name(index, entry)} does not fit the KV pool. Raise --kv-tokens.")
     verdict.recomputed += 1
-    if fresh.digest != stored.digest and stored.checksum in (None, stored.digest):
+    if fresh.digest != stored.digest and records.is_intact(data):
         verdict.note(f"{_name(index, entry)}: computing it again gives another result.")
 
 

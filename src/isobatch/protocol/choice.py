@@ -91,7 +91,7 @@ class Choice(Part):
 
     def _divide(self) -> None:
         self.text, start = self.builder.text, self._calls_start
-        if self._may_call and self._language.calls.opening is None and self.text.startswith("{"):
+        if self._may_call and self._language.calls.starts_calls(self.text):
             start = 0
         if start is not None and self.finish_reason == "stop":
             try:

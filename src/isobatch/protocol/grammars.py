@@ -7,12 +7,14 @@ import msgspec
 
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import ChatBody, TextBody
-from isobatch.protocol.tools import CallFormat, callable_tools
+from isobatch.protocol.tools import SPELT_OPENING, CallFormat, callable_tools
 
 MAX_GRAMMAR_BYTES = 256 << 10
 # One space after each comma and colon and none elsewhere, so that no allowance can be spent on white space.
 # These replace any options in the schema itself, some of which would let keywords go unenforced.
 JSON_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+# llguidance holds a schema's numbers as f64.
+LARGEST_EXACT = 2**53
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -44,6 +46,10 @@ def _answer(body: TextBody) -> Grammar | None:
         if wanted.regex is not None:
             from llguidance import regex_to_lark
 
+            if (len(wanted.regex) - len(wanted.regex.rstrip("\\"))) % 2:
+                raise RequestError(
+                    "structured_outputs.regex ends in a backslash.", "structured_outputs.regex"
+                )
             return Grammar(f"/{regex_to_lark(wanted.regex, 'dw') or '()'}/", "structured_outputs.regex")
         if wanted.choice is not None:
             return Grammar(" | ".join(map(_literal, wanted.choice)), "structured_outputs.choice")
@@ -59,11 +65,13 @@ def _with_calls(body: ChatBody, answer: Grammar | None, calls: CallFormat) -> st
     tools = callable_tools(body)
     several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
     opening = "" if calls.opening is None else f"<[{calls.opening}]>"
+    spelt = ""
     if calls.closing is not None:
         one = f'{opening} "\\n" call "\\n" <[{calls.closing}]>'
         made = one + f' ("\\n" {one})*' * several
     elif opening:
-        made = f'{opening} "[" call' + ' (", " call)*' * several + ' "]"'
+        listed = '"[" call' + ' (", " call)*' * several + ' "]"'
+        made, spelt = f"{opening} {listed}", f' | "{SPELT_OPENING}" {listed}'
     else:
         made = "call" + ' ("\\n" call)*' * several
     if body.tool_choice != "auto":
@@ -78,11 +86,20 @@ def _with_calls(body: ChatBody, answer: Grammar | None, calls: CallFormat) -> st
             )
         start = "answer | calls"
     else:
-        start = "/(?s:.*)/ calls?" if opening else "/([^{](?s:.*))?/ | calls"
-    rules = [f"start: {start}", f"calls: {made}", f"call: {' | '.join(f'c{i}' for i in range(len(tools)))}"]
+        start = "TEXT? calls?" if opening else "TEXT? | calls"
+    rules = [
+        f"start: {start}{spelt}",
+        f"calls: {made}",
+        f"call: {' | '.join(f'c{i}' for i in range(len(tools)))}",
+    ]
+    # Text cannot start as a call does. Where a token opens calls, they may also follow text.
+    barred = "\\{" if not opening else SPELT_OPENING if calls.closing is None else None
+    rules.append("TEXT: /(?s:.+)/" + (f" & ~/{barred}(?s:.*)/" if barred else ""))
     for i, tool in enumerate(tools):
         head = _literal(f'{{"name": "{tool.name}", "{calls.arguments_key}": ')
         schema = {"type": "object"} | tool.parameters if tool.parameters else NO_ARGUMENTS
+        if schema["type"] != "object":
+            raise RequestError(f"The parameters of {tool.name} in tools must have the type object.", "tools")
         rules += [f'c{i}: {head} a{i} "}}"', f"a{i}: {_json(schema, 'tools')}"]
     return "\n".join(rules + ([f"answer: {answer.lark}"] if answer else []))
 
@@ -90,9 +107,29 @@ def _with_calls(body: ChatBody, answer: Grammar | None, calls: CallFormat) -> st
 def _json(schema: dict[str, Any] | str | None, param: str) -> str:
     try:
         fields = msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema or {}
-        return f"%json {json.dumps(fields | JSON_OPTIONS, ensure_ascii=False)}"
+        return f"%json {json.dumps(_exact(fields, param) | JSON_OPTIONS, ensure_ascii=False)}"
     except (msgspec.MsgspecError, RecursionError) as error:
         raise RequestError(f"{param} is not a JSON object: {error}.", param) from error
+
+
+def _exact(schema: Any, param: str, keyword: str | None = None) -> Any:
+    """Draws in bounds that are too far out to be exact, and refuses any other number that large."""
+    if isinstance(schema, list):
+        return [_exact(each, param, keyword) for each in schema]
+    if isinstance(schema, dict):
+        inside = keyword in ("const", "enum")
+        names = keyword in ("properties", "patternProperties", "$defs", "definitions")
+        return {k: _exact(v, param, keyword if inside else None if names else k) for k, v in schema.items()}
+    if not isinstance(schema, int | float) or abs(schema) <= LARGEST_EXACT:
+        return schema
+    bound = (keyword or "").lower().removeprefix("exclusive")
+    if bound == ("maximum" if schema > 0 else "minimum"):
+        return LARGEST_EXACT if schema > 0 else -LARGEST_EXACT
+    if bound in ("minimum", "maximum", "const", "enum", "multipleof"):
+        raise RequestError(
+            f"{param} cannot be enforced: {keyword} has a number beyond 2^53.", param, "invalid_schema"
+        )
+    return schema
 
 
 def _literal(text: str) -> str:

@@ -67,7 +67,8 @@ class Service:
             "grammar": f"llguidance {version('llguidance')}",
         }
         """All that can change a bit of a response, apart from the request."""
-        self._system_fingerprint = f"fp_{hash_of(self.identity)[:16]}"
+        arithmetic = {name: part for name, part in self.identity.items() if name != "grammar"}
+        self._system_fingerprint = f"fp_{hash_of(arithmetic)[:16]}"
         self.guides = Guides(self.language)
         self._calls: dict[Hashable, tuple[str, Call]] = {}
         self._running: dict[Hashable, Part] = {}

@@ -9,6 +9,8 @@ from isobatch.protocol.tokenizer import Tokenizer
 
 # The tokens around each call, or the one before a list of calls.
 MARKERS = [("<tool_call>", "</tool_call>"), ("<|tool_call|>", ""), ("[TOOL_CALLS]", "")]
+# Granite 3.1 writes this as plain text, where its template asks for the token.
+SPELT_OPENING = "<tool_call>"
 _HEAD = re.compile(r'\{"name": "([\w-]+)", "\w+": ')
 
 
@@ -19,6 +21,12 @@ class CallFormat(NamedTuple):
     closing: int | None = None
     arguments_key: str = "arguments"
     spelling: tuple[str, str] = ("", "")
+
+    def starts_calls(self, text: str) -> bool:
+        """Whether an answer that has no opening token is calls all the same."""
+        return self.closing is None and text.startswith(
+            "{" if self.opening is None else f'{SPELT_OPENING}[{{"name"'
+        )
 
     def write(self, calls: list[dict[str, Any]]) -> str:
         """Earlier calls as the model would have written them, for a template that does not know how."""
