@@ -4,12 +4,14 @@ import json
 import shutil
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import isobatch
 from isobatch.jobs import crew
+from isobatch.jobs.output_file import OutputFile
 from support import batches
 from support.tables import REVIEWS, jsonl_text, numbered
 from support.tiny import edit_json
@@ -136,6 +138,12 @@ def test_results_that_do_not_belong_together_are_never_mixed(table, change, mess
     with pytest.raises(isobatch.SetupError, match=message):
         table.run(**change)
     assert (table.output.read_bytes(), table.journal.read_bytes()) == before
+
+
+def test_two_runs_cannot_share_an_output(table):
+    with closing(OutputFile(table.journal, "out")), pytest.raises(isobatch.SetupError, match="Another run"):
+        table.run(REVIEWS)
+    assert table.run().succeeded == 4
 
 
 def test_a_damaged_result_in_the_journal_runs_again(table):
