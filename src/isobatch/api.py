@@ -13,10 +13,8 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from isobatch.arguments import ENGINE, JOB, PathLike, count_of, date_of, engine_options, job_of, take
-from isobatch.cluster.connection import check_installed
-from isobatch.cluster.crew import ray_crew
-from isobatch.errors import RequestError
+from isobatch.arguments import ENGINE, JOB, PathLike, date_of, engine_options, job_of, take
+from isobatch.errors import RequestError, count_of
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
 from isobatch.jobs.crew import Crew, LocalCrew
@@ -144,6 +142,9 @@ def run(
     engine, day = engine_options(options), date_of(date)
     on_ray = workers is not None or ray_address is not None
     if on_ray:
+        from isobatch.cluster.connection import check_installed
+        from isobatch.cluster.crew import ray_crew
+
         count_of("workers", 1 if workers is None else workers, most=MAX_WORKERS)
         check_installed()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isobatch.engine.options import EngineOptions
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import SetupError, count_of, excerpt
 from isobatch.files.places import place_of
 from isobatch.files.tables import Reading
 from isobatch.jobs import question
@@ -60,14 +60,6 @@ def seed_of(seed: object) -> int:
     if type(seed) is not int or not -(2**63) <= seed < 2**63:
         raise SetupError(f"--seed is {excerpt(seed)}, but must be a whole number of at most 64 bits.")
     return seed
-
-
-def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int:
-    if type(count) is not int or not least <= count <= most:
-        raise SetupError(
-            f"--{name} is {excerpt(count)}, but must be a whole number from {least} to {most:,}."
-        )
-    return count
 
 
 def date_of(date: datetime.date | str | None) -> datetime.date:

@@ -25,6 +25,15 @@ def missing_extra(what: str, extra: str) -> SetupError:
     return SetupError(f"{what} needs the extra [{extra}]. In a clone, run: pip install '.[{extra}]'")
 
 
+def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int:
+    """The value of the option `--name`, if it is a whole number in range."""
+    if type(count) is not int or not least <= count <= most:
+        raise SetupError(
+            f"--{name} is {excerpt(count)}, but must be a whole number from {least} to {most:,}."
+        )
+    return count
+
+
 def excerpt(value: object, limit: int = 80) -> str:
     """A user's value, quoted and cut short enough for a message."""
     text = repr(value)

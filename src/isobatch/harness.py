@@ -11,6 +11,7 @@ from typing import Any
 
 from isobatch.api import LLM
 from isobatch.errors import IsobatchError, SetupError, missing_extra
+from isobatch.protocol.bodies import COMPLETIONS_URL
 from isobatch.protocol.scoring import score_continuations
 
 try:
@@ -119,7 +120,7 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
             )
         order = sorted(range(len(bodies)), key=lambda index: bodies[index]["prompt"])
         results = self._llm._answer(
-            "/v1/completions", "prompt", tqdm([bodies[i] for i in order], disable=disable_tqdm)
+            COMPLETIONS_URL, "prompt", tqdm([bodies[i] for i in order], disable=disable_tqdm)
         )
         texts = {index: result.text for index, result in zip(order, results, strict=True)}
         for index, request in enumerate(requests):

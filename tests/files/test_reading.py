@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import isobatch
 from isobatch.files.places import place_of
+from isobatch.files.shard import share_read
 from isobatch.files.tables import Reading, Tables
 from support.tables import REVIEWS, csv_text, jsonl_text
 
@@ -224,3 +225,10 @@ def test_pythons_nan_is_a_gap(table):
 def test_a_mixture_of_encodings_is_not_garbled(table):
     table.run("id,text\n1,José\n".encode() + "2,café\n3,thé\n".encode("cp1252"))
     assert table.column("text")[0] == "José" and "--encoding" in table.column("error")[1]
+
+
+def test_progress_counts_only_the_shards_that_were_read(tmp_path):
+    for name in "abcd":
+        (tmp_path / f"{name}.csv").write_text("text\nx\n")
+    tables = Tables(place_of(tmp_path), ["text"], Reading())
+    assert [share_read(tables.shards) for _ in tables.rows()] == [0.25, 0.5, 0.75, 1]

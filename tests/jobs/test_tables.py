@@ -237,7 +237,7 @@ def test_the_command_line_passes_every_option_on(table):
     assert parts.items() >= (asked | {"thinking": False}).items()
 
 
-@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.jsonl.gz", "out.parquet"])
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.jsonl", "out.jsonl.gz", "out.parquet"])
 def test_kill_and_resume(table, name):
     table.output = table.folder / name
     table.run(numbered(400))

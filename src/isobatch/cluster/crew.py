@@ -18,6 +18,7 @@ from isobatch.cluster.connection import connected
 from isobatch.cluster.worker import Recipe, Worker, probe
 from isobatch.engine.options import EngineOptions
 from isobatch.errors import IsobatchError, SetupError
+from isobatch.files.places import reason
 from isobatch.jobs.crew import Facts, Work
 from isobatch.jobs.job import RESUMABLE
 from isobatch.jobs.ledger import Ledger
@@ -138,5 +139,5 @@ class RayCrew:
         try:
             yield
         except self._ray.exceptions.RayError as error:
-            lines = str(getattr(error, "cause", None) or error).strip().splitlines() or [type(error).__name__]
-            raise kind(f"A Ray worker failed: {lines[0][:300]} {advice}".strip()) from error
+            cause = reason(getattr(error, "cause", None) or error)
+            raise kind(f"A Ray worker failed: {cause[:300]} {advice}".strip()) from error

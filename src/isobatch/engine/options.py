@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import SetupError, count_of, excerpt
 
 PRECISIONS = ("auto", "f32", "bf16", "int8")
 DEVICES = ("auto", "cpu")
@@ -25,9 +25,5 @@ class EngineOptions:
             if (value := getattr(self, name)) not in known:
                 raise SetupError(f"--{name} is {excerpt(value)}, but must be one of {', '.join(known)}.")
         for name, limit in LIMITS.items():
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or not 1 <= value <= limit):
-                flag = name.replace("_", "-")
-                raise SetupError(
-                    f"--{flag} is {excerpt(value)}, but must be a whole number from 1 to {limit:,}."
-                )
+            if (value := getattr(self, name)) is not None:
+                count_of(name.replace("_", "-"), value, most=limit)

@@ -62,13 +62,13 @@ class Place:
     def shards(self) -> list["Place"]:
         """The file itself, or those in the folder or that match the pattern, in natural order."""
         try:
-            if self._kind() == "file" or (self._kind() is None and not self._is_pattern):
+            if self._kind == "file" or (self._kind is None and not self._is_pattern):
                 return [self]
             found = [path for path in self._walk() if self._selects(path)]
         except OSError as error:
             raise SetupError(f"Cannot read {self}: {reason(error)}.") from error
         if not found:
-            wanted = f"holds no {', '.join(SHARD_SUFFIXES)} file" if self._kind() else "matches no file"
+            wanted = f"holds no {', '.join(SHARD_SUFFIXES)} file" if self._kind else "matches no file"
             raise SetupError(f"{self} {wanted}.")
         found.sort(key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
         root = self._split()[0]
@@ -78,7 +78,7 @@ class Place:
         """Whether a file at `other` is one of the shards, or would be once it is written."""
         if "file" in (self.scheme, other.scheme) and {self.scheme, other.scheme} <= {"file", ""}:
             return Place(self.path).would_read(Place(other.path))
-        if self.scheme != other.scheme or self._kind() == "file":
+        if self.scheme != other.scheme or self._kind == "file":
             return str(self) == str(other)
         if self.filesystem:
             return self._selects(other.path)
@@ -88,7 +88,9 @@ class Place:
     def _is_pattern(self) -> bool:
         return bool(re.search(r"[*?\[]", self.path))
 
+    @functools.cached_property
     def _kind(self) -> str | None:
+        """Asked once, since on an object store each asking is a request."""
         if self.filesystem:
             return {"File": "file", "Directory": "folder"}.get(
                 self.filesystem.get_file_info(self.path).type.name
@@ -99,7 +101,7 @@ class Place:
     def _split(self) -> tuple[Path, tuple[str, ...]]:
         """The folder to search, and the pattern below it."""
         parts = Path(self.path).parts
-        if self._kind() == "folder":
+        if self._kind == "folder":
             return Path(*parts), ()
         fixed = next((i for i, part in enumerate(parts) if Place(part)._is_pattern), len(parts))
         return Path(*parts[:fixed]), parts[fixed:]

@@ -38,13 +38,11 @@ FOREIGN = {
 class Shard:
     def __init__(self, place: Place, encoding: str | None = None) -> None:
         self.place = place
-        self._position = 0
         self._raw: BinaryIO | None = None
         with self._explained():
             self.stamp = place.stamp()
         with self.open() as file:
             self.start = file.read(4096)
-        self._position = 0
         for mark, what in FOREIGN.items():
             if self.start.startswith(mark):
                 raise SetupError(f"{place} is {what}.")
@@ -76,7 +74,7 @@ class Shard:
             try:
                 yield cast(BinaryIO, gzip.GzipFile(fileobj=raw)) if packed else raw
             finally:
-                self._raw, self._position = None, self.stamp[0]
+                self._raw = None
 
     def lines(self, encoding: str, newline: str) -> Iterator[tuple[int, str]]:
         """Each line with its number. One that is over MAX_LINE is cut off just past it."""
@@ -99,13 +97,15 @@ class Shard:
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise SetupError(f"Cannot read {self.place}: {reason(error)}.") from error
 
-    def _bytes_read(self) -> int:
-        return self._raw.tell() if self._raw and not self._raw.closed else self._position
-
 
 def share_read(shards: Sequence[Shard]) -> float:
-    """How far a first pass has got."""
-    return sum(shard._bytes_read() for shard in shards) / max(sum(shard.stamp[0] for shard in shards), 1)
+    """How far a pass over the shards has got: through those before the open one, and part of that."""
+    done = 0
+    for shard in shards:
+        if shard._raw:
+            return (done + shard._raw.tell()) / max(sum(each.stamp[0] for each in shards), 1)
+        done += shard.stamp[0]
+    return 1.0
 
 
 def _marked_encoding(start: bytes) -> str | None:

@@ -41,6 +41,9 @@ class Entry(NamedTuple):
         return self.key == _key(row, self.repeats)
 
 
+SELECT_ENTRIES = f"SELECT {', '.join(Entry._fields)} FROM rows"
+
+
 class Index:
     def __init__(self, numbered: bool) -> None:
         """Rows with one id are `numbered`, or else all but the first are refused."""
@@ -114,13 +117,13 @@ class Index:
 
     def entries(self, answered: bool, count: int, at_random: bool = False) -> list[Entry]:
         order = "random()" if at_random else "line"
-        query = f"SELECT {', '.join(Entry._fields)} FROM rows WHERE (record_offset IS NOT NULL) = ?"
+        query = f"{SELECT_ENTRIES} WHERE (record_offset IS NOT NULL) = ?"
         return [
             Entry(*each) for each in self._db.execute(f"{query} ORDER BY {order} LIMIT ?", (answered, count))
         ]
 
     def _find(self, condition: str, value: object) -> Entry | None:
-        query = f"SELECT line, place, key, repeats, record_offset, record_size FROM rows WHERE {condition}"
+        query = f"{SELECT_ENTRIES} WHERE {condition}"
         found = self._db.execute(query, (value,)).fetchone()
         return found and Entry(*found)
 

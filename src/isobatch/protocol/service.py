@@ -69,7 +69,7 @@ class Service:
         """All that can change a bit of a response, apart from the request."""
         arithmetic = {name: part for name, part in self.identity.items() if name != "grammar"}
         self._system_fingerprint = f"fp_{hash_of(arithmetic)[:16]}"
-        self.guides = Guides(self.language)
+        self._guides = Guides(self.language)
         self._calls: dict[Hashable, tuple[str, Call]] = {}
         self._running: dict[Hashable, Part] = {}
 
@@ -151,7 +151,7 @@ class Service:
             return embedding_call(body, prompts, origin, self.engine.model)
         if isinstance(body, RowBody) and body.labels:
             return label_call(body, prompts[0], origin, self.language)
-        return text_call(body, prompts, origin, self.language, self.guides)
+        return text_call(body, prompts, origin, self.language, self._guides)
 
     def _end(self, part: Part) -> None:
         self._running.pop(part.request.id, None)
