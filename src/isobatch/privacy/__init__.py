@@ -1,0 +1,1 @@
+"""Running statistics with differential privacy under continual observation."""
