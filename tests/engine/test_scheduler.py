@@ -57,7 +57,7 @@ class Simulation:
         return {sequence.request.id: count for sequence, count in plan.chunks}
 
     def drain(self):
-        while self.scheduler.running or self.scheduler.waiting:
+        while self.scheduler.running or any(self.scheduler.waiting):
             self.step()
         assert self.scheduler.pool.available == self.scheduler.pool.total
 

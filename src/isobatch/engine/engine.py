@@ -8,13 +8,13 @@ import numpy as np
 from isobatch.engine.cost import StepCost
 from isobatch.engine.plan import Plan
 from isobatch.engine.request import Finish, Request, Update
-from isobatch.engine.runner import Runner
+from isobatch.engine.runner import Runner, expert_shape
 from isobatch.engine.sampling import Reading, read_logits
 from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
-from isobatch.step import PAGE_TOKENS
+from isobatch.step import PAGE_TOKENS, Ints
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Engine:
         self.model = model
         self.cost = cost
         self.counters = Counters()
+        self.counts_load = False
+        """Whether updates say which experts a request used."""
         self.scheduler = Scheduler(pages, step_tokens, max_running)
         self._runner = Runner(model, pages)
         self._sequences: dict[Hashable, Sequence] = {}
@@ -72,7 +74,7 @@ class Engine:
     def clear(self) -> None:
         """Forgets every request and every cached prefix."""
         old = self.scheduler
-        self.scheduler = Scheduler(old.pool.total, old.step_tokens, old.max_running)
+        self.scheduler = Scheduler(old.pool.total, old.step_tokens, old.max_running, old.target)
         self._sequences.clear()
         self._refused.clear()
 
@@ -105,11 +107,14 @@ class Engine:
     def _decode(self, plan: Plan) -> list[Update]:
         step, places = plan.step(), plan.outputs()
         readings: list[Reading] = []
-        for logits in self._runner.run(step):
+        routes: list[Ints] = []
+        for logits in self._runner.run(step, routes if self.counts_load else None):
             done = len(readings)
             readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
         self._count(plan, int(step.positions.sum()), len(places))
         self.scheduler.update(plan)
+        if routes:
+            self._count_load(places, np.stack(routes, axis=1))
 
         updates = []
         for (sequence, at), reading in zip(places, readings, strict=True):
@@ -142,12 +147,21 @@ class Engine:
             return _update(sequence, reading, "length")
         return _update(sequence, reading, "out_of_pages" if len(sequence.tokens) > self.kv_tokens else None)
 
+    def _count_load(self, places: list[tuple[Sequence, int]], routes: Ints) -> None:
+        """`routes` is [places, MoE layers, slots]."""
+        layers, experts, _ = expert_shape(self.model)
+        each_layer = np.arange(layers)[:, None]
+        for (sequence, at), choices in zip(places, routes, strict=True):
+            if at + 1 == len(sequence.tokens):
+                if sequence.load is None:
+                    sequence.load = np.zeros((layers, experts), np.int32)
+                sequence.load[each_layer, choices] += 1
+
     def _count(self, plan: Plan, keys: int, outputs: int) -> None:
-        tokens = sum(count for _, count in plan.chunks)
         self.counters.steps += 1
-        self.counters.tokens += tokens
+        self.counters.tokens += plan.tokens
         self.counters.cached_tokens += plan.cached
-        self.counters.modelled_seconds += self.cost.seconds(tokens, keys, outputs)
+        self.counters.modelled_seconds += self.cost.seconds(plan.tokens, keys, outputs)
         for sequence, count in plan.chunks:
             self.counters.prompt_tokens += max(
                 0, min(count, len(sequence.request.prompt) - sequence.computed)
@@ -156,4 +170,12 @@ class Engine:
 
 def _update(sequence: Sequence, reading: Reading, finish: Finish | None) -> Update:
     cached = sequence.cached_tokens or 0
-    return Update(sequence.request.id, reading.token, reading.score, finish, sequence.prompt_scores, cached)
+    return Update(
+        sequence.request.id,
+        reading.token,
+        reading.score,
+        finish,
+        sequence.prompt_scores,
+        cached,
+        load=sequence.load,
+    )

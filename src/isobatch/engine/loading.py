@@ -38,10 +38,8 @@ class Loaded:
 
 def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Loaded:
     tensors = Tensors(files.name, files.weight_files())
-    stored = tensors.parameters()
-    usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
-    precision = cast(Precision, usual if options.precision == "auto" else options.precision)
-    needed, total = stored.total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
+    precision = precision_of(tensors, options)
+    needed, total = tensors.parameters().total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
     if needed > total:
         raise SetupError(
             f"{files.name} needs {_gb(needed)} in {precision}, and this machine has {_gb(total)}."
@@ -60,6 +58,12 @@ def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Lo
         rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3)),
     )
     return Loaded(engine, threads, digest)
+
+
+def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
+    stored = tensors.parameters()
+    usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
+    return cast(Precision, usual if options.precision == "auto" else options.precision)
 
 
 def _build(config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor) -> tuple[Model, str]:

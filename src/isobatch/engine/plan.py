@@ -6,12 +6,17 @@ from itertools import accumulate, chain
 import numpy as np
 
 from isobatch.engine.sequence import Sequence
+from isobatch.engine.target import Target, keys_of
 from isobatch.step import Step
 
 
 @dataclass
 class Plan:
     budget: int
+    target: Target | None = None
+    """Limits the step's time as well as its tokens."""
+    tokens: int = 0
+    keys: int = 0
     cached: int = 0
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)
     """Each sequence with its count of tokens. A count of 0 marks a twin of the sequence before it."""
@@ -20,6 +25,17 @@ class Plan:
     def add(self, sequence: Sequence, count: int) -> None:
         self.chunks.append((sequence, count))
         self.budget -= count
+        self.tokens += count
+        self.keys += keys_of(sequence.computed, count)
+
+    def room(self, position: int, wanted: int) -> int:
+        """How many of the `wanted` tokens from `position` on the step can still take."""
+        most = min(wanted, self.budget)
+        return (
+            self.target.room(self.tokens, self.keys, len(self.chunks), position, most)
+            if self.target
+            else most
+        )
 
     def ends_with(self, sequence: Sequence) -> bool:
         """Whether the last row so far has the only logits that this sequence needs, as with `n` above 1."""

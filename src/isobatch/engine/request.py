@@ -56,6 +56,8 @@ class Request:
     """False for an encoder's text, which runs whole in one step, shares nothing and gives a vector."""
     tenant: str = ""
     """Requests share cached prefixes only within a tenant."""
+    background: bool = False
+    """Whether it takes only the time and memory that other requests leave."""
     planned: bool = False
     """Whether requests that share its prefix are added next to it. If so its pages need not outlive them."""
 
@@ -83,3 +85,5 @@ class Update(NamedTuple):
     """For the prompt's tokens from `score_from` on, if the request asked."""
     cached_tokens: int
     vector: NDArray[np.float32] | None = None
+    load: NDArray[np.int32] | None = None
+    """`Sequence.load`, if the engine counts it."""

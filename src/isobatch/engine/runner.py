@@ -6,7 +6,7 @@ from isobatch.kernels.interface import Array
 from isobatch.layers.interface import Context
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
-from isobatch.step import Step
+from isobatch.step import Ints, Step
 
 # Logits exist for only this many bytes' worth of rows at a time.
 LOGIT_BYTES = 32 << 20
@@ -30,6 +30,12 @@ def most_step_tokens(model: Model) -> int:
     return max(256, WORKSPACE_BYTES // (4 * (floats + 4 * model.width)))
 
 
+def expert_shape(model: Model) -> tuple[int, int, int]:
+    """The layers that have experts, the experts in each, and how many of them a token takes."""
+    routed = [layer.feed_forward.work for layer in model.layers if layer.feed_forward.work.experts]
+    return (len(routed), routed[0].experts, routed[0].slots) if routed else (0, 0, 0)
+
+
 class Runner:
     def __init__(self, model: Model, pages: int) -> None:
         self._model = model
@@ -38,10 +44,11 @@ class Runner:
         else:
             self._states = [layer.mixer.state.allocate(pages) for layer in model.layers]
 
-    def run(self, step: Step) -> Iterator[Array]:
+    def run(self, step: Step, routes: list[Ints] | None = None) -> Iterator[Array]:
         """Runs the layers now.
 
         The result gives the logits of `step.outputs`, some rows at a time, or an encoder's vectors.
+        `routes` gets each MoE layer's choice of experts for those rows.
         """
         model, kernels = self._model, self._model.kernels
         context = Context(step, kernels.batch(step))
@@ -49,9 +56,12 @@ class Runner:
         for i, state in enumerate(self._states):
             layer = model.layers[i]
             x = layer.mix(x, context, state)
-            if layer is model.layers[-1] and not isinstance(model, Encoder):
+            if narrowed := layer is model.layers[-1] and not isinstance(model, Encoder):
                 x = kernels.take(x, step.outputs)  # From here on, no row affects another.
-            x = layer.feed(x)
+            chosen: list[Array] = []
+            x = layer.feed(x, chosen)
+            if chosen and routes is not None:
+                routes.append(kernels.ints(chosen[0] if narrowed else kernels.take(chosen[0], step.outputs)))
         if isinstance(model, Encoder):
             return iter([model.pool(x, step)])
         rows = max(1, LOGIT_BYTES // (4 * model.vocab))

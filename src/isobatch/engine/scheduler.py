@@ -1,15 +1,19 @@
 """Stall-free scheduling under a token budget, after Sarathi-Serve (Agrawal et al., OSDI 2024).
 
 Each step gives every decoding sequence its token, then continues unfinished prompts, then admits new ones.
+Tenants take turns at the last two, and background work gets what is left.
 A prompt enters the prefix tree as soon as it is scheduled, so sequences of one step can share it too.
 """
 
 from collections import deque
+from collections.abc import Iterator
 
+from isobatch.engine.lanes import Lane, Lanes
 from isobatch.engine.pages import PagePool
 from isobatch.engine.plan import Plan
 from isobatch.engine.prefix_tree import Match, shared_length
 from isobatch.engine.sequence import Sequence
+from isobatch.engine.target import Target
 from isobatch.step import PAGE_TOKENS, pages_for
 
 # Admission leaves this share of the pool for running sequences to grow into.
@@ -23,28 +27,36 @@ QUEUED_TOKENS = 1 << 18
 class Scheduler:
     """Every sequence that it holds must fit the pool alone. Then each step makes progress."""
 
-    def __init__(self, pages: int, step_tokens: int, max_running: int) -> None:
+    def __init__(self, pages: int, step_tokens: int, max_running: int, target: Target | None = None) -> None:
         self.pool = PagePool(pages)
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)  # More could not all decode in every step.
-        self.waiting: deque[Sequence] = deque()
+        self.target = target
+        self.lanes = Lanes()
         self.running: dict[Sequence, None] = {}  # An ordered set, oldest first.
         self.preemptions = 0
         self._queued = 0
+        self._most_interactive = self.max_running
         self._latest: Sequence | None = None
 
+    @property
+    def waiting(self) -> Iterator[Sequence]:
+        return (sequence for lane in self.lanes for sequence in lane.waiting)
+
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.lanes.of(sequence).waiting[sequence] = None
         self._queued += len(sequence.tokens)
 
     def wants_more(self) -> bool:
         """Whether the next step might run out of waiting sequences. Cache hits can make each very cheap."""
-        return len(self.waiting) < self.max_running and self._queued < QUEUED_TOKENS
+        return (
+            sum(len(lane.waiting) for lane in self.lanes) < self.max_running and self._queued < QUEUED_TOKENS
+        )
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence. What it computed stays in the cache until the pages are needed."""
         if sequence not in self.running:
-            self.waiting.remove(sequence)
+            del self.lanes.of(sequence).waiting[sequence]
             self._queued -= len(sequence.tokens)
             return
         wanted = len(sequence.tokens)
@@ -56,33 +68,72 @@ class Scheduler:
     def schedule(self) -> Plan:
         """The plan must be run, and passed to `update`, before any other call."""
         plan = Plan(self.step_tokens)
-        for sequence in list(self.running):
-            if plan.budget and sequence.gap == 1 and sequence in self.running and self._grow(sequence):
-                self._take(plan, sequence)
+        self._prepare()
         for sequence in self.running:
-            if plan.budget and sequence.gap > 1:
-                self._take(plan, sequence)
-        while plan.budget > 0 and self.waiting and len(self.running) < self.max_running and self._admit(plan):
-            pass
+            if sequence.gap == 1 and not sequence.request.background:
+                self._take(plan, sequence, 1)
+        may_admit = True
+        for background in (False, True):
+            if plan.chunks:  # Until somebody waits for this step's tokens, it may as well be long.
+                plan.target = self.target
+            may_admit = self._share(plan, background, may_admit)
         return plan
 
     def update(self, plan: Plan) -> None:
         for sequence, count in plan.chunks:
             sequence.computed += count
         self.pool.release([source for source, _, _ in plan.copies])
+        if plan.target:
+            plan.target.estimate(plan.tokens, plan.keys, len(plan.chunks))
 
     def check(self) -> None:
         self.pool.check(page for sequence in self.running for page in sequence.pages)
 
-    def _vacate(self, sequence: Sequence, wanted_pages: int) -> None:
-        del self.running[sequence]
-        self._publish(sequence, sequence.computed)
-        self.pool.release(sequence.pages[wanted_pages:], spent=True)
-        self.pool.release(sequence.pages[:wanted_pages])
-        sequence.pages, sequence.computed = [], 0
+    def _prepare(self) -> None:
+        """Does all of a step's preempting, since a sequence that is in the plan cannot be taken out."""
+        self.lanes.prune()
+        if self.target:
+            lengths = [len(s.tokens) for s in self.running if not s.request.background]
+            mean = sum(lengths) // max(len(lengths), 1)
+            self._most_interactive = self.target.most_decodes(mean, self.max_running)
+        for sequence in list(self.running):
+            if sequence.gap == 1 and sequence in self.running:
+                self._grow(sequence)
+        if len(self.lanes) > 1:
+            for lane in sorted(self.lanes, key=lambda lane: (lane.background, lane.served)):
+                if lane.waiting and all(sequence.gap == 1 for sequence in lane.running):
+                    self._make_room(lane)
 
-    def _take(self, plan: Plan, sequence: Sequence) -> None:
-        count = min(sequence.gap, plan.budget) if sequence.request.causal else sequence.gap
+    def _share(self, plan: Plan, background: bool, may_admit: bool) -> bool:
+        """Gives out what is left of the step. Returns whether less urgent sequences may still start."""
+        started = {
+            lane: deque(sorted((s for s in lane.running if background or s.gap > 1), key=lambda s: s.gap > 1))
+            for lane in self.lanes
+            if lane.background == background
+        }
+        blocked, least = False, int(not background)  # Decodes alone never bring prompts to a halt.
+        while started and plan.budget > 0:
+            lane, before = min(started, key=lambda lane: lane.served), plan.budget
+            if started[lane]:
+                sequence = started[lane].popleft()
+                if not (count := max(plan.room(sequence.computed, sequence.gap), least)):
+                    return False
+                self._take(plan, sequence, count)
+            elif not (lane.waiting and may_admit):
+                del started[lane]
+                continue
+            elif not max(plan.room(0, 1), least):
+                return False
+            elif not self._admit(plan, lane):
+                # Others may pass a lane that is in its own way. One that has nothing would wait for ever.
+                blocked, may_admit = True, bool(lane.running)
+                del started[lane]
+                continue
+            self.lanes.charge(lane, before - plan.budget)
+            least = 0
+        return not blocked
+
+    def _take(self, plan: Plan, sequence: Sequence, count: int) -> None:
         plan.add(sequence, count)
         if sequence.computed < len(sequence.request.prompt):
             self._publish(sequence, sequence.computed + count)
@@ -91,35 +142,71 @@ class Scheduler:
         if sequence.request.causal:
             self.pool.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for a decode's token by preempting the youngest, which may be the sequence itself."""
-        if len(sequence.pages) >= pages_for(len(sequence.tokens)):
-            return True
-        while not self.pool.available:
-            victim = next(reversed(self.running))
-            self._vacate(victim, len(victim.pages))
-            self.waiting.appendleft(victim)
-            self._queued += len(victim.tokens)
-            self.preemptions += 1
-            if victim is sequence:
-                return False
-        sequence.pages.append(self.pool.allocate())
-        return True
+    def _vacate(self, sequence: Sequence, wanted_pages: int) -> None:
+        del self.running[sequence], self.lanes.of(sequence).running[sequence]
+        self._publish(sequence, sequence.computed)
+        self.pool.release(sequence.pages[wanted_pages:], spent=True)
+        self.pool.release(sequence.pages[:wanted_pages])
+        sequence.pages, sequence.computed = [], 0
 
-    def _admit(self, plan: Plan) -> bool:
-        """Starts the first waiting sequence if there are pages for all its tokens. Nobody overtakes it."""
-        sequence = self.waiting[0]
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence, len(sequence.pages))
+        self.add(sequence)
+        self.lanes.of(sequence).waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
+
+    def _grow(self, sequence: Sequence) -> None:
+        """Finds room for a decode's token by preempting, which may fall on the sequence itself."""
+        if len(sequence.pages) < pages_for(len(sequence.tokens)):
+            while not self.pool.available and sequence in self.running:
+                self._preempt(self.lanes.first_to_lose(reversed(self.running)))
+            if sequence in self.running:
+                sequence.pages.append(self.pool.allocate())
+
+    def _make_room(self, lane: Lane) -> None:
+        """Preempts for the lane's head: background work, then tenants who have more than their share."""
+        while True:
+            if self._is_full(lane):
+                other = self.lanes.yielding_to(lane, lambda _: 1, not self._is_crowded(lane))
+            elif self._pages_to_start(lane.head) > self._free_pages():
+                other = self.lanes.yielding_to(lane, lambda s: len(s.pages) or self._pages_to_start(s), True)
+            else:
+                return
+            if not other:
+                return
+            self._preempt(other.youngest)
+            if other.background == lane.background:
+                other.served = max(other.served, lane.served + 1)
+
+    def _is_crowded(self, lane: Lane) -> bool:
+        """Whether one more interactive sequence would not leave time for all of them to decode."""
+        interactive = sum(len(other.running) for other in self.lanes if not other.background)
+        return not lane.background and interactive >= self._most_interactive
+
+    def _is_full(self, lane: Lane) -> bool:
+        return len(self.running) >= self.max_running or self._is_crowded(lane)
+
+    def _pages_to_start(self, sequence: Sequence) -> int:
+        reserved = min(max(sequence.request.max_tokens - sequence.generated - 1, 0), RESERVED_TOKENS)
+        return min(pages_for(len(sequence.tokens) + reserved), self.pool.total)
+
+    def _free_pages(self) -> int:
+        return self.pool.available - (int(self.pool.total * WATERMARK) if self.running else 0)
+
+    def _admit(self, plan: Plan, lane: Lane) -> bool:
+        """Starts the lane's first waiting sequence if there are pages for all its tokens."""
+        sequence = lane.head
         request, known = sequence.request, len(sequence.tokens)
+        if self._is_full(lane):
+            return False
         if not request.causal and plan.chunks and known > plan.budget:
             return False  # It cannot be cut, so it waits to go first in a step.
         twin = request.causal and plan.ends_with(sequence)
         reusable = (known if twin else sequence.first_output) if request.causal else 0
         match = self.pool.prefixes.match(request.tenant, sequence.tokens[:reusable])
         whole = match.tokens // PAGE_TOKENS
-        reserved = min(max(request.max_tokens - sequence.generated - 1, 0), RESERVED_TOKENS)
-        fresh = min(pages_for(known + reserved), self.pool.total) - whole
-        room = self.pool.available - (int(self.pool.total * WATERMARK) if self.running else 0)
-        if fresh + self.pool.count_unused(match.pages) > room:
+        fresh = self._pages_to_start(sequence) - whole
+        if fresh + self.pool.count_unused(match.pages) > self._free_pages():
             if self.running:
                 return False
             # It fills the pool by itself, and has no page to spare for the source of a copy.
@@ -132,7 +219,9 @@ class Scheduler:
         plan.cached += match.tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens, self._latest = match.tokens, sequence
-        self.running[self.waiting.popleft()] = None
+        del lane.waiting[sequence]
+        self.running[sequence] = lane.running[sequence] = None
         self._queued -= known
-        self._take(plan, sequence)
+        room = max(plan.room(sequence.computed, sequence.gap), 1) if request.causal else known
+        self._take(plan, sequence, min(room, sequence.gap))
         return True

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from isobatch.engine.request import Request, Score
+from isobatch.step import Ints
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +17,11 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
     cached_tokens: int | None = None
     """Prompt tokens found in the cache when it was first admitted."""
+    load: Ints | None = None
+    """[MoE layers, experts]: how many tokens each expert got, from the prompt's last on.
+
+    Earlier ones are left out because the cache may stand in for them, which depends on other requests.
+    """
 
     @property
     def gap(self) -> int:

@@ -36,6 +36,9 @@ class CpuKernels(_native.Cpu):
     def floats(self, x: Floats) -> Floats:
         return x
 
+    def ints(self, x: Ints) -> Ints:
+        return x
+
     def matrix(self, *parts: Weights, exact: bool = False) -> _native.Matrix:
         return self.packer.matrix(Format.f32 if exact else self._format, parts)
 

@@ -86,6 +86,9 @@ class Kernels(Protocol):
     def floats(self, x: Array) -> Floats:
         """A result, in the host's memory."""
 
+    def ints(self, x: Array) -> Ints:
+        """The same for a result of integers."""
+
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrix:
         """Packs the parts one below another. An `exact` matrix multiplies in f32 at any precision."""
 

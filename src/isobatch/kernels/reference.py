@@ -29,6 +29,9 @@ class ReferenceKernels:
     def floats(self, x: Doubles) -> Floats:
         return x.astype(np.float32)
 
+    def ints(self, x: Ints) -> Ints:
+        return x
+
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrix:
         weight = np.vstack([part.weight.floats() for part in parts])
         biases = [part.bias.floats().ravel() if part.bias else np.zeros(part.weight.height) for part in parts]

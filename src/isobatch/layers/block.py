@@ -23,8 +23,8 @@ class Block:
         self.kernels.add_scaled(x, self.mixer(self.mixer_norm(x), context, state), self.residual_scale)
         return x
 
-    def feed(self, x: Array) -> Array:
-        self.kernels.add_scaled(x, self.feed_forward(self.feed_norm(x)), self.residual_scale)
+    def feed(self, x: Array, chosen: list[Array]) -> Array:
+        self.kernels.add_scaled(x, self.feed_forward(self.feed_norm(x), chosen), self.residual_scale)
         return x
 
 
@@ -42,6 +42,6 @@ class PostNormBlock:
         self.kernels.add_scaled(x, self.mixer(x, context, state), 1.0)
         return self.mixer_norm(x)
 
-    def feed(self, x: Array) -> Array:
-        self.kernels.add_scaled(x, self.feed_forward(x), 1.0)
+    def feed(self, x: Array, chosen: list[Array]) -> Array:
+        self.kernels.add_scaled(x, self.feed_forward(x, chosen), 1.0)
         return self.feed_norm(x)

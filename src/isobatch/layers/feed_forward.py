@@ -14,7 +14,7 @@ class Mlp:
         inner, width = up.weight.height, up.weight.width
         self.work = Work(2 * inner * width, 2 * inner * width, floats=2 * inner + width)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, chosen: list[Array]) -> Array:
         return self._kernels.mlp(x, *self._matrices)
 
 
@@ -24,7 +24,7 @@ class GatedMlp:
         self._weights = kernels.expert_set([weights])
         self.work = _work([weights], slots=1)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, chosen: list[Array]) -> Array:
         return self._kernels.experts(x, None, self._weights)
 
 
@@ -39,10 +39,12 @@ class Moe:
         self._router = kernels.matrix(router, exact=True)
         self._experts = place(kernels, experts)
         self._slots = slots
-        self.work = _work(experts, slots, router.weight.height * router.weight.width)
+        work = _work(experts, slots, router.weight.height * router.weight.width)
+        self.work = work._replace(experts=len(experts), slots=slots)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, chosen: list[Array]) -> Array:
         choices, weights = self._kernels.route(self._kernels.linear(x, self._router), self._slots)
+        chosen.append(choices)
         self._experts.submit(x, choices)
         return self._kernels.combine(self._experts.result(), weights)
 

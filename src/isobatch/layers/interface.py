@@ -38,6 +38,9 @@ class Work(NamedTuple):
     """Multiplications for each token that it attends to."""
     floats: int = 0
     """Intermediate numbers that exist at once."""
+    experts: int = 0
+    slots: int = 0
+    """How many of the `experts` it is routed to, if the layer has a router."""
 
 
 class Mixer(Protocol):
@@ -55,4 +58,5 @@ class FeedForward(Protocol):
 
     @property
     def work(self) -> Work: ...
-    def __call__(self, x: Array) -> Array: ...
+    def __call__(self, x: Array, chosen: list[Array]) -> Array:
+        """A layer that has a router appends each row's experts to `chosen`."""
