@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from isobatch.errors import IsobatchError, SetupError
 
 if TYPE_CHECKING:
-    from isobatch.api import LLM, Result, preview, run, verify
+    from isobatch.api import LLM, Result, preview, run, serve, verify
     from isobatch.jobs.preview import Preview
     from isobatch.jobs.summary import Summary
     from isobatch.jobs.verify import Verdict
@@ -25,6 +25,7 @@ __all__ = [
     "Verdict",
     "preview",
     "run",
+    "serve",
     "verify",
 ]
 

@@ -8,13 +8,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 
 from isobatch.arguments import ENGINE, JOB, PathLike, date_of, engine_options, job_of, take
-from isobatch.errors import RequestError, count_of
+from isobatch.errors import RequestError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
 from isobatch.jobs.crew import Crew, LocalCrew
@@ -25,10 +26,12 @@ from isobatch.jobs.verify import Verdict, verify_job
 from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, parse_body
 from isobatch.protocol.responses import Json, error_body
 from isobatch.protocol.service import Service, hash_of, seed_for
+from isobatch.server.settings import RANGES, Settings
 
 log = logging.getLogger(__name__)
 
 MAX_WORKERS = 4096
+SERVER = ("host", "port", "allow_no_keys", "pace_prompt", "privacy_horizon", *RANGES)
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
@@ -194,6 +197,33 @@ def verify(
         return Service(name, revision or commit, engine_options(options), date_of(parts.get("date")))
 
     return verify_job(place_of(input), place_of(output), count_of("sample", sample, least=0), load)
+
+
+def serve(
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    date: datetime.date | str | None = None,
+    data: PathLike = Settings.data,
+    tenants: PathLike | None = None,
+    alias: str | Iterable[str] | None = None,
+    **options: Any,
+) -> None:
+    """Does what `isobatch serve` does, with the same options, until SIGTERM or SIGINT."""
+    settings = Settings(
+        model=os.fspath(model),
+        revision=revision,
+        date=date_of(date),
+        data=Path(data),
+        tenants=None if tenants is None else Path(tenants),
+        aliases=(alias,) if isinstance(alias, str) else tuple(alias or ()),
+        **take(options, SERVER),
+        engine=engine_options(options),
+    )
+    need_extra("The server", "server", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
+    from isobatch.server.serving import run_server
+
+    run_server(settings)
 
 
 def _each(prompts: Prompt | Iterable[Prompt]) -> Iterable[object]:

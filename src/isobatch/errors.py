@@ -1,5 +1,7 @@
 """The errors that reach users. Each message names the cause and the place."""
 
+from importlib.util import find_spec
+
 
 class IsobatchError(Exception):
     """Work stopped part way. What had finished is kept."""
@@ -23,6 +25,11 @@ class RequestError(IsobatchError):
 
 def missing_extra(what: str, extra: str) -> SetupError:
     return SetupError(f"{what} needs the extra [{extra}]. In a clone, run: pip install '.[{extra}]'")
+
+
+def need_extra(what: str, extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise missing_extra(what, extra)
 
 
 def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int:

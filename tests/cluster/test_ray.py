@@ -86,7 +86,7 @@ def test_refusals(ray, table):
 
 
 def test_a_missing_extra_is_named(table, monkeypatch):
-    monkeypatch.setattr("isobatch.cluster.connection.find_spec", lambda name: None)
+    monkeypatch.setattr("isobatch.errors.find_spec", lambda name: None)
     with pytest.raises(isobatch.SetupError, match=r"\[ray\]"):
         table.run(numbered(1), workers=2)
 

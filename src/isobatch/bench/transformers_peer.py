@@ -1,14 +1,12 @@
 """transformers' `generate` on padded batches sorted by length, which is the careful way to use it."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 
-from isobatch.errors import missing_extra
+from isobatch.errors import need_extra
 
 
 def check_installed() -> None:
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise missing_extra("Comparing with transformers", "bench")
+    need_extra("Comparing with transformers", "bench", "torch", "transformers")
 
 
 class TransformersPeer:

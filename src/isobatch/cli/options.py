@@ -13,6 +13,13 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit on the Hub.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Pace = Annotated[
+    float | None,
+    Option(metavar="MS", help="Release tokens on a fixed schedule, one in each MS milliseconds."),
+]
+PacePrompt = Annotated[
+    int, Option(metavar="N", help="With --pace, the first token waits one slot for each N prompt tokens.")
+]
 
 ENGINE = {
     "precision": (str, "auto|f32|bf16|int8", "auto is f32 for an f32 checkpoint and bf16 for any other."),

@@ -5,11 +5,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
-from isobatch.errors import SetupError, excerpt, missing_extra
+from isobatch.errors import SetupError, excerpt, need_extra
 from isobatch.files.places import reason
 
 # Blocks beyond this wait on disk. Ray's own default is a third of the memory.
@@ -23,8 +22,7 @@ PRIVATE = {
 
 
 def check_installed() -> None:
-    if not (find_spec("ray") and find_spec("pandas")):
-        raise missing_extra("Running on workers", "ray")
+    need_extra("Running on workers", "ray", "ray", "pandas")
 
 
 @contextmanager

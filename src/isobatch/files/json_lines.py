@@ -9,6 +9,7 @@ from isobatch.errors import RequestError
 from isobatch.files.shard import LINE_TOO_LONG, MAX_LINE
 
 MAX_DEPTH = 64
+ENCODING_HINT = " --encoding names another encoding."
 _PLAIN = msgspec.json.Decoder()
 
 
@@ -27,7 +28,7 @@ def parse_object(data: bytes, decoder: msgspec.json.Decoder[Any] = _PLAIN) -> di
         fields = decoder.decode(data)
         too_deep = data.count(b"{") + data.count(b"[") > MAX_DEPTH and deeper_than(fields, MAX_DEPTH)
     except UnicodeError:
-        raise unreadable("The line is not valid UTF-8. --encoding names another encoding.") from None
+        raise unreadable(f"The line is not valid UTF-8.{ENCODING_HINT}") from None
     except (msgspec.MsgspecError, ArithmeticError) as error:
         if re.search(rb"}\r{", data):
             raise unreadable("Lines end in a bare carriage return. Save the file with LF or CRLF.") from None

@@ -51,7 +51,7 @@ class BatchFile:
             number = 0
             for number, data in _lines(shard):
                 place = place_in(shard, f"line {number}") if len(self.shards) > 1 else f"line {number}"
-                row, _ = _parse(before + number, place, data)
+                row, _ = parse_line(before + number, place, data)
                 self.constrained |= bool(constraining(row.outline))
                 yield row
             before += number
@@ -61,7 +61,7 @@ class BatchFile:
         if shard.kind in ("json", "text"):
             with closing(_lines(shard)) as lines:  # type: ignore[type-var]
                 for number, data in islice(lines, SAMPLED_ROWS if shard is self.shards[0] else 10):
-                    row, fields = _parse(number, f"Line {number}", data)
+                    row, fields = parse_line(number, f"Line {number}", data)
                     head.append((row._replace(data=b"", outline=None), dict.fromkeys(fields)))
                     if shard is self.shards[0] and (model := _model_of(row.outline)):
                         self._models[model] += 1
@@ -119,7 +119,7 @@ def _lines(shard: Shard) -> Iterator[tuple[int, bytes]]:
             yield number, data
 
 
-def _parse(line: int, place: str, data: bytes) -> tuple[Row, Json]:
+def parse_line(line: int, place: str, data: bytes) -> tuple[Row, Json]:
     try:
         fields = parse_object(data)
     except RequestError as error:

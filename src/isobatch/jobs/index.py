@@ -64,10 +64,7 @@ class Index:
             (copy,) = self._db.execute("SELECT copies FROM rows WHERE line = ?", (first.line,)).fetchone()
             row = row._replace(custom_id=f"{row.custom_id}-{copy}")
         elif first:
-            message = f"custom_id {excerpt(row.custom_id)} was already used on {first.place}."
-            problem, repeats = row.problem or RequestError(message, code="duplicate_custom_id"), first.line
-            # A repeat goes without its id, so that joining on ids cannot lose the first row's result.
-            row = Row(row.line, row.place, None, _key(row, repeats), problem=problem)
+            row, repeats = repeat_of(row, first), first.line
         # A broken line does not use up its id: the whole row may follow it.
         name = None if row.problem else row.custom_id
         self._db.execute(
@@ -126,6 +123,13 @@ class Index:
         query = f"{SELECT_ENTRIES} WHERE {condition}"
         found = self._db.execute(query, (value,)).fetchone()
         return found and Entry(*found)
+
+
+def repeat_of(row: Row, first: Row | Entry) -> Row:
+    """It goes without its id, so that joining on ids cannot lose the first row's result."""
+    message = f"custom_id {excerpt(row.custom_id)} was already used on {first.place}."
+    problem = row.problem or RequestError(message, code="duplicate_custom_id")
+    return Row(row.line, row.place, None, _key(row, first.line), problem=problem)
 
 
 def _key(row: Row, repeats: int | None) -> str:

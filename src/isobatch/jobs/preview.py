@@ -56,7 +56,7 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
                 body, _ = task.request(row, language)
                 prompts = prompts_of(body, language)
                 if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language.calls)):
-                    guides.guide(grammar, prompts[0].phase)
+                    guides.guide(grammar, prompts[0].phase, tenant="")
             except RequestError as error:
                 found.failed += 1
                 found.errors += [f"{row.place}: {task.result(row, error)}"] * (

@@ -1,7 +1,8 @@
 """The request bodies of OpenAI's API. A field is either honoured or refused by name."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -12,6 +13,7 @@ CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 EMBEDDINGS_URL = "/v1/embeddings"
 
+T = TypeVar("T")
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Token = Annotated[int, Meta(ge=0)]
@@ -82,12 +84,14 @@ class Tool(Strict):
 class CalledFunction(Strict):
     name: str
     arguments: str
+    parsed_arguments: Any = None
 
 
 class ToolCall(Strict):
     id: str
     function: CalledFunction
     type: Literal["function"] = "function"
+    index: int | None = None
 
 
 class TextPart(Strict):
@@ -107,6 +111,8 @@ class Message(Strict):
     audio: None = None
     function_call: None = None
     annotations: Annotated[list[Any], Meta(max_length=0)] | None = None
+    # OpenAI's client adds this, `parsed_arguments` and `index` to an answer that it parses or joins.
+    parsed: Any = None
 
     def __post_init__(self) -> None:
         if self.tool_calls and self.role != "assistant":
@@ -196,10 +202,7 @@ def parse_body(url: object, fields: object) -> Body:
             raise RequestError(
                 f"{name} is not supported (got {excerpt(value)}).", name, "unsupported_parameter"
             )
-    try:
-        body: Body = msgspec.convert(given, BODIES[url], str_keys=True)
-    except msgspec.ValidationError as error:
-        raise _explain(str(error), url) from error
+    body: Body = convert(given, BODIES[url], url)
     if isinstance(body, ChatBody):
         _check_chat(body)
     if isinstance(body, CompletionBody) and body.best_of not in (None, body.n):
@@ -209,6 +212,14 @@ def parse_body(url: object, fields: object) -> Body:
     elif body.truncate_prompt_tokens == 0:
         raise RequestError("truncate_prompt_tokens must be -1 or above 0.", "truncate_prompt_tokens")
     return body
+
+
+def convert(fields: Mapping[str, object], kind: type[T], url: str, strict: bool = True) -> T:
+    """Unless `strict`, numbers may be given as text."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True, strict=strict)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error), url) from error
 
 
 def constraining(fields: object) -> list[object]:

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +13,12 @@ from isobatch.engine.request import Request
 from isobatch.errors import RequestError
 from isobatch.models.encoder import Encoder
 from isobatch.protocol.bodies import ChatBody, EmbeddingBody, RowBody, TextBody
-from isobatch.protocol.choice import Choice, Part, choices_of
+from isobatch.protocol.choice import Choice, Origin, Part, choices_of
 from isobatch.protocol.grammars import grammar_of
 from isobatch.protocol.guide import Guides
 from isobatch.protocol.language import Language
 from isobatch.protocol.prompts import Prompt, labels_of
 from isobatch.protocol.responses import Json, choices_and_usage
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Who asks."""
-
-    key: Hashable
-    default_seed: int
-    tenant: str
-    planned: bool
 
 
 @dataclass
@@ -56,9 +46,7 @@ def text_call(
                     _check_keys(arguments)
         return choices_and_usage(origin.key, body, choices, language.tokenizer)
 
-    choices = choices_of(
-        body, prompts, language, grammar, guides, origin.default_seed, origin.tenant, origin.planned
-    )
+    choices = choices_of(body, prompts, origin, language, grammar, guides)
     return Call(
         "chat.completion" if isinstance(body, ChatBody) else "text_completion", list(choices), respond
     )
@@ -66,7 +54,7 @@ def text_call(
 
 def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language) -> Call:
     tree = labels_of(body, language)
-    asked = blake3(msgspec.msgpack.encode([origin.tenant, prompt.tokens, body.labels])).digest()
+    asked = blake3(msgspec.msgpack.encode([origin.lane, prompt.tokens, body.labels])).digest()
 
     def respond(parts: list[Part]) -> Json:
         probabilities = tree.probabilities([part.scores[0] for part in parts])
@@ -85,6 +73,7 @@ def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language
             0,
             candidates=children,
             tenant=origin.tenant,
+            background=origin.background,
             planned=origin.planned,
         )
         for node, children in tree.children.items()
@@ -115,7 +104,14 @@ def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, m
         }
 
     requests = (
-        Request((origin.tenant, *prompt.tokens), prompt.tokens, 0, causal=False, tenant=origin.tenant)
+        Request(
+            (origin.lane, *prompt.tokens),
+            prompt.tokens,
+            0,
+            causal=False,
+            tenant=origin.tenant,
+            background=origin.background,
+        )
         for prompt in prompts
     )
     return Call("list", [Part(request) for request in requests], respond)

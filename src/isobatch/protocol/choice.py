@@ -1,6 +1,7 @@
 """The parts of a response: what each asks of the engine, and what has arrived of it."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import msgspec
 from blake3 import blake3
@@ -15,6 +16,23 @@ from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.text import TextBuilder
 from isobatch.protocol.thinking import Phase, Thought
 from isobatch.protocol.tools import callable_tools, read_calls
+from isobatch.step import Ints
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asks."""
+
+    key: Hashable
+    default_seed: int
+    tenant: str = ""
+    planned: bool = False
+    background: bool = False
+
+    @property
+    def lane(self) -> tuple[str, bool]:
+        """Equal requests run once only within a lane, so that none waits in a slower one than its own."""
+        return self.tenant, self.background
 
 
 class Part:
@@ -25,13 +43,14 @@ class Part:
         self.tokens: list[int] = []
         self.scores: list[Score] = []
         self.vector: Floats | None = None
+        self.load: Ints | None = None
         self.finish_reason: str | None = None
         self.owner: Hashable = None
         # The calls that wait for it, in order. The owner is the one that it was made for.
         self.readers: dict[Hashable, None] = {}
 
     def take(self, update: Update) -> None:
-        self.vector = update.vector
+        self.vector, self.load = update.vector, update.load
         if update.score:
             self.scores.append(update.score)
         self.finish_reason = "stop" if update.finish == "complete" else update.finish
@@ -48,6 +67,7 @@ class Choice(Part):
         self.builder = builder
         self.reasoning: TextBuilder | None = None
         self.offsets: list[int] = []  # Where each token starts in the text.
+        self.ends: list[tuple[int, int]] = []  # The lengths of the text and the thought after each token.
         self.prompt_scores: Sequence[Score] = ()
         self.cached_tokens = 0
         self.text = ""
@@ -72,6 +92,14 @@ class Choice(Part):
             self.finish_reason = "stop"
         if self.finish_reason:
             self._divide()
+        if update.token is not None:  # Last, because a stream on another thread goes by it.
+            self.ends.append((len(self.builder.text), len(self.reasoning.text) if self.reasoning else 0))
+
+    def settled(self, start: int, end: int) -> str:
+        """As much of the text from `start` to `end` as cannot turn out to be a stop string or a tool call."""
+        if self._may_call and not start and self._language.calls.may_start_calls(self.builder.text[:end]):
+            return ""
+        return self.builder.settled(start, end if self._calls_start is None else min(end, self._calls_start))
 
     def _add(self, token: int) -> None:
         tokenizer, calls = self._language.tokenizer, self._language.calls
@@ -103,12 +131,10 @@ class Choice(Part):
 def choices_of(
     body: TextBody,
     prompts: list[Prompt],
+    origin: Origin,
     language: Language,
     grammar: Grammar | None,
     guides: Guides,
-    default_seed: int,
-    tenant: str,
-    planned: bool,
 ) -> Iterator[Choice]:
     chat = isinstance(body, ChatBody)
     logprobs = (body.top_logprobs if body.logprobs else None) if isinstance(body, ChatBody) else body.logprobs
@@ -116,12 +142,14 @@ def choices_of(
     may_call = isinstance(body, ChatBody) and bool(callable_tools(body))
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else language.end_tokens)
-    sampling = _sampling(body, default_seed)
+    sampling = _sampling(body, origin.default_seed)
     for number, prompt in enumerate(prompts):
         if not grammar and not isinstance(body, RowBody):  # A plain chat's thought stays in its text.
             prompt = prompt._replace(phase=Phase.ANSWERING)
         asked = blake3(
-            msgspec.msgpack.encode([tenant, prompt, sampling, sorted(ends), logprobs, stops, chat, grammar])
+            msgspec.msgpack.encode(
+                [origin.lane, prompt, sampling, sorted(ends), logprobs, stops, chat, grammar]
+            )
         )
         for sample in range(body.n):
             index = number * body.n + sample if body.temperature else 0
@@ -135,9 +163,10 @@ def choices_of(
                 stop_tokens=ends,
                 logprobs=logprobs,
                 score_prompt=scores_prompt,
-                constraint=guides.guide(grammar, prompt.phase) if grammar else None,
-                tenant=tenant,
-                planned=planned,
+                constraint=guides.guide(grammar, prompt.phase, origin.tenant) if grammar else None,
+                tenant=origin.tenant,
+                background=origin.background,
+                planned=origin.planned,
             )
             # A grammar has matched every byte, so none may be dropped.
             builder = TextBuilder(language.tokenizer, stops, starts_text=chat and not grammar)

@@ -17,14 +17,14 @@ COMPILED_GRAMMARS = 64
 
 
 class Guides:
-    """Compiles each grammar once."""
+    """Compiles each grammar once for each tenant, who could otherwise time what the others have used."""
 
     def __init__(self, language: Language) -> None:
         self._language = language
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
 
-    def guide(self, grammar: Grammar, phase: Phase) -> "Guide":
-        matcher = self._compiled(grammar.lark)
+    def guide(self, grammar: Grammar, phase: Phase, tenant: str) -> "Guide":
+        matcher = self._compiled(grammar.lark, tenant)
         if matcher.is_error():
             # What follows the reason is a listing of our grammar, which the user never saw.
             reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
@@ -36,7 +36,7 @@ class Guides:
             )
         return Guide(matcher, Thought(self._language.think, phase), self._language)
 
-    def _compile(self, lark: str) -> "LLMatcher":
+    def _compile(self, lark: str, tenant: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))

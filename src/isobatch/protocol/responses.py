@@ -16,10 +16,11 @@ Json = dict[str, Any]
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 LOWEST_LOGPROB = -9999.0
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def error_body(error: RequestError, prefix: str = "") -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return {"error": {"message": f"{prefix}{error}", "type": kind, "param": error.param, "code": error.code}}
 
 
@@ -37,7 +38,7 @@ def choices_and_usage(key: Hashable, body: TextBody, choices: list[Choice], toke
             | (
                 _chat_choice(body, choice, tokenizer)
                 if isinstance(body, ChatBody)
-                else _text_choice(body, choice, firsts[index // body.n].prompt_scores, tokenizer)
+                else _text_choice(body, choice, firsts[index // body.n], tokenizer)
             )
             | {"finish_reason": "tool_calls" if choice.calls else choice.finish_reason}
             for index, choice in enumerate(choices)
@@ -51,18 +52,46 @@ def choices_and_usage(key: Hashable, body: TextBody, choices: list[Choice], toke
     }
 
 
-def _chat_choice(body: ChatBody, choice: Choice, tokenizer: Tokenizer) -> Json:
+def chat_logprobs(tokens: Sequence[int], scores: Sequence[Score], tokenizer: Tokenizer) -> Json:
     def entry(token: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token)
         return {"token": _spell(data), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
 
-    logprobs = None
-    if body.logprobs:
-        content = [
-            entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.top]}
-            for token, score in zip(choice.tokens, choice.scores, strict=True)
-        ]
-        logprobs = {"content": content, "refusal": None}
+    content = [
+        entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.top]}
+        for token, score in zip(tokens, scores, strict=True)
+    ]
+    return {"content": content, "refusal": None}
+
+
+def text_logprobs(
+    tokens: Sequence[int], scores: Sequence[Score | None], offsets: list[int], tokenizer: Tokenizer
+) -> Json:
+    def name(token: int) -> str:
+        return _spell(tokenizer.token_bytes(token))
+
+    def alternatives(token: int, score: Score) -> dict[str, float]:
+        top = {name(other): logprob for other, logprob in score.top} | {name(token): score.logprob}
+        return {spelling: max(logprob, LOWEST_LOGPROB) for spelling, logprob in top.items()}
+
+    return {
+        "tokens": [name(token) for token in tokens],
+        "token_logprobs": [score and max(score.logprob, LOWEST_LOGPROB) for score in scores],
+        "top_logprobs": [score and alternatives(t, score) for t, score in zip(tokens, scores, strict=True)],
+        "text_offset": offsets,
+    }
+
+
+def echo_of(body: CompletionBody, first: Choice, tokenizer: Tokenizer) -> tuple[str, Json | None]:
+    """The text and the log probabilities of a prompt, from its first choice."""
+    text, offsets = _prompt_text(first, tokenizer)
+    if body.logprobs is None:
+        return text, None
+    return text, text_logprobs(first.prompt.tokens, [None, *first.prompt_scores], offsets, tokenizer)
+
+
+def _chat_choice(body: ChatBody, choice: Choice, tokenizer: Tokenizer) -> Json:
+    logprobs = chat_logprobs(choice.tokens, choice.scores, tokenizer) if body.logprobs else None
     message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
     if choice.reasoning:
         message["reasoning_content"] = choice.reasoning.text
@@ -77,30 +106,14 @@ def _chat_choice(body: ChatBody, choice: Choice, tokenizer: Tokenizer) -> Json:
     return {"message": message, "logprobs": logprobs}
 
 
-def _text_choice(
-    body: CompletionBody, choice: Choice, prompt_scores: Sequence[Score], tokenizer: Tokenizer
-) -> Json:
-    prompt, offsets = _prompt_text(choice, tokenizer) if body.echo else ("", [])
+def _text_choice(body: CompletionBody, choice: Choice, first: Choice, tokenizer: Tokenizer) -> Json:
+    prompt, before = echo_of(body, first, tokenizer) if body.echo else ("", None)
     text = prompt + choice.builder.text
     if body.logprobs is None:
         return {"text": text, "logprobs": None}
-    tokens = choice.prompt.tokens + choice.tokens if body.echo else choice.tokens
-    scores = [None, *prompt_scores, *choice.scores] if body.echo else list(choice.scores)
-
-    def name(token: int) -> str:
-        return _spell(tokenizer.token_bytes(token))
-
-    def alternatives(token: int, score: Score) -> dict[str, float]:
-        top = {name(other): logprob for other, logprob in score.top} | {name(token): score.logprob}
-        return {spelling: max(logprob, LOWEST_LOGPROB) for spelling, logprob in top.items()}
-
-    logprobs = {
-        "tokens": [name(token) for token in tokens],
-        "token_logprobs": [score and max(score.logprob, LOWEST_LOGPROB) for score in scores],
-        "top_logprobs": [score and alternatives(t, score) for t, score in zip(tokens, scores, strict=True)],
-        "text_offset": offsets + [min(len(prompt) + offset, len(text)) for offset in choice.offsets],
-    }
-    return {"text": text, "logprobs": logprobs}
+    offsets = [min(len(prompt) + offset, len(text)) for offset in choice.offsets]
+    logprobs = text_logprobs(choice.tokens, choice.scores, offsets, tokenizer)
+    return {"text": text, "logprobs": {k: before[k] + v for k, v in logprobs.items()} if before else logprobs}
 
 
 def _prompt_text(choice: Choice, tokenizer: Tokenizer) -> tuple[str, list[int]]:

@@ -17,8 +17,8 @@ from isobatch.errors import RequestError, SetupError, valid_text
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody
-from isobatch.protocol.calls import Call, Origin, embedding_call, label_call, text_call
-from isobatch.protocol.choice import Part
+from isobatch.protocol.calls import Call, embedding_call, label_call, text_call
+from isobatch.protocol.choice import Origin, Part
 from isobatch.protocol.guide import Guides
 from isobatch.protocol.language import load_language
 from isobatch.protocol.prompts import prompts_of
@@ -72,6 +72,8 @@ class Service:
         self._guides = Guides(self.language)
         self._calls: dict[Hashable, tuple[str, Call]] = {}
         self._running: dict[Hashable, Part] = {}
+        self.advanced: set[Hashable] = set()
+        """The keys of the calls that the latest step added to."""
 
     @property
     def busy(self) -> bool:
@@ -82,18 +84,21 @@ class Service:
         """Whether more requests should be submitted now, so that the next step can be full."""
         return self.engine.scheduler.wants_more() and len(self._calls) < MAX_CALLS
 
-    def submit(
-        self,
-        key: Hashable,
-        name: str,
-        body: Body,
-        default_seed: int,
-        *,
-        tenant: str = "",
-        planned: bool = False,
-    ) -> None:
+    def submit(self, key: Hashable, name: str, body: Body, default_seed: int, planned: bool = False) -> None:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
-        call = self._call(body, Origin(key, default_seed, tenant, planned))
+        self.start(key, name, self.prepare(body, Origin(key, default_seed, planned=planned)))
+
+    def prepare(self, body: Body, origin: Origin) -> Call:
+        """The part of `submit` that takes time and can fail. Any thread may call it."""
+        prompts = prompts_of(body, self.language)
+        if isinstance(body, EmbeddingBody):
+            assert isinstance(self.engine.model, Encoder)
+            return embedding_call(body, prompts, origin, self.engine.model)
+        if isinstance(body, RowBody) and body.labels:
+            return label_call(body, prompts[0], origin, self.language)
+        return text_call(body, prompts, origin, self.language, self._guides)
+
+    def start(self, key: Hashable, name: str, call: Call) -> None:
         self._calls[key] = name, call
         for number, part in enumerate(call.parts):
             if twin := self._running.get(part.request.id):
@@ -107,14 +112,16 @@ class Service:
 
     def check(self, body: Body) -> None:
         """Raises the RequestError that `submit` would."""
-        self._call(body, Origin(None, 0, "", False))
+        self.prepare(body, Origin(None, 0))
 
     def step(self) -> Iterator[Answer]:
         """Must be read to its end. Responses are made one at a time, since each can be large."""
+        self.advanced.clear()
         for update in self.engine.step():
             if not (part := self._running.get(update.id)):  # Another part of its call failed in this step.
                 continue
             part.take(update)
+            self.advanced.update(part.readers)
             if not part.finish_reason:
                 continue
             self._end(part)
@@ -127,11 +134,28 @@ class Service:
                 elif not call.unfinished:
                     yield Answer(key, self._response(*self._calls.pop(key)))
 
+    def head(self, name: str, call: Call) -> Json:
+        """The fields of a response that are known before it runs."""
+        if call.object == "list":
+            return {"object": call.object, "model": valid_text(self.model)}
+        return {
+            "id": f"{'chatcmpl' if call.object == 'chat.completion' else 'cmpl'}-{name}",
+            "object": call.object,
+            "created": int(time.time()),
+            "model": valid_text(self.model),
+            "system_fingerprint": self._system_fingerprint,
+        }
+
     def cancel(self, key: Hashable) -> None:
         for part in self._calls.pop(key)[1].parts:
             part.readers.pop(key, None)
             if not part.readers and not part.finish_reason:
                 self._end(part)
+
+    def clear(self) -> None:
+        self._calls.clear()
+        self._running.clear()
+        self.engine.clear()
 
     @contextmanager
     def cleared_on_error(self) -> Iterator[None]:
@@ -139,19 +163,8 @@ class Service:
         try:
             yield
         except BaseException:
-            self._calls.clear()
-            self._running.clear()
-            self.engine.clear()
+            self.clear()
             raise
-
-    def _call(self, body: Body, origin: Origin) -> Call:
-        prompts = prompts_of(body, self.language)
-        if isinstance(body, EmbeddingBody):
-            assert isinstance(self.engine.model, Encoder)
-            return embedding_call(body, prompts, origin, self.engine.model)
-        if isinstance(body, RowBody) and body.labels:
-            return label_call(body, prompts[0], origin, self.language)
-        return text_call(body, prompts, origin, self.language, self._guides)
 
     def _end(self, part: Part) -> None:
         self._running.pop(part.request.id, None)
@@ -159,18 +172,9 @@ class Service:
 
     def _response(self, name: str, call: Call) -> Json | RequestError:
         try:
-            result = call.respond(call.parts)
+            return self.head(name, call) | call.respond(call.parts)
         except RequestError as error:
             return error
-        if call.object == "list":
-            return {"object": call.object, "model": valid_text(self.model)} | result
-        return {
-            "id": f"{'chatcmpl' if call.object == 'chat.completion' else 'cmpl'}-{name}",
-            "object": call.object,
-            "created": int(time.time()),
-            "model": valid_text(self.model),
-            "system_fingerprint": self._system_fingerprint,
-        } | result
 
     def _failure(self, part: Part) -> RequestError:
         if part.finish_reason == "not_finite":

@@ -37,6 +37,14 @@ class TextBuilder:
         if not self.stopped:
             self._extend(self._decoder.decode(b"", final=True))
 
+    def settled(self, start: int, end: int) -> str:
+        """The text from `start` to `end`, less any ending that a stop string begins with."""
+        text = self.text[start:end]
+        for at in range(len(text) if self._stops else 0):
+            if any(stop.startswith(text[at:]) for stop in self._stops):
+                return text[:at]
+        return text
+
     def _extend(self, new: str) -> None:
         searched = len(self.text)
         self.text += new

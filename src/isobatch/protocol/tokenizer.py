@@ -13,6 +13,8 @@ from isobatch.errors import RequestError, SetupError
 PIECE_CHARACTERS = 1 << 16
 # More than a cut can add to the count.
 TOKENS_PER_CUT = 64
+# Only the library's calls for batches release the GIL, which a server's engine needs meanwhile.
+LONG_CHARACTERS = 1 << 14
 
 
 class Tokenizer:
@@ -127,6 +129,8 @@ class Tokenizer:
         return backend
 
     def _ids(self, text: str) -> list[int]:
+        if len(text) > LONG_CHARACTERS:
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids
 

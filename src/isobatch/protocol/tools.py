@@ -24,9 +24,15 @@ class CallFormat(NamedTuple):
 
     def starts_calls(self, text: str) -> bool:
         """Whether an answer that has no opening token is calls all the same."""
-        return self.closing is None and text.startswith(
-            "{" if self.opening is None else f'{SPELT_OPENING}[{{"name"'
-        )
+        return self.closing is None and text.startswith(self._start)
+
+    def may_start_calls(self, text: str) -> bool:
+        """The same of an answer that is still growing."""
+        return self.closing is None and self._start.startswith(text[: len(self._start)])
+
+    @property
+    def _start(self) -> str:
+        return "{" if self.opening is None else f'{SPELT_OPENING}[{{"name"'
 
     def write(self, calls: list[dict[str, Any]]) -> str:
         """Earlier calls as the model would have written them, for a template that does not know how."""

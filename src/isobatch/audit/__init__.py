@@ -1,0 +1,1 @@
+"""Self-tests with which an operator checks that rows and tenants cannot reach each other."""

@@ -1,0 +1,1 @@
+"""`isobatch audit timing`. It measures only servers that it starts itself, on loopback."""

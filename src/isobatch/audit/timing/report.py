@@ -1,0 +1,109 @@
+"""The whole timing audit."""
+
+import logging
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from isobatch.audit.timing import speculation
+from isobatch.audit.timing.architecture import ArchitectureReport, audit_architecture
+from isobatch.audit.timing.prefix import PrefixReport, audit_prefix
+from isobatch.audit.timing.rig import rig_of
+from isobatch.audit.timing.shapes import CONTEXT, SMALL, shape_of, write_checkpoint
+from isobatch.audit.timing.speculation import Finding, Simulated
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.engine.loading import precision_of
+from isobatch.errors import SetupError
+from isobatch.models.common import DecoderConfig
+from isobatch.models.registry import read_config
+from isobatch.server.pacing import Pace
+from isobatch.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+LEAST_CONTEXT = 64
+SIMULATED_CONTEXT = 4096
+# Trials of the architecture: on random models, and on the operator's own.
+RANDOM_TRIALS, OWN_TRIALS = 20, 3
+
+
+@dataclass(frozen=True)
+class SpeculationReport:
+    verdict: str
+    server: Finding
+    simulated_window: int
+    simulated: Finding
+    """A control that speculates. The next does not, and the last speculates behind pacing."""
+    simulated_without: Finding
+    simulated_paced: Finding
+
+
+@dataclass(frozen=True)
+class TimingReport:
+    verdict: str
+    """passed, found or undecided."""
+    model: str | None
+    prefix: PrefixReport | None
+    architecture: ArchitectureReport | None
+    speculation: SpeculationReport | None
+
+
+def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int | None) -> TimingReport:
+    """With no model in the settings it uses small random ones."""
+    random, name, truth = np.random.default_rng(), settings.model or None, None
+    with ExitStack() as stack:
+        if name:
+            files = ModelFiles(name, settings.revision)
+            config = read_config(files)
+            if not isinstance(config, DecoderConfig) or config.context < LEAST_CONTEXT:
+                raise SetupError(
+                    f"The timing audit needs a text model with a context of {LEAST_CONTEXT} or more."
+                )
+            truth, context = shape_of(config), config.context
+            # The random models must run at the same one.
+            precision = precision_of(Tensors(name, files.weight_files()), settings.engine)
+            settings = replace(settings, engine=replace(settings.engine, precision=precision))
+        else:
+            folder, context = (
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="isobatch-audit-")),
+                CONTEXT,
+            )
+            write_checkpoint(SMALL, Path(folder), random)
+            settings = replace(settings, model=folder)
+        vocab = (truth or SMALL).vocab
+        prefix = architecture = drafting = None
+        if "prefix" in parts:
+            log.info("Timing cached prefixes")
+            prefix = audit_prefix(settings, vocab, context, samples, random)
+        if "architecture" in parts:
+            trials = trials or (OWN_TRIALS if truth else RANDOM_TRIALS)
+            architecture = audit_architecture(settings, truth, context, trials, random)
+        if "speculation" in parts:
+            log.info("Looking for speculation")
+            drafting = _audit_speculation(settings, vocab, context, random)
+    verdicts = {part.verdict for part in (prefix, architecture, drafting) if part}
+    verdict = "found" if "found" in verdicts else "undecided" if "undecided" in verdicts else "passed"
+    return TimingReport(verdict, name, prefix, architecture, drafting)
+
+
+def _audit_speculation(
+    settings: Settings, vocab: int, context: int, random: np.random.Generator
+) -> SpeculationReport:
+    nearest, drafting = speculation.PASSAGE_TOKENS, Simulated()
+    with rig_of(settings) as rig:
+        source = speculation.served(rig, vocab, random)
+        server = speculation.detect(
+            source, nearest, min(context, SIMULATED_CONTEXT) - 2 * speculation.TOKENS, random
+        )
+    pace = Pace(2 * drafting.step_seconds, settings.pace_prompt)
+    on, off, hidden = (
+        speculation.detect(speculation.simulated(kind, paced, random), nearest, SIMULATED_CONTEXT, random)
+        for kind, paced in ((drafting, None), (drafting._replace(draft=0), None), (drafting, pace))
+    )
+    sound = on.detected and not off.detected and not hidden.detected
+    verdict = "found" if server.detected else "passed" if sound else "undecided"
+    return SpeculationReport(verdict, server, drafting.window, on, off, hidden)

@@ -1,0 +1,98 @@
+"""`isobatch tenants`."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from isobatch.cli import options
+from isobatch.errors import SetupError, count_of, excerpt
+
+log = logging.getLogger(__name__)
+
+tenants = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Create and revoke a server's API keys, and set limits. A running server follows at once.",
+)
+File = Annotated[Path, Option("--tenants", metavar="FILE", help="The tenants file.")]
+UNITS = {"": 1} | {
+    f"{letter}{unit}": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for unit, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+
+
+@tenants.command()
+def create_key(
+    file: File,
+    name: Annotated[str | None, Argument(metavar="NAME", help="The tenant, who is added if new.")] = None,
+    operator: Annotated[bool, Option("--operator", help="A key for metrics and everyone's usage.")] = False,
+) -> None:
+    """Print a new key. Only its hash is stored, so it cannot be shown again."""
+    from isobatch.server import tenants
+
+    if operator == (name is not None):
+        raise SetupError("Give either a tenant's name or --operator.")
+    print(tenants.create_key(file, name))
+
+
+@tenants.command()
+def revoke_key(
+    file: File, key: Annotated[str, Argument(metavar="ID", help="The id that `list` shows, or the key.")]
+) -> None:
+    """Revoke a key. Its tenant's files and batches stay."""
+    from isobatch.server import tenants
+
+    log.info("Revoked a key of %s.", tenants.revoke_key(file, key) or "the operator")
+
+
+@tenants.command()
+def limit(
+    file: File,
+    name: Annotated[str, Argument(metavar="NAME", help="The tenant.")],
+    requests_per_minute: Annotated[
+        str | None, Option(metavar="N", help="Requests, uploads and new batches.")
+    ] = None,
+    tokens_per_minute: Annotated[
+        str | None, Option(metavar="N", help="Tokens of interactive requests.")
+    ] = None,
+    queue: Annotated[str | None, Option(metavar="N", help="Requests that are open at once.")] = None,
+    batches: Annotated[str | None, Option(metavar="N", help="Batches that have not ended.")] = None,
+    storage: Annotated[str | None, Option(metavar="SIZE", help="Files and results, such as 5GB.")] = None,
+) -> None:
+    """Change a tenant's limits, and print them. The value none removes one."""
+    given = {
+        key: _amount(key, text)
+        for key, text in locals().items()
+        if key not in ("file", "name") and text is not None
+    }
+    import msgspec
+
+    from isobatch.server import tenants
+
+    limits = {"storage_bytes" if key == "storage" else key: value for key, value in given.items()}
+    print(json.dumps(msgspec.to_builtins(tenants.set_limits(file, name, limits)), indent=2))
+
+
+@tenants.command("list")
+def list_keys(file: File) -> None:
+    """Show each key's id, date and owner."""
+    from isobatch.server import tenants
+
+    for name, key in tenants.read_roster(file).owned_keys():
+        print(options.printable(f"{key.id}  {key.created}  {name or '(operator)'}"))
+
+
+def _amount(name: str, text: str) -> int | None:
+    option = name.replace("_", "-")
+    if text.lower() == "none":
+        return None
+    found = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([a-z]*)", text.lower())
+    if not found or found[2] not in UNITS:
+        raise SetupError(f"--{option} is {excerpt(text)}, but must be a number such as 600 or 5G, or none.")
+    return count_of(option, int(float(found[1]) * UNITS[found[2]]))

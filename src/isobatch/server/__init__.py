@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes, tenants, files and batches, over one engine."""

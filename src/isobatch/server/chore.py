@@ -1,0 +1,42 @@
+"""A thread that does one job again and again."""
+
+import threading
+from collections.abc import Callable
+
+from isobatch.server.faults import report
+
+PERIOD_SECONDS = 1.0
+RETRY_SECONDS = 2.0
+
+
+class Chore:
+    def __init__(self, doing: str, work: Callable[[], bool]) -> None:
+        """`work` says whether more is ready. It must be safe to call again after it has raised."""
+        self._doing, self._work = doing, work
+        self._nudged = threading.Event()
+        self.stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=doing, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def nudge(self) -> None:
+        self._nudged.set()
+
+    def stop(self) -> None:
+        """`work` is called once more after `stopping` is set, to save what it has."""
+        self.stopping.set()
+        self.nudge()
+        self._thread.join()
+
+    def _run(self) -> None:
+        last = False
+        while not last:
+            self._nudged.clear()
+            last = self.stopping.is_set()
+            try:
+                if not self._work() and not self.stopping.is_set():
+                    self._nudged.wait(PERIOD_SECONDS)
+            except Exception as error:
+                report(self._doing, error)
+                self.stopping.wait(RETRY_SECONDS)

@@ -1,0 +1,100 @@
+"""The two ends of a batch: reading its input, and writing its files. Either can be cut off and done again."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from itertools import chain
+
+import msgspec
+
+from isobatch.durable import replacing
+from isobatch.errors import RequestError
+from isobatch.jobs import records
+from isobatch.server import batch_input
+from isobatch.server.batch_rows import BatchRows, Outcome
+from isobatch.server.batch_store import CANCELLED, EXPIRED, NO_STORAGE, BatchStore
+from isobatch.server.chore import Chore
+from isobatch.server.database import Database
+from isobatch.server.file_store import FileStore, new_file_id
+
+ENDINGS = {
+    CANCELLED: ("cancelled", "The batch was cancelled before this request finished."),
+    EXPIRED: ("expired", "The batch expired before this request finished."),
+    NO_STORAGE: ("completed", "Your storage limit was reached before this request finished."),
+    None: ("completed", ""),
+}
+
+
+class Clerk:
+    def __init__(self, database: Database, files: FileStore, batches: BatchStore, rows: BatchRows) -> None:
+        self._database, self._files, self._batches, self._rows = database, files, batches, rows
+        self.chore = Chore("keeping batches", self._work)
+        self.on_change: Callable[[], None] = lambda: None
+
+    def _work(self) -> bool:
+        """Takes one batch of each tenant, so that nobody's backlog holds up the others."""
+        if self.chore.stopping.is_set():
+            return False
+        self._files.sweep()
+        self._batches.sweep()
+        dropped = self._rows.drop_ended()
+        due = {b["tenant"]: b for b in reversed(self._batches.unfinished()) if b["status"] != "in_progress"}
+        if due:
+            self.on_change()
+        for batch in reversed(due.values()):
+            self._read(batch) if batch["total"] is None else self._finish(batch)
+            self.on_change()
+        return dropped or bool(due)
+
+    def _read(self, batch: sqlite3.Row) -> None:
+        try:
+            path = self._files.path(batch["input_file_id"])
+            entries = batch_input.scan(path, batch["endpoint"], self.chore.stopping)
+        except FileNotFoundError:
+            return self._fail(
+                batch, RequestError("The server has lost the input file.", code="file_not_found")
+            )
+        except RequestError as error:
+            return self._fail(batch, error)
+        if entries:
+            query = """UPDATE batches SET status = 'in_progress', in_progress_at = ?
+                       WHERE number = ? AND status = 'validating'"""
+            with self._database.transaction() as db:
+                self._rows.insert(batch, entries)
+                db.execute(query, (int(time.time()), batch["number"]))
+        return None
+
+    def _fail(self, batch: sqlite3.Row, error: RequestError) -> None:
+        errors = msgspec.json.encode(
+            [{"code": error.code, "line": None, "message": str(error), "param": None}]
+        )
+        with self._database.transaction() as db:
+            query = "UPDATE batches SET status = 'failed', errors = ?, ended_at = ? WHERE number = ?"
+            db.execute(query, (errors, int(time.time()), batch["number"]))
+
+    def _finish(self, batch: sqlite3.Row) -> None:
+        status, message = ENDINGS[batch["reason"]]
+        while left := self._rows.unsettled(batch):
+            error = RequestError(message, code=batch["reason"])
+            self._rows.settle(batch, [Outcome(e.row.line, records.not_run(e.row, error)) for e in left])
+        ids: dict[str, str] = {}
+        try:
+            for kind in ("output", "error"):
+                lines = self._rows.lines(batch, succeeded=kind == "output")
+                if first := next(lines, None):
+                    ids[kind] = new_file_id()
+                    with replacing(self._files.path(ids[kind])) as file:
+                        file.writelines(chain([first], lines))
+            with self._database.transaction() as db:
+                for kind, id in ids.items():
+                    name = f"{batch['id']}_{kind}.jsonl"
+                    self._files.add(batch["tenant"], id, "batch_output", name, batch["output_seconds"])
+                db.execute(
+                    """UPDATE batches SET status = ?, output_file_id = ?, error_file_id = ?, ended_at = ?
+                       WHERE id = ?""",
+                    (status, ids.get("output"), ids.get("error"), int(time.time()), batch["id"]),
+                )
+        except Exception:
+            for id in ids.values():
+                self._files.path(id).unlink(missing_ok=True)
+            raise

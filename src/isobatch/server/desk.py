@@ -1,0 +1,39 @@
+"""Where both kinds of traffic meet the model."""
+
+from isobatch.engine.profile import profiled_target
+from isobatch.engine.runner import expert_shape
+from isobatch.errors import valid_text
+from isobatch.privacy.load import Shape
+from isobatch.protocol.bodies import Body
+from isobatch.protocol.service import Service, hash_of
+from isobatch.server.database import Database
+from isobatch.server.loop import EngineLoop
+from isobatch.server.settings import Settings
+from isobatch.server.statistics import Statistics
+from isobatch.server.ticket import Ticket
+
+
+class Desk:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.service = Service(settings.model, settings.revision, settings.engine, settings.date)
+        self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))
+        self.identity = hash_of(self.service.identity)
+        self.loop = EngineLoop(self.service)
+        self.statistics = None
+        self._shares_cache = settings.shares_cache
+        engine, gap = self.service.engine, settings.token_gap or settings.pace
+        if not self.service.language.embeds:
+            engine.scheduler.target = profiled_target(engine, gap and gap / 1000)
+        if (shape := Shape(*expert_shape(engine.model))).layers:
+            engine.counts_load = True
+            self.statistics = Statistics(
+                database, shape, settings.privacy_epsilon, settings.privacy_horizon, self.identity
+            )
+
+    def ticket(self, tenant: str, body: Body, name: str, seed: int, background: bool = False) -> Ticket:
+        """The only way in, so that no route can forget whose cache a request uses."""
+        return Ticket(self.service, body, name, seed, "" if self._shares_cache else tenant, background)
+
+    def count_load(self, ticket: Ticket) -> None:
+        if self.statistics:
+            self.statistics.add(ticket)

@@ -1,0 +1,145 @@
+"""Keeping the engine supplied with each tenant's batch rows, and storing their outcomes."""
+
+import sqlite3
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from isobatch.errors import RequestError
+from isobatch.jobs import records
+from isobatch.jobs.batch_file import BatchTask
+from isobatch.jobs.rows import Row
+from isobatch.server.batch_input import Entry
+from isobatch.server.batch_rows import BatchRows, Outcome
+from isobatch.server.batch_store import NO_STORAGE, BatchStore
+from isobatch.server.chore import Chore
+from isobatch.server.desk import Desk
+from isobatch.server.faults import report
+from isobatch.server.file_store import FileStore
+from isobatch.server.tenants import Keyring
+from isobatch.server.ticket import Ticket
+
+# A tenant's rows in the engine, by count and by `Ticket.weight`. More would not fill a step any better.
+OPEN_ROWS, OPEN_BYTES = 1024, 16 << 20
+# Rows that one tenant adds before the next has a turn.
+TURN_ROWS = 64
+# The engine's failure strikes every open row, whichever is to blame.
+ATTEMPTS = 3
+# As `isobatch run` has it by default, with `--model`.
+TASK = BatchTask(seed=0, only_model=None)
+
+
+@dataclass(eq=False)
+class _Feed:
+    """A batch that is in progress."""
+
+    batch: sqlite3.Row
+    next_turn: int = 0
+    upcoming: deque[Entry] = field(default_factory=deque)
+    open: dict[Ticket, Entry] = field(default_factory=dict)
+    failures: Counter[int] = field(default_factory=Counter)
+    unsaved: list[tuple[Outcome, Ticket | None]] = field(default_factory=list)
+
+
+class Feeder:
+    def __init__(
+        self, desk: Desk, keyring: Keyring, files: FileStore, batches: BatchStore, rows: BatchRows
+    ) -> None:
+        self._desk, self._keyring = desk, keyring
+        self._files, self._batches, self._rows = files, batches, rows
+        self._feeds: dict[int, _Feed] = {}
+        self.chore = Chore("running batches", self._work)
+        self.on_change: Callable[[], None] = lambda: None
+
+    def _work(self) -> bool:
+        """Nothing new starts until what has finished is on disk."""
+        for feed in self._feeds.values():
+            self._collect(feed)
+        running = self._still_running()
+        for number in self._feeds.keys() - running.keys():
+            for ticket in self._feeds.pop(number).open:
+                self._desk.loop.cancel(ticket)
+        by_tenant = defaultdict(list)
+        for number, batch in running.items():
+            by_tenant[batch["tenant"]].append(self._feeds.setdefault(number, _Feed(batch)))
+        return sum(map(self._top_up, by_tenant.values())) > 0
+
+    def _still_running(self) -> dict[int, sqlite3.Row]:
+        running, full = {}, {}
+        for batch in self._batches.unfinished():
+            if batch["status"] != "in_progress" or self.chore.stopping.is_set():
+                continue
+            if (tenant := batch["tenant"]) not in full:
+                limit = self._keyring.tenant(tenant).limits.storage_bytes
+                full[tenant] = limit is not None and self._files.used(tenant) > limit
+            if (done := batch["completed"] + batch["failed"] == batch["total"]) or full[tenant]:
+                self._batches.wind_up(batch["number"], None if done else NO_STORAGE)
+                self.on_change()
+            elif batch["identity"] == self._batches.identity:
+                running[batch["number"]] = batch
+        return running
+
+    def _collect(self, feed: _Feed) -> None:
+        for ticket in [ticket for ticket in feed.open if ticket.outcome is not None]:
+            entry, outcome = feed.open.pop(ticket), ticket.outcome
+            if isinstance(outcome, dict):
+                feed.unsaved.append(
+                    (Outcome(entry.row.line, records.success(entry.row, outcome), ticket.usage()), ticket)
+                )
+                continue
+            assert outcome is not None
+            feed.failures[entry.row.line] += outcome.code == "server_error"
+            if 0 < feed.failures[entry.row.line] < ATTEMPTS and outcome.code == "server_error":
+                feed.upcoming.appendleft(entry)
+            else:
+                self._refuse(feed, entry.row, outcome)
+        if feed.unsaved:
+            self._rows.settle(feed.batch, [outcome for outcome, _ in feed.unsaved])
+            # Only now, or a row that runs again after a crash would be counted twice.
+            for _, saved in feed.unsaved:
+                if saved:
+                    self._desk.count_load(saved)
+            feed.unsaved.clear()
+
+    def _top_up(self, feeds: list[_Feed]) -> int:
+        """Starts rows of one tenant's batches, the oldest first. Returns how many."""
+        count = sum(len(feed.open) for feed in feeds)
+        weight = sum(ticket.weight for feed in feeds for ticket in feed.open)
+        started = 0
+        for feed in feeds:
+            while started < min(TURN_ROWS, OPEN_ROWS - count) and weight < OPEN_BYTES:
+                if not feed.upcoming:
+                    feed.upcoming += self._rows.unsettled(feed.batch, feed.next_turn)
+                    if not feed.upcoming:
+                        break
+                    feed.next_turn = feed.upcoming[-1].turn + 1
+                weight += self._start(feed, feed.upcoming[0])
+                feed.upcoming.popleft()
+                started += 1
+        return started
+
+    def _start(self, feed: _Feed, entry: Entry) -> int:
+        """Returns the weight of the row's ticket."""
+        try:
+            with self._files.path(feed.batch["input_file_id"]).open("rb") as file:
+                file.seek(entry.start)
+                row = entry.row._replace(data=file.read(entry.size))
+            body, seed = TASK.request(row, self._desk.service.language)
+            ticket = self._desk.ticket(feed.batch["tenant"], body, row.key, seed, background=True)
+        except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                raise  # It may pass.
+            self._refuse(
+                feed, entry.row, error if isinstance(error, RequestError) else report("reading a row", error)
+            )
+            return 0
+        feed.open[ticket], ticket.listener = entry, self._hear
+        self._desk.loop.submit(ticket)
+        return ticket.weight
+
+    def _hear(self, _: list[Ticket]) -> None:
+        self.chore.nudge()
+
+    @staticmethod
+    def _refuse(feed: _Feed, row: Row, error: RequestError) -> None:
+        feed.unsaved.append((Outcome(row.line, records.refusal(row, error)), None))

@@ -1,0 +1,118 @@
+"""The thread that runs the engine. Other threads hand it tickets, and hear back through their listeners."""
+
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+from isobatch.errors import RequestError
+from isobatch.protocol.service import Service
+from isobatch.server.faults import report
+from isobatch.server.ticket import Ticket
+
+
+class Occupancy(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+
+
+class EngineLoop:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._tickets: dict[Hashable, Ticket] = {}
+        self._news: list[Ticket] = []
+        self._refusal: RequestError | None = None
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.occupancy = Occupancy()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, ticket: Ticket) -> None:
+        self._orders.put(partial(self._start, ticket))
+
+    def cancel(self, ticket: Ticket) -> None:
+        """A ticket that has ended is passed over."""
+        self._orders.put(partial(self._cancel, ticket))
+
+    def refuse(self) -> None:
+        """Answers every open request with an error, and every later one."""
+        error = RequestError(
+            "The server is shutting down. Send the request again.", None, "shutting_down", 503
+        )
+        self._orders.put(partial(self._fail_all, error, last=True))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._orders.put(lambda: None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping:
+            if not self._service.busy:
+                self._obey(self._orders.get())
+            self._obey(self._turn)
+
+    def _obey(self, order: Callable[[], None]) -> None:
+        try:
+            order()
+        except Exception as error:
+            self._fail_all(report("running the model", error))
+        self._tell()
+
+    def _turn(self) -> None:
+        service, start = self._service, time.perf_counter()
+        for _ in range(self._orders.qsize()):
+            self._orders.get()()
+        if not service.busy:
+            return
+        for key, outcome in service.step():
+            ticket = self._tickets.pop(key)
+            ticket.outcome = outcome
+            self._news.append(ticket)
+        self._news += [t for key in service.advanced if (t := self._tickets.get(key)) and t.streams]
+        if target := service.engine.scheduler.target:
+            target.observe(time.perf_counter() - start)
+
+    def _tell(self) -> None:
+        scheduler = self._service.engine.scheduler
+        waiting = sum(len(lane.waiting) for lane in scheduler.lanes)
+        self.occupancy = Occupancy(
+            len(scheduler.running), waiting, scheduler.pool.total - scheduler.pool.available
+        )
+        groups = defaultdict(list)
+        for ticket in self._news:
+            groups[ticket.listener].append(ticket)
+        self._news = []
+        for listener, tickets in groups.items():
+            listener(tickets)
+
+    def _start(self, ticket: Ticket) -> None:
+        self._tickets[ticket.key] = ticket
+        if self._refusal:
+            self._fail_all(self._refusal)
+        else:
+            self._service.start(ticket.key, ticket.name, ticket.call)
+
+    def _cancel(self, ticket: Ticket) -> None:
+        if self._tickets.pop(ticket.key, None):
+            self._service.cancel(ticket.key)
+
+    def _fail_all(self, error: RequestError, last: bool = False) -> None:
+        self._service.clear()
+        for ticket in self._tickets.values():
+            ticket.outcome = error
+            self._news.append(ticket)
+        self._tickets.clear()
+        if last:
+            self._refusal = error

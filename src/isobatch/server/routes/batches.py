@@ -1,0 +1,41 @@
+"""Batches."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from isobatch.protocol.bodies import convert
+from isobatch.server.batch_store import NewBatch
+from isobatch.server.http import Admitted, Server, Who, parse_json, read_body, reply, takes
+
+router = APIRouter()
+
+MAX_BODY_BYTES = 256 << 10
+
+
+@router.post("/v1/batches", openapi_extra=takes(NewBatch))
+async def create_batch(request: Request, state: Server, tenant: Who, visit: Admitted) -> Response:
+    asked = convert(parse_json(await read_body(request, visit, MAX_BODY_BYTES)), NewBatch, "/v1/batches")
+    batch = await asyncio.to_thread(state.batches.create, tenant, asked)
+    state.clerk.chore.nudge()
+    return reply(batch)
+
+
+@router.get("/v1/batches")
+def list_batches(
+    state: Server, tenant: Who, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Response:
+    return reply(state.batches.page(tenant.name, after, limit))
+
+
+@router.get("/v1/batches/{batch_id}")
+def get_batch(state: Server, tenant: Who, batch_id: str) -> Response:
+    return reply(state.batches.get(tenant.name, batch_id))
+
+
+@router.post("/v1/batches/{batch_id}/cancel")
+def cancel_batch(state: Server, tenant: Who, batch_id: str) -> Response:
+    batch = state.batches.cancel(tenant.name, batch_id)
+    state.clerk.chore.nudge()
+    return reply(batch)

@@ -1,0 +1,69 @@
+"""Chat, completions and embeddings."""
+
+import asyncio
+import secrets
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from isobatch.errors import RequestError, excerpt
+from isobatch.protocol.bodies import BODIES, EMBEDDINGS_URL, EmbeddingBody, Strict, convert, parse_body
+from isobatch.protocol.responses import Json
+from isobatch.protocol.stream import Stream
+from isobatch.server.delivery import Delivery
+from isobatch.server.http import Admitted, Server, Who, parse_json, read_body, takes
+from isobatch.server.state import State
+from isobatch.server.ticket import Ticket
+
+router = APIRouter()
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Streaming(Strict):
+    """The fields that only HTTP has."""
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+
+async def answer(request: Request, state: Server, tenant: Who, visit: Admitted) -> Response:
+    data, url = await read_body(request, visit), request.scope["route"].path
+    arrival = time.monotonic()
+    async with visit.gate.preparing:
+        visit.gate.tokens.check(1, tenant.limits.tokens_per_minute)  # Before the work of tokenising.
+        ticket, options = await asyncio.to_thread(_prepare, state, tenant.name, url, data)
+    visit.gate.tokens.check(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
+    visit.hold(ticket.weight)
+    visit.gate.tokens.spend(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
+    stream, service = None, state.desk.service
+    if options and not isinstance(ticket.body, EmbeddingBody):
+        head, tokenizer = service.head(ticket.name, ticket.call), service.language.tokenizer
+        stream = Stream(head, ticket.body, ticket.call, tokenizer, bool(options.include_usage))
+    return Delivery(state, tenant, ticket, stream, arrival, bool(options and options.include_obfuscation))
+
+
+def _prepare(state: State, tenant: str, url: str, data: bytes) -> tuple[Ticket, StreamOptions | None]:
+    fields = parse_json(data)
+    options = None if url == EMBEDDINGS_URL else _stream_options(fields, url)
+    body = parse_body(url, fields)
+    if body.model is not None and body.model not in state.desk.names:
+        message = f"model is {excerpt(body.model)}, but this server has {state.desk.names[0]}."
+        raise RequestError(message, "model", "model_not_found", 404)
+    # Asking twice gives two samples, as at OpenAI. A header has the seed, with which either can be repeated.
+    seed = secrets.randbits(53) if (named := getattr(body, "seed", None)) is None else named
+    return state.desk.ticket(tenant, body, secrets.token_hex(16), seed), options
+
+
+def _stream_options(fields: Json, url: str) -> StreamOptions | None:
+    asked = convert({name: fields.pop(name, None) for name in Streaming.__struct_fields__}, Streaming, url)
+    if asked.stream_options and not asked.stream:
+        raise RequestError("stream_options needs stream to be true.", "stream_options")
+    return (asked.stream_options or StreamOptions()) if asked.stream else None
+
+
+for path, kind in BODIES.items():
+    router.post(path, name=path.removeprefix("/v1/").replace("/", "_"), openapi_extra=takes(kind))(answer)
