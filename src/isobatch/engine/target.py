@@ -31,7 +31,7 @@ class Target:
 
     @property
     def reachable(self) -> bool:
-        return self._allowed <= self.seconds
+        return self._allowed * self._error <= self.seconds
 
     def observe(self, seconds: float) -> None:
         """Takes the time that the latest step really took. Only full steps say what a full step costs."""
@@ -56,8 +56,8 @@ class Target:
 
     def _allow(self) -> None:
         # The second worst, so that the tail meets the target and one stall does not shrink a hundred steps.
-        error = sorted(self._errors)[-2]
-        self._allowed = max(HEADROOM * self.seconds / error, self._cost(LEAST_TOKENS, 0, LEAST_TOKENS))
+        self._error = sorted(self._errors)[-2]
+        self._allowed = max(HEADROOM * self.seconds / self._error, self._cost(LEAST_TOKENS, 0, LEAST_TOKENS))
 
     @staticmethod
     def _largest(most: int, too_much: Callable[[int], bool]) -> int:

@@ -68,7 +68,7 @@ class Service:
         }
         """All that can change a bit of a response, apart from the request."""
         arithmetic = {name: part for name, part in self.identity.items() if name != "grammar"}
-        self._system_fingerprint = f"fp_{hash_of(arithmetic)[:16]}"
+        self.system_fingerprint = f"fp_{hash_of(arithmetic)[:16]}"
         self._guides = Guides(self.language)
         self._calls: dict[Hashable, tuple[str, Call]] = {}
         self._running: dict[Hashable, Part] = {}
@@ -143,7 +143,7 @@ class Service:
             "object": call.object,
             "created": int(time.time()),
             "model": valid_text(self.model),
-            "system_fingerprint": self._system_fingerprint,
+            "system_fingerprint": self.system_fingerprint,
         }
 
     def cancel(self, key: Hashable) -> None:

@@ -43,7 +43,7 @@ class BatchStore:
         self._database, self._files = database, files
         self._model, self._seconds = model, math.ceil(hours * 3600)
         self.identity = identity
-        """A hash of all that decides results. A batch runs only on the identity that it was created under."""
+        """The system fingerprint. A batch runs only under the one that it was created under."""
 
     def create(self, tenant: Tenant, asked: NewBatch) -> Json:
         id, now, limits = f"batch_{secrets.token_hex(12)}", int(time.time()), tenant.limits

@@ -5,7 +5,7 @@ from isobatch.engine.runner import expert_shape
 from isobatch.errors import valid_text
 from isobatch.privacy.load import Shape
 from isobatch.protocol.bodies import Body
-from isobatch.protocol.service import Service, hash_of
+from isobatch.protocol.service import Service
 from isobatch.server.database import Database
 from isobatch.server.loop import EngineLoop
 from isobatch.server.settings import Settings
@@ -17,7 +17,7 @@ class Desk:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.service = Service(settings.model, settings.revision, settings.engine, settings.date)
         self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))
-        self.identity = hash_of(self.service.identity)
+        self.identity = self.service.system_fingerprint
         self.loop = EngineLoop(self.service)
         self.statistics = None
         self._shares_cache = settings.shares_cache

@@ -17,7 +17,7 @@ from isobatch.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-LENGTHS = (8, 48, 256)
+LENGTHS = (8, 64, 384)
 TOKENS = 12
 REPEATS = 5
 TOP = 10

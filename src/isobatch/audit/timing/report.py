@@ -18,6 +18,7 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.loading import precision_of
 from isobatch.errors import SetupError
+from isobatch.machine import usable_cores
 from isobatch.models.common import DecoderConfig
 from isobatch.models.registry import read_config
 from isobatch.server.pacing import Pace
@@ -73,7 +74,9 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
                 CONTEXT,
             )
             write_checkpoint(SMALL, Path(folder), random)
-            settings = replace(settings, model=folder)
+            # Their steps are so short that the clock needs a core of its own.
+            threads = settings.engine.threads or min(max(usable_cores() - 1, 1), 2)
+            settings = replace(settings, model=folder, engine=replace(settings.engine, threads=threads))
         vocab = (truth or SMALL).vocab
         prefix = architecture = drafting = None
         if "prefix" in parts:

@@ -45,7 +45,7 @@ class Shape:
 
 
 # The middle of the grid when no model is given.
-SMALL = Shape(layers=6, hidden=256, inner=768, heads=8, kv_heads=2, head_dim=32, vocab=512)
+SMALL = Shape(layers=12, hidden=256, inner=768, heads=8, kv_heads=2, head_dim=32, vocab=512)
 
 
 def shape_of(config: DecoderConfig) -> Shape:
