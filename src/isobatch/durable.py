@@ -19,7 +19,9 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     try:
         with draft.open("x+b") as file:
             with contextlib.suppress(OSError):  # It may be new, or on a file system without modes.
-                draft.chmod(path.stat().st_mode & 0o777)
+                old = path.stat()
+                draft.chmod(old.st_mode & 0o777)
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)  # Or root's edit would lock its owner out.
             yield file
             file.flush()
             if durable:

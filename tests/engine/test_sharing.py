@@ -112,6 +112,18 @@ def test_a_large_request_is_not_passed_for_ever():
     assert steps_until(simulation, simulation.add("large", [1] * 150, 2, "large")) <= 12
 
 
+@pytest.mark.parametrize(("owner", "answered"), [("quiet", True), ("flood", False)])
+def test_a_flood_stops_no_batch_but_its_own(owner, answered):
+    simulation = Simulation(step_tokens=8)
+    for i in range(200):
+        simulation.add(i, [i] * 10, 20, "flood")
+    rows = [simulation.add(name, [1] * 10, 5, owner, background=True) for name in "xyz"]
+    for _ in range(100):
+        simulation.step()
+    assert [row.generated for row in rows] == [5 * answered] * 3
+    simulation.drain()
+
+
 def test_background_work_loses_its_pages_first():
     simulation = Simulation(pages=8)
     batch = simulation.add("batch", [1] * 16, 100, background=True)

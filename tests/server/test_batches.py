@@ -139,3 +139,13 @@ def test_files_are_kept_for_the_time_that_was_asked(server):
         3600,
         30 * 86400,
     ]
+
+
+def test_a_file_of_the_wrong_shape_or_for_the_wrong_model(server):
+    rows = [completion(name, "Hello") for name in "ab"]
+    ended = server.finish(server.submit(json.dumps(rows, indent=2).encode()))[0]
+    assert (ended["status"], "JSON array" in ended["errors"]["data"][0]["message"]) == ("failed", True)
+    joined = b"".join(b"\xef\xbb\xbf" + jsonl([row]) for row in rows)
+    assert [len(records) for records in server.finish(server.submit(joined))[1:]] == [2, 0]
+    with pytest.raises(openai.BadRequestError, match="not an embedding model"):
+        server.submit(rows, "/v1/embeddings")

@@ -167,3 +167,29 @@ def test_a_server_of_format_1_carries_on(own_server, job):
     assert [len(records) for records in server.finish(ended)[1:]] == [1, 1]
     assert server.call("GET", "/v1/usage").json["requests"] == 7
     until(lambda: server.call("GET", "/v1/statistics").json["requests"] == 7)
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_paced_requests_that_outlast_the_drain_get_503(own_server, signals):
+    server = own_server().start("--pace", 1000, "--drain", 1 if signals == 1 else 600)
+    waiting = server.open("POST", "/v1/completions", {"prompt": "x", "max_tokens": 300, "ignore_eos": True})
+    until(lambda: server.metric("computed_tokens_total") >= 300)
+    server.process.terminate()
+    if signals == 2:
+        until(lambda: "Draining" in server.log)
+        server.process.terminate()
+    response = waiting.getresponse()
+    assert (response.status, json.load(response)["error"]["code"]) == (503, "shutting_down")
+    assert server.process.wait(60) == 0
+
+
+def test_a_batch_that_cannot_be_read_holds_up_nobody_else(own_server):
+    server = own_server().start()
+    file = server.client().files.create(file=b"{}", purpose="batch")
+    (path := server.data / "files" / file.id).unlink()
+    path.mkdir()
+    stuck = server.client().batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    assert len(server.finish(server.submit(ROWS[:2], who="b"), "b")[1]) == 2
+    assert server.batch(stuck)["status"] == "validating"

@@ -1,6 +1,7 @@
 """Keys, walls between tenants, limits and usage."""
 
 import json
+import os
 import stat
 
 import openai
@@ -118,7 +119,7 @@ def test_keys_are_created_and_revoked_while_it_runs(server):
         ["revoke-key", id],
         ["create-key"],
         ["create-key", "a b"],
-        ["limit", "acme", "--queue", "0"],
+        *(["limit", "acme", "--queue", amount] for amount in ("0", "1.9", "5GB")),
         ["limit", "nobody"],
     ):
         assert command(*wrong).returncode == 2
@@ -251,3 +252,17 @@ def test_usage_is_each_tenants_own_and_outlasts_a_restart(own_server):
     server.start()
     mine, theirs = server.call("GET", "/v1/usage", who="operator").json["data"]
     assert (mine, theirs["tenant"], theirs["requests"]) == (usage, "b", 0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_an_edit_by_root_leaves_the_file_to_its_owner(tmp_path):
+    create_key(path := tmp_path / "tenants.json", "acme")
+    os.chown(path, 1234, 1234)
+    create_key(path, "acme")
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 1234)
+
+
+def test_answers_count_towards_a_requests_memory(server):
+    body = {"prompt": [[i] for i in range(16)], "n": 64, "max_tokens": 390, "logprobs": 5}
+    assert server.complete(**body).error["code"] == "request_too_large"
+    assert server.complete(**body | {"max_tokens": 1}).status == 200

@@ -92,7 +92,8 @@ def _amount(name: str, text: str) -> int | None:
     option = name.replace("_", "-")
     if text.lower() == "none":
         return None
-    found = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([a-z]*)", text.lower())
-    if not found or found[2] not in UNITS:
-        raise SetupError(f"--{option} is {excerpt(text)}, but must be a number such as 600 or 5G, or none.")
-    return count_of(option, int(float(found[1]) * UNITS[found[2]]))
+    found = re.fullmatch(r"([0-9]{1,19})(\.[0-9]{1,9}(?= ?[a-z]))? ?([a-z]*)", text.lower())
+    if not found or found[3] not in UNITS or ("b" in found[3] and name != "storage"):
+        example = "5GB" if name == "storage" else "600 or 90k"
+        raise SetupError(f"--{option} is {excerpt(text)}, but must be an amount such as {example}, or none.")
+    return count_of(option, int(float(found[1] + (found[2] or "")) * UNITS[found[3]]))

@@ -11,6 +11,7 @@ from itertools import islice
 from isobatch.engine.sequence import Sequence
 
 Size = Callable[[Sequence], int]
+PATIENCE_STEPS = 32
 
 
 @dataclass(eq=False)
@@ -20,6 +21,8 @@ class Lane:
     waiting: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
     running: dict[Sequence, None] = field(default_factory=dict)
     served: int = 0
+    passed_over: int = 0
+    """Steps since it last had a turn."""
 
     @property
     def head(self) -> Sequence:
@@ -54,7 +57,19 @@ class Lanes:
     def charge(self, lane: Lane, tokens: int) -> None:
         """A lane that asked for nothing for a while has saved nothing up."""
         self._clocks[lane.background] = start = max(lane.served, self._clocks[lane.background])
-        lane.served = start + tokens
+        lane.served, lane.passed_over = start + tokens, 0
+
+    def starving(self) -> list[Lane]:
+        """Counts a step. Returns the background lanes of the tenants who have long got nothing at all."""
+        if all(lane.background for lane in self):
+            return []
+        for lane in self:
+            lane.passed_over += 1
+        return [
+            lane
+            for (background, tenant), lane in self._lanes.items()
+            if background and lane.passed_over > PATIENCE_STEPS and (False, tenant) not in self._lanes
+        ]
 
     def yielding_to(self, lane: Lane, size: Size, background_helps: bool) -> Lane | None:
         """The lane that should give up its youngest sequence, so that the head of `lane` can start."""

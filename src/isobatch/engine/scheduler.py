@@ -7,6 +7,7 @@ A prompt enters the prefix tree as soon as it is scheduled, so sequences of one 
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 from isobatch.engine.lanes import Lane, Lanes
 from isobatch.engine.pages import PagePool
@@ -92,6 +93,8 @@ class Scheduler:
     def _prepare(self) -> None:
         """Does all of a step's preempting, since a sequence that is in the plan cannot be taken out."""
         self.lanes.prune()
+        for lane in self.lanes.starving():
+            self._promote(lane)
         if self.target:
             lengths = [len(s.tokens) for s in self.running if not s.request.background]
             mean = sum(lengths) // max(len(lengths), 1)
@@ -154,6 +157,14 @@ class Scheduler:
         self.add(sequence)
         self.lanes.of(sequence).waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
+
+    def _promote(self, lane: Lane) -> None:
+        """Makes one sequence interactive, so that others' interactive work cannot stop a batch for good."""
+        if lane.running:
+            self._preempt(next(iter(lane.running)))
+        self.remove(sequence := lane.head)
+        sequence.request = replace(sequence.request, background=False)
+        self.add(sequence)
 
     def _grow(self, sequence: Sequence) -> None:
         """Finds room for a decode's token by preempting, which may fall on the sequence itself."""

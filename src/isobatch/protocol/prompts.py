@@ -22,10 +22,14 @@ class Prompt(NamedTuple):
     phase: Phase = Phase.ANSWERING
 
 
-def prompts_of(body: Body, language: Language) -> list[Prompt]:
-    if isinstance(body, EmbeddingBody) != language.embeds:
+def check_kind(language: Language, embeds: bool) -> None:
+    if embeds != language.embeds:
         can = "gives embeddings and cannot write text" if language.embeds else "is not an embedding model"
         raise RequestError(f"This model {can}.", "model", "unsupported_model")
+
+
+def prompts_of(body: Body, language: Language) -> list[Prompt]:
+    check_kind(language, isinstance(body, EmbeddingBody))
     if isinstance(body, EmbeddingBody):
         return [Prompt(_embedded(item, body, language), 0) for item in _items(body.input, "input", 1)]
     field, context = "messages" if isinstance(body, ChatBody) else "prompt", language.context

@@ -69,7 +69,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return refusal(RequestError(f"{first['loc'][-1]} is invalid. {first['msg']}.", str(first["loc"][-1])))
     if isinstance(error, HTTPException):
         message = f"There is no route for {request.method[:20]} {excerpt(request.scope['path'])}."
-        return refusal(RequestError(message, None, "unknown_url", error.status_code), error.headers)
+        code = "method_not_allowed" if error.status_code == 405 else "unknown_url"
+        return refusal(RequestError(message, None, code, error.status_code), error.headers)
     assert isinstance(error, RequestError)
     return refusal(error)
 

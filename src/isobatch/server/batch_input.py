@@ -24,6 +24,7 @@ OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip",
     b"PK\x03\x04": "a zip archive",
     b"PAR1": "a Parquet file",
+    **dict.fromkeys((b"[{", b"[\n", b"[\r"), "a JSON array"),
 }
 
 
@@ -81,9 +82,11 @@ def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     for magic, kind in OTHER_FORMATS.items():
         if opening.startswith(magic):
             raise RequestError(f"The file is {kind}, but must be JSONL in UTF-8.", code="invalid_json_line")
-    start = file.seek(len(codecs.BOM_UTF8) if opening.startswith(codecs.BOM_UTF8) else 0)
+    start = file.seek(0)
     while data := file.readline(MAX_LINE + 1):
-        yield start, data
+        # Files that were joined end to end have several marks.
+        mark = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) and len(data) <= MAX_LINE else 0
+        yield start + mark, data[mark:]
         start, rest = start + len(data), data
         while not rest.endswith(b"\n") and (rest := file.readline(MAX_LINE)):
             start += len(rest)

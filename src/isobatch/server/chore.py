@@ -1,12 +1,28 @@
 """A thread that does one job again and again."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from isobatch.server.faults import report
 
 PERIOD_SECONDS = 1.0
 RETRY_SECONDS = 2.0
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def each_in_turn(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """A failure is raised only at the end, so that one tenant's trouble does not hold up the others."""
+    results, failures = [], []
+    for item in items:
+        try:
+            results.append(work(item))
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    return results
 
 
 class Chore:

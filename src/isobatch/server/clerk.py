@@ -13,7 +13,7 @@ from isobatch.jobs import records
 from isobatch.server import batch_input
 from isobatch.server.batch_rows import BatchRows, Outcome
 from isobatch.server.batch_store import CANCELLED, EXPIRED, NO_STORAGE, BatchStore
-from isobatch.server.chore import Chore
+from isobatch.server.chore import Chore, each_in_turn
 from isobatch.server.database import Database
 from isobatch.server.file_store import FileStore, new_file_id
 
@@ -41,10 +41,12 @@ class Clerk:
         due = {b["tenant"]: b for b in reversed(self._batches.unfinished()) if b["status"] != "in_progress"}
         if due:
             self.on_change()
-        for batch in reversed(due.values()):
-            self._read(batch) if batch["total"] is None else self._finish(batch)
-            self.on_change()
+        each_in_turn(self._advance, reversed(due.values()))
         return dropped or bool(due)
+
+    def _advance(self, batch: sqlite3.Row) -> None:
+        self._read(batch) if batch["total"] is None else self._finish(batch)
+        self.on_change()
 
     def _read(self, batch: sqlite3.Row) -> None:
         try:
@@ -69,7 +71,9 @@ class Clerk:
             [{"code": error.code, "line": None, "message": str(error), "param": None}]
         )
         with self._database.transaction() as db:
-            query = "UPDATE batches SET status = 'failed', errors = ?, ended_at = ? WHERE number = ?"
+            query = """UPDATE batches SET errors = ?, ended_at = ?,
+                       status = CASE status WHEN 'cancelling' THEN 'cancelled' ELSE 'failed' END
+                       WHERE number = ?"""
             db.execute(query, (errors, int(time.time()), batch["number"]))
 
     def _finish(self, batch: sqlite3.Row) -> None:

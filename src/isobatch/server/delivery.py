@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from isobatch.errors import RequestError
 from isobatch.protocol.responses import Json, error_body
 from isobatch.protocol.stream import Stream
+from isobatch.server.faults import shutting_down
 from isobatch.server.http import refusal, reply
 from isobatch.server.pacing import Schedule
 from isobatch.server.state import State
@@ -117,12 +118,12 @@ class Delivery(Response):
         self._settle()
         outcome = self._ticket.outcome
         assert outcome is not None
-        failed = isinstance(outcome, RequestError)
-        await self._write(
-            send,
-            [error_body(outcome)] if isinstance(outcome, RequestError) else self._stream.closing(outcome),
-        )
-        await send({"type": "http.response.body", "body": b"" if failed else b"data: [DONE]\n\n"})
+        if isinstance(outcome, RequestError):
+            chunks, end = [error_body(outcome)], b""
+        else:
+            chunks, end = list(self._stream.closing(outcome)), b"data: [DONE]\n\n"
+        await self._write(send, chunks)
+        await send({"type": "http.response.body", "body": end})
 
     async def _write(self, send: Send, chunks: Iterable[Json]) -> None:
         """A slow reader holds this up, and the chunks wait unmade."""
@@ -151,6 +152,9 @@ class Delivery(Response):
         schedule = Schedule(self._state.pace, self._arrival, ticket.prompt_tokens)
         released = 0
         while not released or not self._is_over(released):
+            if self._state.desk.loop.refusing:  # The engine may be done with it, and will then not say so.
+                ticket.outcome = shutting_down()
+                return
             ready = self._arrival
             while ticket.outcome is None and self._shortest() <= released:
                 await self._wait()

@@ -19,3 +19,7 @@ def report(doing: str, error: BaseException) -> RequestError:
     places = ", ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames)
     log.error("%s while %s, at %s.", type(error).__name__, doing, places)
     return RequestError(f"The server failed while {doing}.", None, "server_error", 500)
+
+
+def shutting_down() -> RequestError:
+    return RequestError("The server is shutting down. Send the request again.", None, "shutting_down", 503)

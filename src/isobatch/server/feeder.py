@@ -12,7 +12,7 @@ from isobatch.jobs.rows import Row
 from isobatch.server.batch_input import Entry
 from isobatch.server.batch_rows import BatchRows, Outcome
 from isobatch.server.batch_store import NO_STORAGE, BatchStore
-from isobatch.server.chore import Chore
+from isobatch.server.chore import Chore, each_in_turn
 from isobatch.server.desk import Desk
 from isobatch.server.faults import report
 from isobatch.server.file_store import FileStore
@@ -20,7 +20,7 @@ from isobatch.server.tenants import Keyring
 from isobatch.server.ticket import Ticket
 
 # A tenant's rows in the engine, by count and by `Ticket.weight`. More would not fill a step any better.
-OPEN_ROWS, OPEN_BYTES = 1024, 16 << 20
+OPEN_ROWS, OPEN_BYTES = 1024, 64 << 20
 # Rows that one tenant adds before the next has a turn.
 TURN_ROWS = 64
 # The engine's failure strikes every open row, whichever is to blame.
@@ -62,7 +62,7 @@ class Feeder:
         by_tenant = defaultdict(list)
         for number, batch in running.items():
             by_tenant[batch["tenant"]].append(self._feeds.setdefault(number, _Feed(batch)))
-        return sum(map(self._top_up, by_tenant.values())) > 0
+        return sum(each_in_turn(self._top_up, by_tenant.values())) > 0
 
     def _still_running(self) -> dict[int, sqlite3.Row]:
         running, full = {}, {}

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from isobatch.errors import RequestError
-from isobatch.server.faults import report
+from isobatch.server.faults import report, shutting_down
 from isobatch.server.http import refusal
 from isobatch.server.state import State
 
@@ -49,8 +49,11 @@ class Guard:
                 await refusal(RequestError(message, None, "not_local", 403))(scope, receive, sending)
             else:
                 await self._app(scope, receive, sending)
-        except (ClientDisconnect, asyncio.CancelledError):  # The latter when the time to drain has run out.
+        except ClientDisconnect:
             pass
+        except asyncio.CancelledError:  # The time to drain has run out.
+            if not started:
+                await refusal(shutting_down())(scope, receive, sending)
         except Exception as error:
             response = refusal(report("answering a request", error))
             if not started:

@@ -23,7 +23,7 @@ class LimitError(RequestError):
 
 
 def storage_error(limit: int) -> LimitError:
-    message = f"This would pass your storage limit of {limit:,} bytes. Delete files to make room."
+    message = f"This would pass your storage limit of {limit:,} bytes. Delete files, or send less."
     return LimitError(message, "storage_limit_exceeded", STORAGE_RETRY_SECONDS)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from isobatch.errors import RequestError
 from isobatch.protocol.service import Service
-from isobatch.server.faults import report
+from isobatch.server.faults import report, shutting_down
 from isobatch.server.ticket import Ticket
 
 
@@ -26,7 +26,7 @@ class EngineLoop:
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tickets: dict[Hashable, Ticket] = {}
         self._news: list[Ticket] = []
-        self._refusal: RequestError | None = None
+        self.refusing = False
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.occupancy = Occupancy()
@@ -47,10 +47,8 @@ class EngineLoop:
 
     def refuse(self) -> None:
         """Answers every open request with an error, and every later one."""
-        error = RequestError(
-            "The server is shutting down. Send the request again.", None, "shutting_down", 503
-        )
-        self._orders.put(partial(self._fail_all, error, last=True))
+        self.refusing = True
+        self._orders.put(partial(self._fail_all, shutting_down()))
 
     def stop(self) -> None:
         self._stopping = True
@@ -99,8 +97,8 @@ class EngineLoop:
 
     def _start(self, ticket: Ticket) -> None:
         self._tickets[ticket.key] = ticket
-        if self._refusal:
-            self._fail_all(self._refusal)
+        if self.refusing:
+            self._fail_all(shutting_down())
         else:
             self._service.start(ticket.key, ticket.name, ticket.call)
 
@@ -108,11 +106,9 @@ class EngineLoop:
         if self._tickets.pop(ticket.key, None):
             self._service.cancel(ticket.key)
 
-    def _fail_all(self, error: RequestError, last: bool = False) -> None:
+    def _fail_all(self, error: RequestError) -> None:
         self._service.clear()
         for ticket in self._tickets.values():
             ticket.outcome = error
             self._news.append(ticket)
         self._tickets.clear()
-        if last:
-            self._refusal = error

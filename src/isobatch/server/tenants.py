@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,7 +79,7 @@ class Keyring:
     """Reads the file again whenever it has changed, so that a revoked key fails at its next use."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self._path, self._reading = path, threading.Lock()
         self._stamp = self._stamp_now()
         self._take(read_roster(path) if path else Roster(VERSION))
 
@@ -95,18 +96,20 @@ class Keyring:
     def tenant(self, name: str) -> Tenant:
         if not self._path and ANYONE.tenant:
             return Tenant(name, ANYONE.tenant.limits)
+        self._refresh()
         return Tenant(name, self._roster.tenants.get(name, Entry()).limits)
 
     def names(self) -> list[str]:
         return list(self._roster.tenants)
 
     def _refresh(self) -> None:
-        if self._path and (stamp := self._stamp_now()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._take(read_roster(self._path))
-            except SetupError as error:
-                log.warning("%s The keys and limits that were read before still hold.", error)
+        with self._reading:
+            if self._path and (stamp := self._stamp_now()) != self._stamp:
+                self._stamp = stamp
+                try:
+                    self._take(read_roster(self._path))
+                except SetupError as error:
+                    log.warning("%s The keys and limits that were read before still hold.", error)
 
     def _take(self, roster: Roster) -> None:
         self._roster = roster

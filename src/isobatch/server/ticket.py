@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 
+from isobatch.engine.request import Request
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import Body, CompletionBody, EmbeddingBody
 from isobatch.protocol.choice import Origin, Part
@@ -14,6 +15,8 @@ from isobatch.step import Ints
 
 # Rough costs in memory.
 CHOICE_BYTES, TOKEN_BYTES, SCORE_BYTES = 2048, 48, 160
+# An answer that may run to the end of the context is taken to end by itself, and to be this long.
+USUAL_TOKENS = 512
 _keys = itertools.count()
 
 
@@ -33,10 +36,13 @@ class Ticket:
         self.prompt_tokens = tokens // (1 if isinstance(body, EmbeddingBody) else body.n)
         scored = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
         each = TOKEN_BYTES + (SCORE_BYTES * (getattr(body, "logprobs", 0) + 2) if scored else 0)
-        self.weight = CHOICE_BYTES * len(self.parts) + each * tokens
+        self.weight = each * tokens + sum(_answer_bytes(part.request, body) for part in self.parts)
         if self.weight > HELD_BYTES:
-            message = f"The request has {tokens:,} prompt tokens over all its choices. Split it into several."
-            raise RequestError(message, code="request_too_large")
+            raise RequestError(
+                f"The request's {len(self.parts):,} choices, with {tokens:,} prompt tokens in all, would take too "
+                "much memory. Split it into several, or ask for fewer tokens or log probabilities.",
+                code="request_too_large",
+            )
 
     @property
     def parts(self) -> list[Part]:
@@ -52,3 +58,10 @@ class Ticket:
         """The tokens that each expert got, if the request succeeded."""
         loads = [part.load for part in self.parts if part.load is not None]
         return sum(loads[1:], loads[0]) if loads and isinstance(self.outcome, dict) else None
+
+
+def _answer_bytes(request: Request, body: Body) -> int:
+    bounded = any(getattr(body, name, None) for name in ("max_tokens", "max_completion_tokens", "ignore_eos"))
+    tokens = request.max_tokens if bounded else min(request.max_tokens, USUAL_TOKENS)
+    scores = 0 if request.logprobs is None else request.logprobs + 2
+    return CHOICE_BYTES + tokens * (TOKEN_BYTES + SCORE_BYTES * scores)

@@ -5,18 +5,20 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from isobatch.protocol.bodies import convert
+from isobatch.protocol.bodies import EMBEDDINGS_URL, convert
+from isobatch.protocol.prompts import check_kind
 from isobatch.server.batch_store import NewBatch
 from isobatch.server.http import Admitted, Server, Who, parse_json, read_body, reply, takes
 
 router = APIRouter()
 
-MAX_BODY_BYTES = 256 << 10
+NEW_BATCH_BYTES = 256 << 10
 
 
 @router.post("/v1/batches", openapi_extra=takes(NewBatch))
 async def create_batch(request: Request, state: Server, tenant: Who, visit: Admitted) -> Response:
-    asked = convert(parse_json(await read_body(request, visit, MAX_BODY_BYTES)), NewBatch, "/v1/batches")
+    asked = convert(parse_json(await read_body(request, visit, NEW_BATCH_BYTES)), NewBatch, "/v1/batches")
+    check_kind(state.desk.service.language, embeds=asked.endpoint == EMBEDDINGS_URL)
     batch = await asyncio.to_thread(state.batches.create, tenant, asked)
     state.clerk.chore.nudge()
     return reply(batch)

@@ -13,6 +13,7 @@ from isobatch.server.tenants import Tenant
 router = APIRouter()
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(state: Server) -> Response:
     if not state.desk.loop.alive:
