@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from isobatch.server.limits import HELD_BYTES, Bucket, Gate, LimitError
-from isobatch.server.tenants import Limits, read_roster
+from isobatch.server.tenants import Limits, create_key, read_roster
 from support.batches import chat, completion, isobatch
 from support.servers import LONG, jsonl, until
 

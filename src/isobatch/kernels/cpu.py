@@ -1,5 +1,6 @@
 """The kernel interface on a CPU. The arithmetic is in csrc/; arrays are NumPy's, in f32."""
 
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from isobatch.kernels import _native
 from isobatch.kernels._native import Format
 from isobatch.kernels.interface import Floats, GatedWeights, Precision, Weights
-from isobatch.kernels.memory import zeroed
+from isobatch.kernels.memory import staggered
 from isobatch.kernels.packing import Packer
 from isobatch.kernels.variants import choose_variant
 from isobatch.step import Ints, Step
@@ -28,6 +29,7 @@ class CpuKernels(_native.Cpu):
         self._format = Format[precision]
         # Keys, values and embeddings are never quantised.
         self._float_format = Format.f32 if precision == "f32" else Format.bf16
+        self._caches = itertools.count()
         self.packer = Packer(_native.Cpu(self.isa, 1))
 
     def vector(self, values: Floats) -> Floats:
@@ -55,7 +57,7 @@ class CpuKernels(_native.Cpu):
         return _native.page_bytes(self._float_format, heads, head_dim)
 
     def pages(self, count: int, heads: int, head_dim: int) -> _native.Pages:
-        memory = zeroed(count * self.page_bytes(heads, head_dim))
+        memory = staggered(count * self.page_bytes(heads, head_dim), next(self._caches))
         return _native.Pages(memory, self._float_format, count, heads, head_dim)
 
     def batch(self, step: Step) -> _native.Batch:

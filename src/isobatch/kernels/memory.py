@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 256 << 20
+HUGE_PAGE_BYTES = 2 << 20
 
 
 def zeroed(size: int) -> NDArray[np.uint8]:
@@ -18,6 +19,17 @@ def zeroed(size: int) -> NDArray[np.uint8]:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def staggered(size: int, number: int) -> NDArray[np.uint8]:
+    """Zeros that start elsewhere in a huge page for each `number`.
+
+    All layers' caches grow in step. Their page faults would otherwise come together, and double a step.
+    """
+    if size < HUGE_PAGE_BYTES:
+        return zeroed(size)
+    offset = number * 79 * (HUGE_PAGE_BYTES // 128) % HUGE_PAGE_BYTES
+    return zeroed(offset + size + -(offset + size) % HUGE_PAGE_BYTES)[offset : offset + size]
 
 
 class Arena:

@@ -39,8 +39,8 @@ class Ticket:
         self.weight = each * tokens + sum(_answer_bytes(part.request, body) for part in self.parts)
         if self.weight > HELD_BYTES:
             raise RequestError(
-                f"The request's {len(self.parts):,} choices, with {tokens:,} prompt tokens in all, would take too "
-                "much memory. Split it into several, or ask for fewer tokens or log probabilities.",
+                f"The request's {len(self.parts):,} choices, with {tokens:,} prompt tokens in all, would "
+                "take too much memory. Split it into several, or ask for fewer tokens or log probabilities.",
                 code="request_too_large",
             )
 
