@@ -16,22 +16,61 @@ constexpr int kNumericsVersion = 1;
 constexpr int kPageTokens = kStrip;  // a page's keys are one strip of a packed matrix
 constexpr int kKeyBlock = 64;        // keys folded into the softmax at a time
 constexpr int kBlockPages = kKeyBlock / kPageTokens;
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 1024;
+constexpr int kMaxTaps = 16;
+constexpr int kStateColumns = 32;  // of a recurrent state, that stay in L1 while a run's tokens pass
 
-// down(silu(gate x) * up x). The strips of `gate_up` alternate between gate and up.
-struct Expert {
-  Matrix gate_up, down;
+enum class Curve { identity, sigmoid, silu, gelu, gelu_tanh, clamped };
+
+// `clamped` is gpt-oss's gated unit, and the only one that reads `slope` and `limit`.
+struct Activation {
+  Curve curve = Curve::silu;
+  float slope = 1, limit = 0;
 };
 
-// One layer's keys and values: [page][head][keys, values][page_lines()].
+// down(activation(gate x) * up x). The strips of `gate_up` alternate between gate and up.
+struct Expert {
+  Matrix gate_up, down;
+  Activation activation = {};
+};
+
+struct Routing {
+  int slots;
+  bool sigmoid = false;   // in place of a softmax
+  bool normalise = true;  // over the chosen experts
+  int groups = 1, kept_groups = 1;
+  float scale = 1;
+  const float* bias = nullptr;  // steers a sigmoid's choice, but not its weights
+};
+
+// One layer's keys and values: [page][head][key_lines(), value_lines()].
 struct KvPages {
   Line* lines;
   Format format;
-  int pages, heads, head_dim;
+  int pages, heads, head_dim, value_dim;
 
-  int64_t page_lines() const { return round_up(head_dim, kStrip) / depth_of(format); }
-  Line* keys(int page, int head) const { return lines + (int64_t(page) * heads + head) * 2 * page_lines(); }
-  Line* values(int page, int head) const { return keys(page, head) + page_lines(); }
+  int64_t key_lines() const { return round_up(head_dim, kStrip) / depth_of(format); }
+  int64_t value_lines() const { return round_up(value_dim, kStrip) / depth_of(format); }
+  int64_t head_lines() const { return key_lines() + value_lines(); }
+  Line* keys(int page, int head) const { return lines + (int64_t(page) * heads + head) * head_lines(); }
+  Line* values(int page, int head) const { return keys(page, head) + key_lines(); }
+  // Of a row of queries, keys and values.
+  int64_t row_width(int query_heads) const {
+    return int64_t(query_heads + heads) * head_dim + heads * value_dim;
+  }
+};
+
+struct Attending {
+  int heads;
+  float scale;
+  int window = 0;                // keys that a row sees, its own among them; 0 for all
+  const float* sinks = nullptr;  // for each head, the score of a key whose value is zero
+};
+
+// Sparse attention's blocks. `means` is [page][head][block of the page][key, value].
+struct Blocks {
+  int size, chosen;
+  float* means;
 };
 
 // The first `tokens` slots of a shared page, taken over by a sequence that continues differently.
@@ -51,6 +90,44 @@ struct Batch {
   std::vector<Span> spans;  // best sorted by their pages, which puts those that share a prefix together
   std::vector<PageCopy> copies;
   int page_limit = 0;  // above every page named
+};
+
+// Consecutive rows that take a recurrent state from one slot to another, or to the same. Source -1 is zeros.
+struct Run {
+  int32_t first_row, rows, source, target;
+};
+
+// A run reads only slots that earlier waves wrote, or that none writes.
+struct Runs {
+  std::vector<std::vector<Run>> waves;
+  int rows = 0, slot_limit = 0;
+};
+
+struct Slots {
+  float* data;
+  int64_t floats;
+
+  float* operator[](int slot) const { return data + slot * floats; }
+};
+
+// A row is values, keys and queries. Its steps are one number for each head, or two if it `corrects`.
+struct Recurrence {
+  int heads, key_heads, key_dim, value_dim;
+  bool corrects;           // the delta rule: write only what the state does not yet give for the key
+  const float* constants;  // [log of the decay's rate, bias of the step, weight of the skip][head]
+
+  int64_t head_floats() const { return key_dim * round_up(value_dim, kStateColumns); }
+  int64_t row_width() const { return int64_t(heads) * value_dim + 2 * int64_t(key_heads) * key_dim; }
+};
+
+// An associative memory is an f32 matrix from a key's features to `width` values and their normaliser.
+struct Associations {
+  int key_dim, width;
+
+  Matrix at(float* slot) const {
+    return {reinterpret_cast<Line*>(slot), Format::f32, width + 1, 6 * key_dim};
+  }
+  int64_t floats() const { return at(nullptr).line_count() * kStrip; }
 };
 
 // How to choose one row's next token.
@@ -75,23 +152,36 @@ struct Scores {
 struct Variant {
   const char* name;
   void (*linear)(Threads&, const float* x, int rows, const Matrix&, float* out);
-  void (*mlp)(Threads&, const float* x, int rows, const Matrix& up, const Matrix& down, float* out);
+  void (*grouped_linear)(Threads&, const float* x, int rows, const int32_t* choices,
+                         const std::vector<Matrix>&, float* out);
+  void (*mlp)(Threads&, const float* x, int rows, const Matrix& up, const Matrix& down, Curve, float* out);
   void (*experts)(Threads&, const float* x, int rows, const int32_t* choices, int slots,
                   const std::vector<Expert>&, float* out);
-  void (*route)(Threads&, const float* logits, int rows, int experts, int slots, int32_t* choices,
+  void (*route)(Threads&, const float* logits, int rows, int experts, const Routing&, int32_t* choices,
                 float* weights);
   void (*combine)(Threads&, const float* outputs, const float* weights, int rows, int slots, int width,
                   float* out);
   void (*add_scaled)(Threads&, float* x, const float* y, int rows, int width, float scale);
   void (*divide)(Threads&, float* x, int rows, int width, float divisor);
+  void (*gate)(Threads&, float* x, int rows, int width, const float* y, int gates, Curve);
+  void (*norm_heads)(Threads&, float* x, int rows, int width, int first, const float* weight, int heads,
+                     int size, float eps);
   void (*rms_norm)(Threads&, const float* x, const float* weight, int rows, int width, float eps, float* out);
   void (*layer_norm)(Threads&, const float* x, const float* weight, const float* bias, int rows, int width,
                      float eps, float* out);
   void (*mean_rows)(Threads&, const float* x, const int32_t* starts, int count, int width, float* out);
   void (*unit_length)(Threads&, const float* x, int rows, int width, float* out);
-  void (*rotate)(Threads&, float* x, int rows, int width, const float* table, int heads, int head_dim);
-  void (*attention)(Threads&, const float* qkv, int heads, const KvPages&, const Batch&, float scale,
-                    float* out);
+  void (*rotate)(Threads&, float* x, int rows, int width, const float* table, int heads, int head_dim,
+                 int rotated);
+  void (*attention)(Threads&, const float* qkv, const Attending&, const KvPages&, const Batch&, float* out);
+  void (*sparse_attention)(Threads&, const float* qkv, const Attending&, const KvPages&, const Batch&,
+                           const Blocks&, float* out);
+  void (*convolve)(Threads&, const float* x, int width, const float* taps, int size, Slots, const Runs&,
+                   float* out);
+  void (*recur)(Threads&, const float* x, const float* steps, const Recurrence&, Slots, const Runs&,
+                float* out);
+  void (*recall)(Threads&, float* x, const float* queries, Associations, Slots, const Runs&);
+  void (*memorise)(Threads&, const float* x, Associations, Slots, const Runs&);
   void (*score)(Threads&, const float* logits, int vocab, const int32_t* rows, const int32_t* tokens,
                 int count, const Scores&);
   void (*sample)(Threads&, const float* logits, int vocab, const int32_t* rows, const std::vector<Draw>&,

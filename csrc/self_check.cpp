@@ -4,6 +4,7 @@
 
 #include "kernels.h"
 #include "scalar.h"
+#include "tasks.h"
 
 namespace isobatch {
 namespace {
@@ -28,6 +29,11 @@ class Check {
     experts(Format::int8), close("experts int8");
     encoder(), close("encoder");
     masks(), close("masks");
+    units(), close("units");
+    routes(), close("routes");
+    windows(Format::f32), windows(Format::bf16), close("windows");
+    recurrences(), close("recurrences");
+    associations(), close("associations");
     return results_;
   }
 
@@ -100,7 +106,7 @@ class Check {
       weights.push_back({matrix(format, 64, kWidth), matrix(format, kWidth, 32)});
     Floats shares(kRows * kSlots), outputs(kRows * kSlots * kWidth), out(kRows * kWidth);
     std::vector<int32_t> choices(kRows * kSlots);
-    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, kSlots, choices.data(),
+    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, {kSlots}, choices.data(),
                    shares.data());
     variant_.experts(threads_, hard_rows(kWidth).data(), kRows, choices.data(), kSlots, weights,
                      outputs.data());
@@ -110,14 +116,14 @@ class Check {
 
   void attention(Format format) {
     constexpr int kHeads = 2, kSize = 24, kLong = 66;
-    KvPages cache = {nullptr, format, 6, 1, kSize};
-    cache.lines = lines(cache.pages * 2 * cache.page_lines());
+    KvPages cache = {nullptr, format, 6, 1, kSize, kSize};
+    cache.lines = lines(cache.pages * cache.head_lines());
     // The second sequence shares a page and a part of one with the first, which ends in a NaN.
     const Batch batch = {
         kLong + 3, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}, {kLong, 3, 21, true, {4, 5}}}, {{0, 5, 5}}};
     Floats qkv = random(batch.rows * (kHeads + 2) * kSize), out(batch.rows * kHeads * kSize);
     qkv[kLong * (kHeads + 2) * kSize - 1] = from_bits(0x7fc00000);
-    variant_.attention(threads_, qkv.data(), kHeads, cache, batch, 0.7f, out.data());
+    variant_.attention(threads_, qkv.data(), {kHeads, 0.7f}, cache, batch, out.data());
     add(out);
   }
 
@@ -131,7 +137,7 @@ class Check {
     for (int i = 0; i < kRows; i++) positions[i] = i * i * i * 131;
     rotary_frequencies(1.5e6, kSize, frequencies.data());
     rotary_table(threads_, positions.data(), kRows, frequencies.data(), kSize / 2, table.data());
-    variant_.rotate(threads_, x.data(), kRows, kWidth, table.data(), 2, kSize);
+    variant_.rotate(threads_, x.data(), kRows, kWidth, table.data(), 2, kSize, kSize);
     add(out), add(table), add(x);
   }
 
@@ -169,7 +175,7 @@ class Check {
     Floats out(x.size());
     for (Format format : {Format::f32, Format::bf16, Format::int8}) {
       const Matrix up = matrix(format, 40, kWidth), down = matrix(format, kWidth, 40);
-      variant_.mlp(threads_, x.data(), kRows, up, down, out.data()), add(out);
+      variant_.mlp(threads_, x.data(), kRows, up, down, Curve::gelu, out.data()), add(out);
     }
     variant_.layer_norm(threads_, x.data(), weight.data(), bias.data(), kRows, kWidth, 1e-12f, out.data());
     add(out);
@@ -190,6 +196,88 @@ class Check {
     }
     variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
     add(chosen);
+  }
+
+  void units() {
+    const Floats x = hard_rows(kWidth);
+    const std::vector<int32_t> choices = {1, 0, 0, 1, 1, 1, 0, 1, 0, 0, 1}, first(kRows);
+    Floats out(x.size());
+    for (Format format : {Format::f32, Format::bf16, Format::int8}) {
+      const Matrix up = matrix(format, 32, kWidth), down = matrix(format, kWidth, 16);
+      for (Curve curve : {Curve::gelu_tanh, Curve::clamped}) {
+        variant_.experts(threads_, x.data(), kRows, first.data(), 1, {{up, down, {curve, 1.702f, 3}}},
+                         out.data());
+        add(out);
+      }
+      variant_.grouped_linear(threads_, x.data(), kRows, choices.data(), {up, matrix(format, 32, kWidth)},
+                              out.data());
+      add(out);
+    }
+    for (int gates : {kWidth, 3}) {
+      for (Curve curve : {Curve::identity, Curve::sigmoid, Curve::silu}) {
+        out = x;
+        variant_.gate(threads_, out.data(), kRows, kWidth, hard_rows(gates).data(), gates, curve), add(out);
+      }
+    }
+    out = x;
+    variant_.norm_heads(threads_, out.data(), kRows, kWidth, 5, random(70).data(), 2, 35, 1e-6f), add(out);
+  }
+
+  void routes() {
+    constexpr int kExperts = 24, kSlots = 3;
+    const Floats logits = hard_rows(kExperts), bias = random(kExperts);
+    std::vector<int32_t> choices(kRows * kSlots);
+    Floats shares(kRows * kSlots);
+    for (int kind = 0; kind < 4; kind++) {
+      const Routing routing = {kSlots, kind > 1, kind % 2 == 1, 4, 2, 2.5f, bias.data()};
+      variant_.route(threads_, logits.data(), kRows, kExperts, routing, choices.data(), shares.data());
+      add(choices), add(shares);
+    }
+  }
+
+  void windows(Format format) {
+    constexpr int kHeads = 2, kKey = 6, kValue = 18, kLong = 70, kBlock = 4;
+    KvPages cache = {nullptr, format, 5, 1, kKey, kValue};
+    cache.lines = lines(cache.pages * cache.head_lines());
+    const Batch batch = {kLong, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}}, {}};
+    const Floats qkv = random(kLong * cache.row_width(kHeads)), sinks = random(kHeads);
+    Floats out(kLong * 2 * kHeads * kValue), means(cache.pages * kPageTokens / kBlock * (kKey + kValue));
+    variant_.attention(threads_, qkv.data(), {kHeads, 0.7f, 5, sinks.data()}, cache, batch, out.data()),
+        add(out);
+    variant_.sparse_attention(threads_, qkv.data(), {kHeads, 0.7f}, cache, batch, {kBlock, 3, means.data()},
+                              out.data());
+    add(out);
+  }
+
+  void recurrences() {
+    const Run listed[] = {{0, 5, -1, 1}, {5, 1, 1, 0}, {6, 2, 0, 0}, {8, 3, 1, 1}};
+    const Runs runs = in_waves(listed, 4);
+    Floats out(kRows * kWidth), memory(2 * 3 * kWidth);
+    // Drawn before the calls, since compilers differ on the order in which they evaluate arguments.
+    const Floats inputs = hard_rows(kWidth), taps = random(5 * kWidth), steps = random(4 * kRows, -2, 3);
+    variant_.convolve(threads_, inputs.data(), kWidth, taps.data(), 4, {memory.data(), 3 * kWidth}, runs,
+                      out.data());
+    add(out), add(memory);
+    const Floats constants = random(6);
+    for (bool corrects : {false, true}) {
+      const Recurrence shape = {2, 1, 5, 35, corrects, constants.data()};
+      memory.resize(2 * 2 * shape.head_floats());
+      variant_.recur(threads_, hard_rows(shape.row_width()).data(), steps.data(), shape,
+                     {memory.data(), 2 * shape.head_floats()}, runs, out.data());
+      add(out);
+    }
+  }
+
+  void associations() {
+    constexpr Associations kShape = {5, 20};
+    Floats memory(2 * kShape.floats()), x = random(kRows * kShape.width);
+    const Slots slots = {memory.data(), kShape.floats()};
+    for (const Run& run : {Run{0, kRows, -1, 0}, Run{0, kRows, 0, 1}}) {
+      variant_.memorise(threads_, random(kRows * 26, -2, 1).data(), kShape, slots, in_waves(&run, 1));
+    }
+    const Run run = {0, kRows, 1, 1};
+    variant_.recall(threads_, x.data(), hard_rows(kShape.key_dim).data(), kShape, slots, in_waves(&run, 1));
+    add(memory), add(x);
   }
 
   const Variant& variant_;

@@ -1,6 +1,7 @@
 #include "tasks.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 namespace isobatch {
@@ -32,15 +33,16 @@ void split(const Group& group, int64_t wanted, std::vector<Group>& blocks) {
   }
 }
 
-}  // namespace
-
-SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>& experts) {
+// group_of(choice, first row, rows) names the matrices.
+template <class GroupOf>
+SortedPairs sort_by_choice(const int32_t* choices, int rows, int slots, int options,
+                           const GroupOf& group_of) {
   SortedPairs sorted = {std::vector<int>(rows * slots), std::vector<int>(rows * slots), {}};
-  std::vector<int> next(experts.size());
+  std::vector<int> next(options);
   for (int pair = 0; pair < rows * slots; pair++) next[choices[pair]]++;
-  for (int expert = 0, first = 0; expert < int(experts.size()); expert++) {
-    const int count = std::exchange(next[expert], first);
-    split({&experts[expert].gate_up, first, count, &experts[expert].down}, 1, sorted.blocks);
+  for (int choice = 0, first = 0; choice < options; choice++) {
+    const int count = std::exchange(next[choice], first);
+    split(group_of(choice, first, count), 1, sorted.blocks);
     first += count;
   }
   for (int row = 0, pair = 0; row < rows; row++) {
@@ -51,6 +53,20 @@ SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::v
     }
   }
   return sorted;
+}
+
+}  // namespace
+
+SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>& experts) {
+  return sort_by_choice(choices, rows, slots, int(experts.size()), [&](int i, int first, int count) {
+    return Group{&experts[i].gate_up, first, count, &experts[i].down};
+  });
+}
+
+SortedPairs sort_rows(const int32_t* choices, int rows, const std::vector<Matrix>& matrices) {
+  return sort_by_choice(choices, rows, 1, int(matrices.size()), [&](int i, int first, int count) {
+    return Group{&matrices[i], first, count};
+  });
 }
 
 std::vector<Group> largest_first(std::vector<Group> groups) {
@@ -118,6 +134,24 @@ std::vector<Piece> pieces_by_page(const Batch& batch) {
     }
   }
   return pieces;
+}
+
+Runs in_waves(const Run* runs, int count) {
+  Runs result;
+  std::unordered_map<int, size_t> readable, writable;  // the first wave in which each slot is
+  for (const Run* run = runs; run < runs + count; run++) {
+    const size_t wave = std::max(readable[run->source], writable[run->target]);
+    if (wave == result.waves.size()) result.waves.emplace_back();
+    result.waves[wave].push_back(*run);
+    readable[run->target] = writable[run->target] = wave + 1;
+    writable[run->source] = std::max(writable[run->source], wave + 1);
+    result.rows += run->rows;
+    result.slot_limit = std::max({result.slot_limit, run->source + 1, run->target + 1});
+  }
+  for (std::vector<Run>& wave : result.waves) {
+    std::stable_sort(wave.begin(), wave.end(), [](const Run& a, const Run& b) { return a.rows > b.rows; });
+  }
+  return result;
 }
 
 }  // namespace isobatch

@@ -22,6 +22,9 @@ struct SortedPairs {
 
 SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>&);
 
+// The same for rows that each choose one plain matrix.
+SortedPairs sort_rows(const int32_t* choices, int rows, const std::vector<Matrix>&);
+
 std::vector<Group> largest_first(std::vector<Group>);
 
 struct ProductTask {
@@ -52,5 +55,8 @@ AttentionPlan plan_attention(const Batch&, int kv_heads, int group, int threads)
 
 // The batch's tokens, cut where their pages end.
 std::vector<Piece> pieces_by_page(const Batch&);
+
+// Puts each run in the first wave after those that wrote its source or read its target.
+Runs in_waves(const Run* runs, int count);
 
 }  // namespace isobatch

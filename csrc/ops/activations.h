@@ -1,4 +1,4 @@
-// exp, SiLU and GELU, lane by lane.
+// exp and the activations, lane by lane.
 //
 // Order of roundings in exp: n = nearest(x log2 e); r = x - n ln 2 in two FMAs; the Taylor series to r^7 by
 // Horner's rule in FMAs; one multiplication by 2^n. It gives 0 below -87 and exp(88) above 88, and keeps NaN.
@@ -21,7 +21,21 @@ INLINE Reg exp(Reg x) {
   return x < -87.0f ? Reg{} : series * power;
 }
 
+INLINE Reg sigmoid(Reg x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Reg silu(Reg x) { return x / (1.0f + exp(-x)); }
+
+// max(x, 0) + log(1 + e), where e = exp(-|x|). The log is 2 atanh(e / (2 + e)), by Horner's rule in FMAs.
+INLINE Reg softplus(Reg x) {
+  const Reg e = exp(-magnitude(x)), z = e / (2.0f + e);
+  Reg series = splat(2.0f / 15);
+  UNROLL for (int term = 13; term > 0; term -= 2) series = fma(series, z * z, splat(2.0f / float(term)));
+  return fma(series, z, x < 0.0f ? Reg{} : x);
+}
+
+// x (1 + tanh u) / 2 is x times the sigmoid of 2u.
+INLINE Reg gelu_tanh(Reg x) {
+  return x / (1.0f + exp(x * fma(x * x, splat(-0.07135481627f), splat(-1.595769122f))));
+}
 
 // x times the normal distribution function. erfc is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7,
 // by Horner's rule in FMAs.
@@ -34,4 +48,29 @@ INLINE Reg gelu(Reg x) {
   series = fma(series, t, splat(0.127414796f));
   const Reg tail = series * t * exp(x * x * -0.5f);
   return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+INLINE Reg apply(Curve curve, Reg x) {
+  switch (curve) {
+    case Curve::silu:
+      return silu(x);
+    case Curve::sigmoid:
+      return sigmoid(x);
+    case Curve::gelu:
+      return gelu(x);
+    case Curve::gelu_tanh:
+      return gelu_tanh(x);
+    default:
+      return x;
+  }
+}
+
+// The comparisons are written so that NaN passes through them.
+INLINE Reg gated_unit(const Activation& activation, Reg gate, Reg up) {
+  if (activation.curve == Curve::silu) return silu(gate) * up;
+  if (activation.curve == Curve::gelu_tanh) return gelu_tanh(gate) * up;
+  const Reg limit = splat(activation.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1.0f + exp(gate * -activation.slope)) * (up + 1.0f);
 }

@@ -20,12 +20,18 @@
 #include "rotary.h"
 #include "kv_store.h"
 #include "attention.h"
+#include "sparse.h"
+#include "convolution.h"
+#include "recurrence.h"
+#include "associations.h"
 #include "log_softmax.h"
 #include "sample.h"
 #include "spin.h"
 // clang-format on
 
 extern const Variant variant;
-const Variant variant = {kName,      linear,    mlp,      experts,    route,     combine,
-                         add_scaled, divide,    rms_norm, layer_norm, mean_rows, unit_length,
-                         rotate,     attention, score,    sample,     spin,      quantise_weights};
+const Variant variant = {kName,      linear,          grouped_linear, mlp,      experts,    route,
+                         combine,    add_scaled,      divide,         gate,     norm_heads, rms_norm,
+                         layer_norm, mean_rows,       unit_length,    rotate,   attention,  sparse_attention,
+                         convolve,   recur,           recall,         memorise, score,      sample,
+                         spin,       quantise_weights};

@@ -6,6 +6,7 @@
 //   m' = max(m, s);  a = exp(m - m');  p = exp(s - m')
 //   l = l * a, then + p, key by key within each lane
 //   o = fma(o, a, p . v), where p is rounded to the format and the chain starts at +0 in each block
+// A sink starts m at its score and the first lane of l at 1.
 // The result is o / total(l) + 0. Hidden keys add only zeros, and the last addition removes a zero's sign.
 //
 // Rows of different sequences go through a block that they share in the same tiles, and each carries its own
@@ -16,27 +17,41 @@ static_assert(kKeyBlock == kPanel, "the scores of a block are one panel");
 struct Query {
   Sums sums;
   float maximum, rescale;
-  int visible;  // keys at positions below this
+  int oldest, visible;  // it sees keys from the one position to below the other
   const int32_t* pages;
   float* output;
+  uint64_t seen = 0;  // a bit for each key of the block at hand
+
+  bool sees(int block) const { return visible > block && oldest < block + kKeyBlock; }
 };
 
-INLINE Reg lane_numbers() {
-  static constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(kNumbers);
+INLINE uint64_t bits_below(int count) {
+  return count >= 64 ? ~uint64_t(0) : (uint64_t(1) << std::max(count, 0)) - 1;
+}
+
+INLINE Bits lane_bits() {
+  static constexpr uint32_t kBits[] = {1,   2,   4,    8,    16,   32,   64,    128,
+                                       256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+  return Bits(load(kBits));
+}
+
+INLINE void finish(const Query& query, int size, float* result) {
+  const float sum = total(query.sums);
+  for (int d = 0; d < size; d += kLanes) store(result + d, load(query.output + d) / sum + 0.0f, size - d);
 }
 
 // Turns a tile of scores into weights, and moves each row's maximum and sums on. Each stage runs over all
 // rows before the next, so that their long dependency chains overlap.
 template <class F>
-INLINE void weigh(Query* queries, int count, TileOutput& scores, int first_key, int keys, float scale,
+INLINE void weigh(Query* queries, int count, TileOutput& scores, int keys, float scale,
                   typename F::Operand (&weights)[kTileRows][kKeyBlock]) {
   alignas(64) float drops[kStrip] = {};
   for (int r = 0; r < count; r++) {
-    const float visible = float(queries[r].visible - first_key);
+    const uint64_t seen = queries[r].seen;
     Reg best = splat(queries[r].maximum);
     for (int i = 0; i < keys; i += kLanes) {
-      const Reg score = lane_numbers() < visible - float(i) ? load(scores[r] + i) * scale : splat(-kInfinity);
+      const Reg score =
+          (lane_bits() & uint32_t(seen >> i)) != 0 ? load(scores[r] + i) * scale : splat(-kInfinity);
       store(scores[r] + i, score);
       best = larger(score, best);
     }
@@ -65,9 +80,11 @@ INLINE void fetch(Prefetch& range) {
 }
 
 // Folds the first `used` pages of one block into a tile of rows, and fetches the next block's between stages.
+// The scores go to `kept` too, if that is given.
 template <class F>
 void fold(Query* queries, const typename F::Operand* const* rows, int count, const KvPages& cache, int head,
-          const int32_t* pages, int used, int first_key, float scale, Prefetch (&ahead)[kBlockPages]) {
+          const int32_t* pages, int used, float scale, Prefetch (&ahead)[kBlockPages],
+          TileOutput* kept = nullptr) {
   constexpr int kPageSteps = kPageTokens / F::kDepth;
   alignas(64) TileOutput sums;
   alignas(64) typename F::Operand weights[kTileRows][kKeyBlock];
@@ -78,12 +95,13 @@ void fold(Query* queries, const typename F::Operand* const* rows, int count, con
   fetch(ahead[0]);
   tile<F>(rows, count, keys, none, sums);
   fetch(ahead[1]);
-  weigh<F>(queries, count, sums, first_key, used * kPageTokens, scale, weights);
+  weigh<F>(queries, count, sums, used * kPageTokens, scale, weights);
+  if (kept) std::memcpy(kept, sums, sizeof sums);
   fetch(ahead[2]);
 
   const typename F::Operand* weight_rows[kTileRows];
   for (int r = 0; r < kTileRows; r++) weight_rows[r] = weights[r];
-  const int strips = int(ceil_div(cache.head_dim, kStrip));
+  const int strips = int(ceil_div(cache.value_dim, kStrip));
   for (int first = 0; first < strips; first += kPanelStrips) {
     Strips values = {{}, std::min(kPanelStrips, strips - first), used, kPageSteps};
     for (int p = 0; p < used; p++) {
@@ -108,7 +126,7 @@ struct Visit {
 };
 
 INLINE bool share_block(const Query& a, const Query& b, int key) {
-  if (a.pages == b.pages) return b.visible > key;
+  if (!b.sees(key) || a.pages == b.pages) return b.sees(key);
   return std::min(a.visible, b.visible) >= key + kKeyBlock &&
          std::memcmp(a.pages + key / kPageTokens, b.pages + key / kPageTokens,
                      kBlockPages * sizeof(int32_t)) == 0;
@@ -122,36 +140,37 @@ INLINE int pages_seen(const Query* begin, const Query* end, int key) {
 
 void list_visits(const Query* queries, int count, std::vector<Visit>& visits) {
   visits.clear();
-  for (int key = 0, found = 1; found; key += kKeyBlock) {
-    found = 0;
+  int oldest = INT32_MAX, visible = 0;
+  for (int i = 0; i < count; i++)
+    oldest = std::min(oldest, queries[i].oldest), visible = std::max(visible, queries[i].visible);
+  for (int key = oldest / kKeyBlock * kKeyBlock; key < visible; key += kKeyBlock) {
     for (int first = 0, end; first < count; first = end) {
       end = first + 1;
-      if (queries[first].visible <= key) continue;
+      if (!queries[first].sees(key)) continue;
       while (end < count && share_block(queries[end - 1], queries[end], key)) end++;
       visits.push_back({key, first, end, pages_seen(queries + first, queries + end, key)});
-      found++;
     }
   }
 }
 
 // Query heads that share a key head are rows of the same tiles, and so are neighbouring tokens.
 template <class F>
-void attend(const AttentionPlan& plan, const AttentionTask& task, const float* qkv, int heads,
-            const KvPages& cache, float scale, float* out) {
+void attend(const AttentionPlan& plan, const AttentionTask& task, const float* qkv, const Attending& how,
+            const KvPages& cache, float* out) {
   using Operand = typename F::Operand;
-  const int64_t size = cache.head_dim, padded = round_up(size, kStrip),
-                width = (heads + 2 * cache.heads) * size;
-  const int group = heads / cache.heads;
+  const int heads = how.heads, group = heads / cache.heads;
+  const int64_t size = cache.head_dim, padded = round_up(size, kStrip), width = cache.row_width(heads);
+  const int64_t padded_value = round_up(cache.value_dim, kStrip);
   int count = 0;
   for (int p = task.first_piece; p < task.end_piece; p++) count += plan.pieces[p].tokens * group;
   static thread_local std::vector<Line> memory;
   static thread_local std::vector<Visit> visits;
-  const size_t lines =
-      ceil_div(count * (sizeof(Query) + padded * (sizeof(float) + sizeof(Operand))), sizeof(Line));
+  const size_t lines = ceil_div(
+      count * (sizeof(Query) + padded_value * sizeof(float) + padded * sizeof(Operand)), sizeof(Line));
   if (memory.size() < lines) memory.resize(lines);
   Query* queries = reinterpret_cast<Query*>(memory.data());
   float* outputs = reinterpret_cast<float*>(queries + count);
-  Operand* operands = reinterpret_cast<Operand*>(outputs + count * padded);
+  Operand* operands = reinterpret_cast<Operand*>(outputs + count * padded_value);
   // Calls visit(i, span, token, the query head's place in its group) for each row.
   const auto each_row = [&](const auto& visit) {
     for (int p = task.first_piece, i = 0; p < task.end_piece; p++) {
@@ -163,10 +182,12 @@ void attend(const AttentionPlan& plan, const AttentionTask& task, const float* q
   };
 
   for (int head = task.first_head; head < task.end_head; head++) {
-    std::fill_n(outputs, count * padded, 0.0f);
+    std::fill_n(outputs, count * padded_value, 0.0f);
     each_row([&](int i, const Span& span, int token, int member) {
       const int visible = span.position + (span.causal ? token + 1 : span.rows);
-      queries[i] = {{}, -__FLT_MAX__, 1, visible, span.pages.data(), outputs + i * padded};
+      const int oldest = how.window ? std::max(visible - how.window, 0) : 0;
+      queries[i] = {{}, -__FLT_MAX__, 1, oldest, visible, span.pages.data(), outputs + i * padded_value};
+      if (how.sinks) queries[i].maximum = how.sinks[head * group + member], queries[i].sums.regs[0][0] = 1;
       put_row<F>(operands + i * padded,
                  qkv + (span.first_row + token) * width + (head * group + member) * size, int(size));
     });
@@ -177,36 +198,37 @@ void attend(const AttentionPlan& plan, const AttentionTask& task, const float* q
       Prefetch ahead[kBlockPages];
       for (int p = 0; p < next.pages && next_head < task.end_head; p++) {
         const Line* page = cache.keys(queries[next.first].pages[next.key / kPageTokens + p], next_head);
-        ahead[p] = {page, page + 2 * cache.page_lines(), 0};
+        ahead[p] = {page, page + cache.head_lines(), 0};
       }
       for (int i = visit.first, rows; i < visit.end; i += rows) {
         rows = next_tile_rows(visit.end - i);
         const Operand* starts[kTileRows];
-        for (int r = 0; r < rows; r++) starts[r] = operands + (i + r) * padded;
+        for (int r = 0; r < rows; r++) {
+          Query& query = queries[i + r];
+          query.seen = bits_below(query.visible - visit.key) & ~bits_below(query.oldest - visit.key);
+          starts[r] = operands + (i + r) * padded;
+        }
         fold<F>(queries + i, starts, rows, cache, head, queries[i].pages + visit.key / kPageTokens,
-                pages_seen(queries + i, queries + i + rows, visit.key), visit.key, scale, ahead);
+                pages_seen(queries + i, queries + i + rows, visit.key), how.scale, ahead);
       }
     }
     each_row([&](int i, const Span& span, int token, int member) {
-      float* result = out + (int64_t(span.first_row + token) * heads + head * group + member) * size;
-      const float sum = total(queries[i].sums);
-      for (int d = 0; d < size; d += kLanes)
-        store(result + d, load(queries[i].output + d) / sum + 0.0f, size - d);
+      finish(queries[i], cache.value_dim,
+             out + (int64_t(span.first_row + token) * heads + head * group + member) * cache.value_dim);
     });
   }
 }
 
 template <class F>
-void attention_as(Threads& threads, const float* qkv, int heads, const KvPages& cache, const Batch& batch,
-                  float scale, float* out) {
-  store_batch<F>(threads, qkv, heads, cache, batch);
-  const AttentionPlan plan = plan_attention(batch, cache.heads, heads / cache.heads, threads.count());
-  threads.run(int(plan.tasks.size()),
-              [&](int i) { attend<F>(plan, plan.tasks[i], qkv, heads, cache, scale, out); });
+void attention_as(Threads& threads, const float* qkv, const Attending& how, const KvPages& cache,
+                  const Batch& batch, float* out) {
+  store_batch<F>(threads, qkv, how.heads, cache, batch);
+  const AttentionPlan plan = plan_attention(batch, cache.heads, how.heads / cache.heads, threads.count());
+  threads.run(int(plan.tasks.size()), [&](int i) { attend<F>(plan, plan.tasks[i], qkv, how, cache, out); });
 }
 
-void attention(Threads& threads, const float* qkv, int heads, const KvPages& cache, const Batch& batch,
-               float scale, float* out) {
-  const auto as = cache.format == Format::bf16 ? attention_as<Bf16> : attention_as<F32>;
-  as(threads, qkv, heads, cache, batch, scale, out);
+void attention(Threads& threads, const float* qkv, const Attending& how, const KvPages& cache,
+               const Batch& batch, float* out) {
+  (cache.format == Format::bf16 ? attention_as<Bf16> : attention_as<F32>)(threads, qkv, how, cache, batch,
+                                                                          out);
 }

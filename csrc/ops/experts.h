@@ -1,12 +1,12 @@
-// Fused gated experts: out[row][slot] = down(silu(gate x) * up x), by the expert that the slot chose.
+// Fused gated experts: out[row][slot] = down(activation(gate x) * up x), by the expert that the slot chose.
 //
-// Order of summation: each of the three products is that of product.h. silu(gate) * up is computed in f32
+// Order of summation: each of the three products is that of product.h. The gated unit is computed in f32
 // and rounded once to the format. Slots are not summed here, so it cannot matter where an expert runs.
 
 // Runs blocks of sorted rows, which must follow each other, through both of their experts' matrices.
 template <class F>
 void run_experts(Threads& threads, const std::vector<Group>& blocks, const Operands<F>& inputs,
-                 const SortedPairs& sorted, float* out) {
+                 const SortedPairs& sorted, Activation activation, float* out) {
   // int8 needs a whole hidden row before it can scale any of it, so it keeps the row in f32 until then.
   constexpr bool kStaged = std::is_same_v<F, Int8>;
   using Stage = std::conditional_t<kStaged, F32, F>;
@@ -18,7 +18,8 @@ void run_experts(Threads& threads, const std::vector<Group>& blocks, const Opera
       [&](int64_t at, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips / 2 * kStrip; i += kLanes) {
           const float* gate = sums + i + i / kStrip * kStrip;
-          Stage::put(gated.row(at - first) + channel / 2 + i, silu(load(gate)) * load(gate + kStrip));
+          Stage::put(gated.row(at - first) + channel / 2 + i,
+                     gated_unit(activation, load(gate), load(gate + kStrip)));
         }
       });
   std::vector<Group> down;
@@ -54,11 +55,11 @@ void experts(Threads& threads, const float* x, int rows, const int32_t* choices,
     // With blocks enough to go round, a thread takes one through both products. Its hidden rows then stay in
     // that core's cache, and nobody waits in between.
     if (int(sorted.blocks.size()) < 4 * threads.count())
-      return run_experts(threads, sorted.blocks, inputs, sorted, out);
+      return run_experts(threads, sorted.blocks, inputs, sorted, weights[0].activation, out);
     const std::vector<Group> blocks = largest_first(sorted.blocks);
     threads.run(int(blocks.size()), [&](int i) {
       Threads alone(1);
-      run_experts(alone, {blocks[i]}, inputs, sorted, out);
+      run_experts(alone, {blocks[i]}, inputs, sorted, weights[0].activation, out);
     });
   });
 }

@@ -1,10 +1,11 @@
-// A plain feed-forward block: out = down(gelu(up x)).
+// A plain feed-forward block: out = down(curve(up x)).
 //
-// Order of summation: both products are those of product.h. gelu is computed in f32 and rounded once to the
-// format.
+// Order of summation: both products are those of product.h. The curve is computed in f32 and rounded once to
+// the format.
 
 template <class F>
-void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, float* out) {
+void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, Curve curve,
+             float* out) {
   // int8 needs a whole hidden row before it can scale any of it, so it keeps the row in f32 until then.
   constexpr bool kStaged = std::is_same_v<F, Int8>;
   using Stage = std::conditional_t<kStaged, F32, F>;
@@ -15,7 +16,8 @@ void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const
       threads, {{&up, 0, rows}}, [&](int row) { return inputs.row(row); },
       [&](int64_t row, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips * kStrip; i += kLanes)
-          Stage::put(active.row(row) + channel + i, gelu(load(sums + i)));
+          Stage::put(active.row(row) + channel + i,
+                     curve == Curve::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
       });
   const auto project = [&](const Operands<F>& hidden) {
     products<F>(
@@ -33,6 +35,8 @@ void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const
   }
 }
 
-void mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, float* out) {
-  with_format(up.format, [&](auto format) { run_mlp<decltype(format)>(threads, x, rows, up, down, out); });
+void mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, Curve curve,
+         float* out) {
+  with_format(up.format,
+              [&](auto format) { run_mlp<decltype(format)>(threads, x, rows, up, down, curve, out); });
 }

@@ -13,13 +13,26 @@ INLINE float sum_of_squares(const float* x, int width, float centre = 0) {
   return total(squares);
 }
 
+INLINE void normalise(const float* in, const float* weight, int width, float eps, float* out) {
+  const float scale = 1 / __builtin_sqrtf(sum_of_squares(in, width) / float(width) + eps);
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, load(in + i, width - i) * scale * load(weight + i, width - i), width - i);
+  }
+}
+
 void rms_norm(Threads& threads, const float* x, const float* weight, int rows, int width, float eps,
               float* out) {
-  threads.for_rows(rows, width, [&](int64_t row) {
-    const float* in = x + row * width;
-    const float scale = 1 / __builtin_sqrtf(sum_of_squares(in, width) / float(width) + eps);
-    for (int i = 0; i < width; i += kLanes) {
-      store(out + row * width + i, load(in + i, width - i) * scale * load(weight + i, width - i), width - i);
+  threads.for_rows(rows, width,
+                   [&](int64_t row) { normalise(x + row * width, weight, width, eps, out + row * width); });
+}
+
+// The same in place, for each of `heads` runs of `size` columns from column `first` on.
+void norm_heads(Threads& threads, float* x, int rows, int width, int first, const float* weight, int heads,
+                int size, float eps) {
+  threads.for_rows(rows, heads * size, [&](int64_t row) {
+    for (int head = 0; head < heads; head++) {
+      float* at = x + row * width + first + head * size;
+      normalise(at, weight + head * size, size, eps, at);
     }
   });
 }

@@ -1,11 +1,13 @@
-// Rotary positions, in place, on the first `heads` heads of each row. a and b are the halves of a head.
+// Rotary positions, in place, on the first `heads` heads of each row. a and b are the halves of a head's
+// first `rotated` numbers.
 //
 // Order of roundings: a' = fma(a, cos, -(b sin)) and b' = fma(b, cos, a sin).
 
-void rotate(Threads& threads, float* x, int rows, int width, const float* table, int heads, int head_dim) {
-  const int half = head_dim / 2;
+void rotate(Threads& threads, float* x, int rows, int width, const float* table, int heads, int head_dim,
+            int rotated) {
+  const int half = rotated / 2;
   threads.for_rows(rows, width, [&](int64_t row) {
-    const float* angles = table + row * head_dim;
+    const float* angles = table + row * rotated;
     for (int head = 0; head < heads; head++) {
       float* at = x + row * width + head * head_dim;
       for (int i = 0; i < half; i += kLanes) {

@@ -1,20 +1,50 @@
 // Choosing each row's experts, and adding up what they return.
 //
-// Order of summation: slots run from the highest router logit down, the lower expert first among equals.
-// The softmax over the chosen logits adds them in slot order, and so does `combine`, with one FMA a slot.
+// Order of summation: slots run from the highest rank down, the lower expert first among equals. A sum over
+// the chosen experts adds them in slot order, and so does `combine`, with one FMA a slot. A sum over all
+// experts adds them in their own order. A weight is (its share / that sum) * scale.
 
-void route(Threads& threads, const float* logits, int rows, int experts, int slots, int32_t* choices,
-           float* weights) {
+// Rules out the experts of all but the best groups. A group is as good as its best logit, or two sigmoids.
+void keep_best_groups(float* ranks, int experts, const Routing& routing) {
+  const int size = experts / routing.groups;
+  std::vector<float> merits(routing.groups);
+  std::vector<int32_t> order(routing.groups);
+  for (int group = 0; group < routing.groups; group++) {
+    const float* own = ranks + group * size;
+    int32_t best[2];
+    top_indices(own, size, std::min(size, 2), best);
+    merits[group] = routing.sigmoid && size > 1 ? own[best[0]] + own[best[1]] : own[best[0]];
+  }
+  top_indices(merits.data(), routing.groups, routing.groups, order.data());
+  for (int i = routing.kept_groups; i < routing.groups; i++)
+    std::fill_n(ranks + order[i] * size, size, -kInfinity);
+}
+
+void route(Threads& threads, const float* logits, int rows, int experts, const Routing& routing,
+           int32_t* choices, float* weights) {
+  const int slots = routing.slots;
   threads.for_rows(rows, experts * 16, [&](int64_t row) {
+    static thread_local std::vector<float> memory;
+    memory.resize(2 * round_up(experts, kStrip));
+    float *ranks = memory.data(), *shares = ranks + memory.size() / 2;
     const float* scores = logits + row * experts;
     int32_t* chosen = choices + row * slots;
-    float* shares = weights + row * slots;
-    top_indices(scores, experts, slots, chosen);
-    for (int s = 0; s < slots; s++) shares[s] = scores[chosen[s]] - scores[chosen[0]];
-    for (int s = 0; s < slots; s += kLanes) store(shares + s, exp(load(shares + s, slots - s)), slots - s);
+    std::copy_n(scores, experts, ranks);
+    for (int i = 0; routing.sigmoid && i < experts; i += kLanes) {
+      const Reg share = sigmoid(load(scores + i, experts - i));
+      store(shares + i, share);
+      store(ranks + i, routing.bias ? share + load(routing.bias + i, experts - i) : share);
+    }
+    if (routing.kept_groups < routing.groups) keep_best_groups(ranks, experts, routing);
+    top_indices(ranks, experts, slots, chosen);
+    for (int i = 0; !routing.sigmoid && i < experts; i += kLanes) {
+      store(shares + i, exp(load(scores + i, experts - i) - scores[chosen[0]]));
+    }
     float sum = 0;
-    for (int s = 0; s < slots; s++) sum += shares[s];
-    for (int s = 0; s < slots; s++) shares[s] /= sum;
+    for (int s = 0; routing.normalise && s < slots; s++) sum += shares[chosen[s]];
+    for (int i = 0; !routing.normalise && !routing.sigmoid && i < experts; i++) sum += shares[i];
+    if (routing.sigmoid) sum = routing.normalise ? sum + 1e-20f : 1;
+    for (int s = 0; s < slots; s++) weights[row * slots + s] = shares[chosen[s]] / sum * routing.scale;
   });
 }
 

@@ -30,6 +30,13 @@ void require_below(const Indices& indices, int64_t limit, const char* message) {
     require(indices.data()[i] >= 0 && indices.data()[i] < limit, message);
 }
 
+// A named tuple's first fields, in order.
+template <class... Fields>
+void read_fields(nb::handle tuple, Fields&... fields) {
+  int index = 0;
+  ((fields = nb::cast<Fields>(tuple[index++])), ...);
+}
+
 // An uninitialised array whose memory is recycled when Python drops it.
 template <class T, class... Sizes>
 Result<T> result(Sizes... sizes) {

@@ -1,11 +1,12 @@
 // The kernels' entry points: check shapes, allocate results, and run without the GIL.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "../scalar.h"
-#include "objects.h"
+#include "mixers.h"
 
 namespace isobatch {
 namespace {
@@ -17,20 +18,13 @@ const Variant& find_variant(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the variant " + name);
 }
 
-template <class T>
-void read_field(nb::handle tuple, int index, T& field) {
-  field = nb::cast<T>(tuple[index]);
-}
-
 // The fields are in the order of kernels.interface.Draw.
 Draw read_draw(nb::handle tuple, int vocab) {
   Draw d;
-  int index = 0;
-  const auto read = [&](auto&... fields) { (read_field(tuple, index++, fields), ...); };
-  read(d.temperature, d.top_p, d.min_p, d.top_k, d.seed, d.choice, d.position, d.repetition, d.frequency,
-       d.presence, d.prompt, d.generated, d.bias_tokens, d.bias_values);
+  read_fields(tuple, d.temperature, d.top_p, d.min_p, d.top_k, d.seed, d.choice, d.position, d.repetition,
+              d.frequency, d.presence, d.prompt, d.generated, d.bias_tokens, d.bias_values);
   // The caller's list keeps the mask alive.
-  if (const nb::bytes mask = nb::cast<nb::bytes>(tuple[index]); mask.size()) {
+  if (const nb::bytes mask = nb::cast<nb::bytes>(tuple[nb::len(tuple) - 1]); mask.size()) {
     require(mask.size() == size_t(ceil_div(vocab, 32)) * 4, "a mask needs whole words that cover the tokens");
     d.allowed = static_cast<const uint8_t*>(mask.data());
   }
@@ -42,11 +36,8 @@ Draw read_draw(nb::handle tuple, int vocab) {
   return d;
 }
 
-struct Cpu {
-  const Variant& variant;
-  Threads threads;
-
-  Cpu(const std::string& name, int count) : variant(find_variant(name)), threads(count) {}
+struct Cpu : Device {
+  Cpu(const std::string& name, int count) : Device{find_variant(name), Threads(count)} {}
 
   void fill(const OwnedMatrix& matrix, Array<const uint8_t, 2> source, Source type, int first, Part part) {
     const int rows = int(source.shape(0));
@@ -71,11 +62,23 @@ struct Cpu {
     return out;
   }
 
-  Result<float> mlp(Rows x, const OwnedMatrix& up, const OwnedMatrix& down) {
+  Result<float> grouped_linear(Rows x, Ints choices, const MatrixSet& set) {
+    require(x.shape(1) == size_t(set.matrices[0].inputs) && choices.size() == x.shape(0),
+            "rows do not match the matrices or the choices");
+    require_below(choices, set.matrices.size(), "a matrix is out of range");
+    auto out = result<float>(x.shape(0), set.matrices[0].outputs);
+    without_gil([&] {
+      variant.grouped_linear(threads, x.data(), x.shape(0), choices.data(), set.matrices, out.data());
+    });
+    return out;
+  }
+
+  Result<float> mlp(Rows x, const OwnedMatrix& up, const OwnedMatrix& down, Curve curve) {
+    require(curve == Curve::gelu || curve == Curve::gelu_tanh, "no such feed-forward block");
     require(x.shape(1) == size_t(up.inputs) && up.outputs == down.inputs && up.format == down.format,
             "rows and matrices do not match");
     auto out = result<float>(x.shape(0), down.outputs);
-    without_gil([&] { variant.mlp(threads, x.data(), x.shape(0), up, down, out.data()); });
+    without_gil([&] { variant.mlp(threads, x.data(), x.shape(0), up, down, curve, out.data()); });
     return out;
   }
 
@@ -91,13 +94,22 @@ struct Cpu {
     return out;
   }
 
-  std::pair<Result<int32_t>, Result<float>> route(Rows logits, int slots) {
-    require(slots > 0 && size_t(slots) <= logits.shape(1), "more slots than experts");
+  std::pair<Result<int32_t>, Result<float>> route(Rows logits, nb::tuple rule,
+                                                  std::optional<Array<const float, 1>> bias) {
+    Routing routing = {};
+    FloatMode mode;  // Python's double is rounded here
+    read_fields(rule, routing.slots, routing.sigmoid, routing.normalise, routing.groups, routing.kept_groups,
+                routing.scale);
+    const int slots = routing.slots, count = int(logits.shape(1));
+    require(routing.kept_groups > 0 && routing.kept_groups <= routing.groups && count % routing.groups == 0,
+            "groups do not divide the experts");
+    require(slots > 0 && slots <= count / routing.groups * routing.kept_groups, "more slots than experts");
+    require(!bias || bias->size() == size_t(count), "the bias does not match the experts");
+    routing.bias = bias ? bias->data() : nullptr;
     auto choices = result<int32_t>(logits.shape(0), slots);
     auto weights = result<float>(logits.shape(0), slots);
     without_gil([&] {
-      variant.route(threads, logits.data(), logits.shape(0), logits.shape(1), slots, choices.data(),
-                    weights.data());
+      variant.route(threads, logits.data(), logits.shape(0), count, routing, choices.data(), weights.data());
     });
     return {choices, weights};
   }
@@ -118,6 +130,21 @@ struct Cpu {
 
   void divide(Array<float, 2> x, float divisor) {
     without_gil([&] { variant.divide(threads, x.data(), x.shape(0), x.shape(1), divisor); });
+  }
+
+  void gate(Array<float, 2> x, Rows y, Curve curve) {
+    require(x.shape(0) == y.shape(0) && y.shape(1) > 0 && x.shape(1) % y.shape(1) == 0,
+            "gates do not match the rows");
+    without_gil(
+        [&] { variant.gate(threads, x.data(), x.shape(0), x.shape(1), y.data(), y.shape(1), curve); });
+  }
+
+  void norm_heads(Array<float, 2> x, int first, Rows weight, float eps) {
+    require(first >= 0 && first + weight.size() <= x.shape(1), "the weight does not match the rows");
+    without_gil([&] {
+      variant.norm_heads(threads, x.data(), x.shape(0), x.shape(1), first, weight.data(), weight.shape(0),
+                         weight.shape(1), eps);
+    });
   }
 
   Result<float> rms_norm(Rows x, Array<const float, 1> weight, float eps) {
@@ -163,23 +190,14 @@ struct Cpu {
     return out;
   }
 
-  void rotate(Array<float, 2> x, Rows table, int heads) {
-    require(table.shape(0) == x.shape(0) && heads >= 0 && heads * table.shape(1) <= x.shape(1),
+  void rotate(Array<float, 2> x, Rows table, int heads, int head_dim) {
+    require(table.shape(0) == x.shape(0) && heads >= 0 && int(table.shape(1)) <= head_dim &&
+                size_t(heads) * head_dim <= x.shape(1),
             "the table does not match the rows");
     without_gil([&] {
-      variant.rotate(threads, x.data(), x.shape(0), x.shape(1), table.data(), heads, table.shape(1));
+      variant.rotate(threads, x.data(), x.shape(0), x.shape(1), table.data(), heads, head_dim,
+                     table.shape(1));
     });
-  }
-
-  Result<float> attention(Rows qkv, int heads, const OwnedPages& cache, const Batch& batch, float scale) {
-    require(heads > 0 && heads % cache.heads == 0, "query heads must be a multiple of key heads");
-    require(qkv.shape(0) == size_t(batch.rows) &&
-                qkv.shape(1) == size_t(heads + 2 * cache.heads) * cache.head_dim,
-            "rows do not match the batch and the cache");
-    require(batch.page_limit <= cache.pages, "a page is out of range");
-    auto out = result<float>(batch.rows, heads * cache.head_dim);
-    without_gil([&] { variant.attention(threads, qkv.data(), heads, cache, batch, scale, out.data()); });
-    return out;
   }
 
   std::tuple<Result<float>, Result<int32_t>, Result<float>> score(Rows logits, Ints rows, Ints tokens,
@@ -223,6 +241,7 @@ NB_MODULE(_native, module) {
   bind_objects(module);
   module.attr("NUMERICS_VERSION") = kNumericsVersion;
   module.attr("STRIP") = kStrip;
+  module.attr("STATE_COLUMNS") = kStateColumns;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.def("supported_variants", [] {
     std::vector<std::string> names;
@@ -241,24 +260,28 @@ NB_MODULE(_native, module) {
   });
   // An array that is updated in place must not be swapped for a converted copy.
   const auto in_place = nb::arg().noconvert();
-  nb::class_<Cpu>(module, "Cpu")
+  nb::class_<Device> device(module, "Device");
+  bind_mixers(device);
+  nb::class_<Cpu, Device>(module, "Cpu")
       .def(nb::init<const std::string&, int>())
       .def("fill", &Cpu::fill)
       .def("embed", &Cpu::embed)
       .def("linear", &Cpu::linear)
+      .def("grouped_linear", &Cpu::grouped_linear)
       .def("mlp", &Cpu::mlp)
       .def("experts", &Cpu::experts)
-      .def("route", &Cpu::route)
+      .def("route", &Cpu::route, nb::arg(), nb::arg(), nb::arg("bias") = nb::none())
       .def("combine", &Cpu::combine)
       .def("add_scaled", &Cpu::add_scaled, in_place, nb::arg(), nb::arg())
       .def("divide", &Cpu::divide, in_place, nb::arg())
+      .def("gate", &Cpu::gate, in_place, nb::arg(), nb::arg())
+      .def("norm_heads", &Cpu::norm_heads, in_place, nb::arg(), nb::arg(), nb::arg())
       .def("rms_norm", &Cpu::rms_norm)
       .def("layer_norm", &Cpu::layer_norm)
       .def("mean_rows", &Cpu::mean_rows)
       .def("unit_length", &Cpu::unit_length)
       .def("rotary_table", &Cpu::rotary_table)
-      .def("rotate", &Cpu::rotate, in_place, nb::arg(), nb::arg())
-      .def("attention", &Cpu::attention)
+      .def("rotate", &Cpu::rotate, in_place, nb::arg(), nb::arg(), nb::arg())
       .def("score", &Cpu::score)
       .def("sample", &Cpu::sample)
       .def("spin", &Cpu::spin);

@@ -3,6 +3,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "../tasks.h"
+
 namespace isobatch {
 namespace {
 
@@ -13,10 +15,11 @@ size_t matrix_bytes(Format format, int outputs, int inputs) {
   return sizeof(Line) * shape.line_count();
 }
 
-size_t page_bytes(Format format, int heads, int head_dim) {
+size_t page_bytes(Format format, int heads, int head_dim, int value_dim) {
+  require(value_dim > 0 && value_dim <= kMaxHeadDim, "unsupported head size");
   require(heads > 0 && head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "unsupported head size");
   require(format != Format::int8, "keys and values cannot be int8");
-  return sizeof(Line) * 2 * heads * KvPages{nullptr, format, 1, heads, head_dim}.page_lines();
+  return sizeof(Line) * heads * KvPages{nullptr, format, 1, heads, head_dim, value_dim}.head_lines();
 }
 
 Line* lines_of(const Bytes& memory, size_t bytes) {
@@ -37,12 +40,15 @@ void set_bias(OwnedMatrix& matrix, Array<const float, 1> bias) {
   matrix.bias = bias.data();
 }
 
-void make_pages(OwnedPages* self, Bytes memory, Format format, int pages, int heads, int head_dim) {
-  Line* lines = lines_of(memory, pages * page_bytes(format, heads, head_dim));
-  new (self) OwnedPages{{lines, format, pages, heads, head_dim}, memory};
+void make_pages(OwnedPages* self, Bytes memory, Format format, int pages, int heads, int head_dim,
+                int value_dim) {
+  Line* lines = lines_of(memory, pages * page_bytes(format, heads, head_dim, value_dim));
+  new (self) OwnedPages{{lines, format, pages, heads, head_dim, value_dim}, memory};
 }
 
-void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatrix>> pairs) {
+void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatrix>> pairs, Curve curve,
+                  float slope, float limit) {
+  require(curve == Curve::silu || curve == Curve::gelu_tanh || curve == Curve::clamped, "no such gated unit");
   require(!pairs.empty(), "no experts");
   const Matrix& first = pairs[0].second;
   std::vector<Expert> experts;
@@ -51,9 +57,32 @@ void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatri
     require(down.inputs == first.inputs && down.outputs == first.outputs && gate_up.inputs == first.outputs &&
                 gate_up.outputs == 2 * round_up(first.inputs, kStrip),
             "experts differ in shape");
-    experts.push_back({gate_up, down});
+    experts.push_back({gate_up, down, {curve, slope, limit}});
   }
   new (self) ExpertSet{std::move(experts), std::move(pairs)};
+}
+
+void make_matrices(MatrixSet* self, std::vector<OwnedMatrix> owners) {
+  require(!owners.empty(), "no matrices");
+  for (const Matrix& matrix : owners) {
+    require(matrix.format == owners[0].format && matrix.inputs == owners[0].inputs &&
+                matrix.outputs == owners[0].outputs,
+            "matrices differ");
+  }
+  new (self) MatrixSet{{owners.begin(), owners.end()}, std::move(owners)};
+}
+
+void make_runs(Runs* self, Array<const int32_t, 2> runs) {
+  require(runs.shape(1) == 3, "a run is a count of rows, a source and a target");
+  std::vector<Run> listed;
+  int64_t rows = 0;
+  for (size_t i = 0; i < runs.shape(0); rows += runs(i++, 0)) {
+    require(runs(i, 0) >= 0 && rows + runs(i, 0) < INT32_MAX && runs(i, 1) >= -1 && runs(i, 2) >= 0 &&
+                std::max(runs(i, 1), runs(i, 2)) < INT32_MAX,
+            "a run is out of range");
+    listed.push_back({int(rows), runs(i, 0), runs(i, 1), runs(i, 2)});
+  }
+  new (self) Runs(in_waves(listed.data(), int(listed.size())));
 }
 
 void make_batch(Batch* self, Ints positions, Ints starts, Ints pages, Ints page_starts,
@@ -104,10 +133,19 @@ void bind_objects(nb::module_& module) {
       .value("bf16", Source::bf16)
       .value("f16", Source::f16);
   nb::enum_<Part>(module, "Part").value("whole", Part::whole).value("gate", Part::gate).value("up", Part::up);
+  nb::enum_<Curve>(module, "Curve")
+      .value("identity", Curve::identity)
+      .value("sigmoid", Curve::sigmoid)
+      .value("silu", Curve::silu)
+      .value("gelu", Curve::gelu)
+      .value("gelu_tanh", Curve::gelu_tanh)
+      .value("clamped", Curve::clamped);
   module.def("matrix_bytes", matrix_bytes).def("page_bytes", page_bytes);
   nb::class_<OwnedMatrix>(module, "Matrix").def("__init__", make_matrix).def("set_bias", set_bias);
   nb::class_<OwnedPages>(module, "Pages").def("__init__", make_pages);
   nb::class_<ExpertSet>(module, "ExpertSet").def("__init__", make_experts);
+  nb::class_<MatrixSet>(module, "MatrixSet").def("__init__", make_matrices);
+  nb::class_<Runs>(module, "Runs").def("__init__", make_runs);
   nb::class_<Batch>(module, "Batch").def("__init__", make_batch);
 }
 

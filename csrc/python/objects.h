@@ -24,6 +24,11 @@ struct ExpertSet {
   std::vector<std::pair<OwnedMatrix, OwnedMatrix>> owners;
 };
 
+struct MatrixSet {
+  std::vector<Matrix> matrices;
+  std::vector<OwnedMatrix> owners;
+};
+
 void bind_objects(nb::module_&);
 
 }  // namespace isobatch

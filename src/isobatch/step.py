@@ -1,6 +1,7 @@
 """One step's work, as flat arrays of integers: all that the scheduler tells the runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,27 @@ Ints = NDArray[np.int32]
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def frames_for(window: int) -> int:
+    """Enough for any token's window, and for the source of a copy."""
+    return pages_for(window - 1) + 2
+
+
+def _none() -> Ints:
+    return np.zeros((0, 3), np.int32)
+
+
+class Capacity(NamedTuple):
+    """How much the pool has of each kind of state."""
+
+    pages: int
+    frames: int = 0
+    """A page has a frame while layers with a window may need it, and they keep their keys there."""
+    window: int = 0
+    """The widest of those windows."""
+    slots: int = 0
+    """Each holds the recurrent state of one sequence or one cached prefix."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +55,12 @@ class Step:
     """Rows of (source page, target page, tokens), applied in order after the step's own state is written."""
     outputs: Ints
     """The rows whose logits are needed, in order. A row is repeated for each sequence that reads it."""
+    frames: Ints = field(default_factory=_none)
+    """The frame of each entry of `pages`. It is any frame for a page that no window reaches."""
+    frame_copies: Ints = field(default_factory=_none)
+    runs: Ints = field(default_factory=_none)
+    """Rows of (tokens, source slot, target slot), which cover the tokens in order. The source -1 is zeros."""
+
+    def in_frames(self) -> "Step":
+        """The step as the layers with a window see it."""
+        return replace(self, pages=self.frames, copies=self.frame_copies)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import Draw, GatedWeights, Weights
+from isobatch.kernels.interface import Draw, GatedWeights, Routing, Weights
 from isobatch.kernels.reference import ReferenceKernels
 from support.engines import InMemory, ints, step_of, weights
 
@@ -51,8 +51,10 @@ def test_experts(cpu, normal, width, inner):
 def test_an_encoders_kernels(cpu, normal, width, inner):
     up, down = (weights(normal(a, b) / b**0.5, normal(a)) for a, b in ((inner, width), (width, inner)))
     x, weight, bias, starts = 3 * normal(40, width) + 1, normal(width), normal(width), ints([0, 1, 9, 40])
-    expected = reference.mlp(doubles(x), reference.matrix(up), reference.matrix(down))
-    assert error(cpu.mlp(x, cpu.matrix(up), cpu.matrix(down)), expected) < PRODUCT_ERROR[cpu.precision]
+    expected = reference.mlp(doubles(x), reference.matrix(up), reference.matrix(down), "gelu")
+    assert (
+        error(cpu.mlp(x, cpu.matrix(up), cpu.matrix(down), "gelu"), expected) < PRODUCT_ERROR[cpu.precision]
+    )
     for kernel, arguments in (
         ("layer_norm", (weight, bias, 1e-5)),
         ("mean_rows", (starts,)),
@@ -81,7 +83,7 @@ def test_a_mask_limits_the_draw(cpu, normal):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 2), (6, 2, 24), (4, 4, 64), (7, 1, 144)])
 def test_attention(cpu, normal, heads, kv_heads, size, causal):
-    caches = [(kernels, kernels.pages(20, kv_heads, size)) for kernels in (cpu, reference)]
+    caches = [(kernels, kernels.pages(20, kv_heads, size, size)) for kernels in (cpu, reference)]
     table = [7, 3, 9, 0, 12, 5, 1, 2, 8, 4]
     steps = [
         step_of((0, 130, table), (0, 1, [6]), causal=causal),
@@ -116,8 +118,8 @@ def test_routing(cpu, normal, experts):
     logits, outputs = normal(30, experts), normal(30, 18, 21)
     logits[0] = 1  # Ties go to the lower index.
     logits[1, :2], logits[1, 2:] = (-0.0, 0.0), -1
-    choices, shares = cpu.route(logits, 18)
-    expected_choices, expected_shares = reference.route(doubles(logits), 18)
+    choices, shares = cpu.route(logits, Routing(18))
+    expected_choices, expected_shares = reference.route(doubles(logits), Routing(18))
     assert choices.tolist() == expected_choices.tolist()
     assert choices[0].tolist() == choices[1].tolist() == list(range(18))
     assert error(shares, expected_shares) < 1e-6
@@ -145,8 +147,8 @@ def test_rotary(cpu, normal, size):
     assert error(table, expected_table) < 6e-8
     x = normal(len(positions), 3 * size)
     expected = doubles(x)
-    cpu.rotate(x, table, 2)
-    reference.rotate(expected, expected_table, 2)
+    cpu.rotate(x, table, 2, size)
+    reference.rotate(expected, expected_table, 2, size)
     assert error(x, expected) < 3e-7
 
 
@@ -172,7 +174,7 @@ def test_every_16_bit_weight_is_widened_exactly():
 
 def test_wrong_shapes_are_refused_at_the_boundary(normal):
     cpu = CpuKernels("f32", 1)
-    matrix, cache = cpu.matrix(weights(normal(4, 8))), cpu.pages(2, 1, 4)
+    matrix, cache = cpu.matrix(weights(normal(4, 8))), cpu.pages(2, 1, 4, 4)
     for call in (
         lambda: cpu.linear(normal(1, 9), matrix),
         lambda: cpu.embed(matrix, ints([4]), 1.0),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import GatedWeights
+from isobatch.kernels.interface import GatedWeights, Routing
 from support.engines import bits, ints, step_of, weights
 
 COUNTS = (2, 3, 7, 16, 17, 64, 65)
@@ -57,7 +57,7 @@ def test_an_moe_layer_does_not_depend_on_other_rows(cpu, normal):
 
     def layer(x):
         x = cpu.rms_norm(x, norm, 1e-6)
-        choices, shares = cpu.route(cpu.linear(x, router), 3)
+        choices, shares = cpu.route(cpu.linear(x, router), Routing(3))
         return cpu.combine(cpu.experts(x, choices, experts), shares)
 
     assert row_is_invariant(layer, mixed(normal, 70), hostile(normal, 70))
@@ -92,7 +92,7 @@ def test_bf16_adds_the_odd_product_of_each_pair_first(cpu, normal, scale):
 
 
 def attend_in_chunks(cpu, qkv, chunk, cache=None):
-    cache, table = cache or cpu.pages(10, 2, 24), [4, 9, 1, 7, 0, 3, 8, 2, 6]
+    cache, table = cache or cpu.pages(10, 2, 24, 24), [4, 9, 1, 7, 0, 3, 8, 2, 6]
     steps = [step_of((at, min(chunk, len(qkv) - at), table)) for at in range(0, len(qkv), chunk)]
     return np.vstack([cpu.attention(qkv[s.positions], 6, cache, cpu.batch(s), 0.2) for s in steps])
 
@@ -103,7 +103,7 @@ def test_attention_is_the_same_under_every_chunking(cpu, normal):
 
 
 def test_rows_that_read_a_shared_prefix_together_keep_their_bits(cpu, normal):
-    cache, trunk = cpu.pages(40, 2, 24), list(range(8))
+    cache, trunk = cpu.pages(40, 2, 24, 24), list(range(8))
     cpu.attention(normal(256, 240), 6, cache, cpu.batch(step_of((0, 256, range(16)))), 0.2)
     branch = [*trunk[:4], 8, 9, 10, 11]
     tables = [trunk, branch, trunk, trunk[:5], branch, trunk[:3], trunk[:4], list(range(16))]
@@ -126,7 +126,7 @@ def test_a_later_token_cannot_spoil_an_earlier_one(cpu, normal, column, poison):
 
 
 def test_a_recycled_page_leaves_no_trace(cpu, normal):
-    qkv, cache = normal(70, 240), cpu.pages(10, 2, 24)
+    qkv, cache = normal(70, 240), cpu.pages(10, 2, 24, 24)
     for leftovers in (np.nan, np.inf, -1e18):
         attend_in_chunks(cpu, np.full((131, 240), leftovers, np.float32), 131, cache)
         assert bits(attend_in_chunks(cpu, qkv, 3, cache)) == bits(attend_in_chunks(cpu, qkv, 3))

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from isobatch.kernels import _native
-from isobatch.kernels._native import Format
-from isobatch.kernels.interface import Floats, GatedWeights, Precision, Weights
-from isobatch.kernels.memory import staggered
+from isobatch.kernels import _native, host
+from isobatch.kernels._native import STATE_COLUMNS, Format
+from isobatch.kernels.interface import Curve, Floats, GatedWeights, Precision, Recurrence, Weights
+from isobatch.kernels.memory import staggered, zeroed
 from isobatch.kernels.packing import Packer
 from isobatch.kernels.variants import choose_variant
 from isobatch.step import Ints, Step
@@ -21,6 +21,8 @@ class CpuKernels(_native.Cpu):
     device = "cpu"
     numerics_version = NUMERICS_VERSION
     max_head_dim = _native.MAX_HEAD_DIM
+    take, put, reshape = staticmethod(host.take), staticmethod(host.put), staticmethod(host.reshape)
+    split, join = staticmethod(host.split), staticmethod(host.join)
 
     def __init__(self, precision: Precision, threads: int, isa: str | None = None) -> None:
         self.isa = isa or choose_variant()
@@ -50,23 +52,44 @@ class CpuKernels(_native.Cpu):
             return table, None
         return table, table if self._format == self._float_format else self.matrix(weights)
 
+    def matrix_set(self, matrices: Sequence[_native.Matrix]) -> _native.MatrixSet:
+        return _native.MatrixSet(list(matrices))
+
     def expert_set(self, experts: Sequence[GatedWeights]) -> _native.ExpertSet:
         return self.packer.expert_set(self._format, experts)
 
-    def page_bytes(self, heads: int, head_dim: int) -> int:
-        return _native.page_bytes(self._float_format, heads, head_dim)
+    def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
+        return _native.page_bytes(self._float_format, heads, head_dim, value_dim)
 
-    def pages(self, count: int, heads: int, head_dim: int) -> _native.Pages:
-        memory = staggered(count * self.page_bytes(heads, head_dim), next(self._caches))
-        return _native.Pages(memory, self._float_format, count, heads, head_dim)
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> _native.Pages:
+        memory = staggered(count * self.page_bytes(heads, head_dim, value_dim), next(self._caches))
+        return _native.Pages(memory, self._float_format, count, heads, head_dim, value_dim)
+
+    def state_floats(self, shape: Recurrence) -> int:
+        return shape.heads * shape.key_dim * (shape.value_dim + -shape.value_dim % STATE_COLUMNS)
+
+    def memory_floats(self, key_dim: int, width: int) -> int:
+        return _native.matrix_bytes(Format.f32, width + 1, 6 * key_dim) // 4
+
+    def slots(self, count: int, floats: int) -> Floats:
+        return zeroed(4 * count * max(floats, 1)).view(np.float32).reshape(count, -1)
+
+    def runs(self, runs: Ints) -> _native.Runs:
+        return _native.Runs(runs)
+
+    def zeros(self, rows: int, width: int) -> Floats:
+        return np.zeros((rows, width), np.float32)
 
     def batch(self, step: Step) -> _native.Batch:
         return _native.Batch(
             step.positions, step.starts, step.pages, step.page_starts, step.causal, step.copies
         )
 
-    def take(self, x: Floats, rows: Ints) -> Floats:
-        return x[rows]
+    def mlp(self, x: Floats, up: _native.Matrix, down: _native.Matrix, curve: Curve) -> Floats:  # type: ignore[override]
+        return super().mlp(x, up, down, _native.Curve[curve])
+
+    def gate(self, x: Floats, y: Floats, curve: Curve) -> None:  # type: ignore[override]
+        super().gate(x, y, _native.Curve[curve])
 
     def rotary_frequencies(self, base: float, head_dim: int) -> Floats:
         return _native.rotary_frequencies(base, head_dim)

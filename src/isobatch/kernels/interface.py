@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 from isobatch.step import Ints, Step
 
 Precision = Literal["f32", "bf16", "int8"]
+Curve = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh", "clamped"]
 Floats = NDArray[np.float32]
 
 # Opaque to callers. Each is made by a device's kernels and only ever handed back to them.
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any
+MatrixSet: TypeAlias = Any
 ExpertSet: TypeAlias = Any
 Pages: TypeAlias = Any
 Batch: TypeAlias = Any
+Runs: TypeAlias = Any
 
 
 class Tensor(Protocol):
@@ -45,12 +48,45 @@ class Weights(NamedTuple):
     bias: Tensor | None = None
 
 
+class Activation(NamedTuple):
+    """curve(gate) * up. `clamped` is g * sigmoid(slope * g) * (u + 1), with g and u held within the limit."""
+
+    curve: Curve = "silu"
+    slope: float = 1.0
+    limit: float = 0.0
+
+
 class GatedWeights(NamedTuple):
-    """down(silu(gate x) * up x)."""
+    """down(activation(gate x, up x))."""
 
     gate: Weights
     up: Weights
     down: Weights
+    activation: Activation = Activation()
+
+
+class Routing(NamedTuple):
+    """A token takes its `slots` best experts, from the best `kept_groups`. Ties go to the lower index."""
+
+    slots: int
+    sigmoid: bool = False
+    """Whether an expert's share is the sigmoid of its logit, and not the softmax."""
+    normalise: bool = True
+    """Whether the chosen shares are made to add up to 1, before `scale`."""
+    groups: int = 1
+    kept_groups: int = 1
+    scale: float = 1.0
+
+
+class Recurrence(NamedTuple):
+    """Each head has a state of [key_dim, value_dim], which decays and takes in keys times values."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    corrects: bool = False
+    """The delta rule: a token writes only what the state does not yet give for its key."""
 
 
 class Draw(NamedTuple):
@@ -95,12 +131,25 @@ class Kernels(Protocol):
     def table(self, weights: Weights, tied: bool) -> tuple[Matrix, Matrix | None]:
         """An embedding table and, if `tied`, the same weights as a matrix. They share memory if they can."""
 
+    def matrix_set(self, matrices: Sequence[Matrix]) -> MatrixSet:
+        """They must have one shape. Nothing is copied."""
+
     def expert_set(self, experts: Sequence[GatedWeights]) -> ExpertSet: ...
 
-    def page_bytes(self, heads: int, head_dim: int) -> int: ...
+    def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int: ...
 
-    def pages(self, count: int, heads: int, head_dim: int) -> Pages:
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> Pages:
         """One layer's KV cache."""
+
+    def state_floats(self, shape: Recurrence) -> int: ...
+
+    def memory_floats(self, key_dim: int, width: int) -> int: ...
+
+    def slots(self, count: int, floats: int) -> Array:
+        """Rows of state, which take no memory until they are used."""
+
+    def runs(self, runs: Ints) -> Runs:
+        """`Step.runs` in the device's form. Each run sees its source as the runs before it left it."""
 
     def batch(self, step: Step) -> Batch:
         """The step's page tables in the device's form, made once for all layers."""
@@ -109,16 +158,38 @@ class Kernels(Protocol):
 
     def take(self, x: Array, rows: Ints) -> Array: ...
 
+    def put(self, x: Array, rows: Ints, values: Array) -> None: ...
+
+    def zeros(self, rows: int, width: int) -> Array: ...
+
+    def reshape(self, x: Array, width: int) -> Array:
+        """The same numbers in rows of another width."""
+
+    def split(self, x: Array, *widths: int) -> list[Array]:
+        """Copies of consecutive runs of columns."""
+
+    def join(self, *parts: Array) -> Array:
+        """Side by side."""
+
     def linear(self, x: Array, matrix: Matrix) -> Array: ...
 
-    def mlp(self, x: Array, up: Matrix, down: Matrix) -> Array:
-        """down(gelu(up x))."""
+    def grouped_linear(self, x: Array, choices: Ints, matrices: MatrixSet) -> Array:
+        """Row `r` takes matrix `choices[r]`."""
+
+    def mlp(self, x: Array, up: Matrix, down: Matrix, curve: Curve) -> Array:
+        """down(curve(up x)), for either GELU."""
 
     def add_scaled(self, x: Array, y: Array, scale: float) -> None:
         """x += y * scale."""
 
     def divide(self, x: Array, divisor: float) -> None:
         """x /= divisor."""
+
+    def gate(self, x: Array, y: Array, curve: Curve) -> None:
+        """x *= curve(y). Each column of a narrower `y` covers an equal run of columns."""
+
+    def norm_heads(self, x: Array, first: int, weight: Array, eps: float) -> None:
+        """RMS normalisation in place, of a run of columns for each row of `weight`, from `first` on."""
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array: ...
 
@@ -134,14 +205,59 @@ class Kernels(Protocol):
     def rotary_table(self, positions: Ints, frequencies: Floats) -> Array:
         """[rows, head_dim]: cosines, then sines."""
 
-    def rotate(self, x: Array, table: Array, heads: int) -> None:
-        """Rotates the first `heads` heads of each row, in place."""
+    def rotate(self, x: Array, table: Array, heads: int, head_dim: int) -> None:
+        """Rotates the first `heads` heads of each row, in place, as far as the table reaches into each."""
 
-    def attention(self, qkv: Array, heads: int, cache: Pages, batch: Batch, scale: float) -> Array:
-        """Stores the keys and values in `cache`, applies the step's copies, and attends."""
+    def attention(
+        self,
+        qkv: Array,
+        heads: int,
+        cache: Pages,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        sinks: Array = None,
+    ) -> Array:
+        """Stores the keys and values in `cache`, applies the step's copies, and attends.
 
-    def route(self, logits: Array, slots: int) -> tuple[Array, Array]:
-        """Each row's best experts, ties to the lower index, and the softmax over their logits."""
+        A row sees only its last `window` keys, unless that is 0. A head's sink is a score with no value.
+        """
+
+    def sparse_attention(
+        self,
+        qkv: Array,
+        heads: int,
+        cache: Pages,
+        means: Array,
+        batch: Batch,
+        scale: float,
+        block: int,
+        chosen: int,
+    ) -> Array:
+        """Attention to the means of ended blocks, and beside it to the `chosen` blocks that those favour.
+
+        The row's own block is always one of them. `attention` must have stored the step already.
+        """
+
+    def convolve(self, x: Array, taps: Array, history: Array, runs: Runs) -> Array:
+        """SiLU of each channel's causal convolution. `taps` has a row a tap, oldest first, and the bias."""
+
+    def recur(
+        self, x: Array, steps: Array, constants: Array, shape: Recurrence, state: Array, runs: Runs
+    ) -> Array:
+        """A row of `x` is values, keys and queries, and of `steps` a step for each head and then any rates.
+
+        The rows of `constants` are the log of the decay's rate, the bias of the step, and the skip's weight.
+        """
+
+    def recall(self, x: Array, queries: Array, memory: Array, runs: Runs) -> None:
+        """Adds to each row what the associative memory in its run's source has for its query."""
+
+    def memorise(self, x: Array, key_dim: int, memory: Array, runs: Runs) -> None:
+        """Each target becomes its source with the run's rows, of key, value and rate, written into it."""
+
+    def route(self, logits: Array, routing: Routing, bias: Array = None) -> tuple[Array, Array]:
+        """Each row's experts and their weights. `bias` steers a sigmoid's choice, but not the weights."""
 
     def experts(self, x: Array, choices: Array | None, experts: ExpertSet) -> Array:
         """[rows, slots, width]. Without choices, every row takes the first expert: [rows, width]."""

@@ -53,10 +53,11 @@ class Packer:
         fills: list[_Fill] = []
         pairs = [
             (self._gated(format, gate, up, fills), self._stacked(format, [down], fills))
-            for gate, up, down in experts
+            for gate, up, down, _ in experts
         ]
         self._submit(fills)
-        return _native.ExpertSet(pairs)
+        curve, slope, limit = experts[0].activation
+        return _native.ExpertSet(pairs, _native.Curve[curve], slope, limit)
 
     def _stacked(self, format: Format, parts: Sequence[Weights], fills: list[_Fill]) -> _native.Matrix:
         matrix = self._empty(format, sum(part.weight.height for part in parts), parts[0].weight.width)

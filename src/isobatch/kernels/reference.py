@@ -3,25 +3,36 @@
 It is slow, rounds nothing to bf16 and promises nothing about bits.
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from isobatch.kernels.interface import Array, Draw, Floats, GatedWeights, Matrix, Precision, Weights
-from isobatch.step import PAGE_TOKENS, Ints, Step
+from isobatch.kernels import host
+from isobatch.kernels.interface import (
+    Array,
+    Curve,
+    Draw,
+    ExpertSet,
+    Floats,
+    GatedWeights,
+    Matrix,
+    Precision,
+    Routing,
+    Weights,
+)
+from isobatch.kernels.reference_mixers import CURVES, Doubles, ReferenceMixers, log_softmax
+from isobatch.step import Ints
 
-Doubles = NDArray[np.float64]
 
-
-class ReferenceKernels:
+class ReferenceKernels(ReferenceMixers):
     device = "reference"
     isa = "numpy"
     precision: Precision = "f32"
     numerics_version = 0
     max_head_dim = 1 << 16
+    take, put, reshape = staticmethod(host.take), staticmethod(host.put), staticmethod(host.reshape)
+    split, join = staticmethod(host.split), staticmethod(host.join)
 
     def vector(self, values: Floats) -> Doubles:
         return values.astype(np.float64)
@@ -41,30 +52,34 @@ class ReferenceKernels:
         table = self.matrix(weights)
         return table, table if tied else None
 
-    def expert_set(self, experts: Sequence[GatedWeights]) -> list[list[Matrix]]:
-        return [[self.matrix(part) for part in expert] for expert in experts]
+    def matrix_set(self, matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+        return matrices
 
-    def page_bytes(self, heads: int, head_dim: int) -> int:
-        return PAGE_TOKENS * 2 * heads * head_dim * 8
+    def expert_set(self, experts: Sequence[GatedWeights]) -> ExpertSet:
+        return [[*map(self.matrix, expert[:3]), expert.activation] for expert in experts]
 
-    def pages(self, count: int, heads: int, head_dim: int) -> Doubles:
-        return np.zeros((count, PAGE_TOKENS, 2, heads, head_dim))
-
-    def batch(self, step: Step) -> Step:
-        return step
+    def zeros(self, rows: int, width: int) -> Doubles:
+        return np.zeros((rows, width))
 
     def embed(self, table: Matrix, tokens: Ints, scale: float) -> Array:
         return table[0][tokens] * scale
 
-    def take(self, x: Doubles, rows: Ints) -> Doubles:
-        return x[rows]
-
     def linear(self, x: Doubles, matrix: Matrix) -> Array:
         return x @ matrix[0].T + matrix[1]
 
-    def mlp(self, x: Doubles, up: Matrix, down: Matrix) -> Array:
-        hidden = self.linear(x, up)
-        return self.linear(hidden * np.vectorize(math.erfc)(-hidden / math.sqrt(2)) / 2, down)
+    def grouped_linear(self, x: Doubles, choices: Ints, matrices: Sequence[Matrix]) -> Array:
+        return np.array([self.linear(x, matrix) for matrix in matrices])[choices, np.arange(len(x))]
+
+    def mlp(self, x: Doubles, up: Matrix, down: Matrix, curve: Curve) -> Array:
+        return self.linear(CURVES[curve](self.linear(x, up)), down)
+
+    def gate(self, x: Doubles, y: Doubles, curve: Curve) -> None:
+        x *= CURVES[curve](y).repeat(x.shape[1] // y.shape[1], axis=1)
+
+    def norm_heads(self, x: Doubles, first: int, weight: Doubles, eps: float) -> None:
+        for head in weight:
+            x[:, first : first + len(head)] = self.rms_norm(x[:, first : first + len(head)], head, eps)
+            first += len(head)
 
     def add_scaled(self, x: Doubles, y: Doubles, scale: float) -> None:
         x += y * scale
@@ -92,42 +107,36 @@ class ReferenceKernels:
         angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
         return np.hstack([np.cos(angles), np.sin(angles)])
 
-    def rotate(self, x: Doubles, table: Doubles, heads: int) -> None:
-        size = table.shape[1]
-        cos, sin = np.split(table[:, None], 2, axis=2)
-        a, b = np.split(x[:, : heads * size].reshape(len(x), heads, size), 2, axis=2)
-        x[:, : heads * size] = np.concatenate([a * cos - b * sin, b * cos + a * sin], 2).reshape(len(x), -1)
+    def rotate(self, x: Doubles, table: Doubles, heads: int, head_dim: int) -> None:
+        cos, sin = np.split(table, 2, axis=1)
+        for first in range(0, heads * head_dim, head_dim):
+            a, b = np.split(x[:, first : first + table.shape[1]], 2, axis=1)
+            x[:, first : first + table.shape[1]] = np.hstack([a * cos - b * sin, b * cos + a * sin])
 
-    def attention(self, qkv: Doubles, heads: int, cache: Doubles, batch: Step, scale: float) -> Doubles:
-        kv_heads, size = cache.shape[3:]
-        queries = qkv[:, : heads * size].reshape(-1, heads, size)
-        new = qkv[:, heads * size :].reshape(-1, 2, kv_heads, size)
-        tables = np.split(batch.pages, batch.page_starts[1:-1])
-        spans = np.split(np.arange(len(qkv)), batch.starts[1:-1])
-        for table, rows in zip(tables, spans, strict=True):
-            page, slot = np.divmod(batch.positions[rows], PAGE_TOKENS)
-            cache[table[page], slot] = new[rows]
-        for source, target, tokens in batch.copies:
-            cache[target, :tokens] = cache[source, :tokens]
-        out = np.empty(queries.shape)
-        for table, rows, causal in zip(tables, spans, batch.causal, strict=True):
-            known = cache[table].reshape(-1, 2, kv_heads, size).repeat(heads // kv_heads, axis=2)
-            for row in rows:
-                keys, values = known[: batch.positions[row if causal else rows[-1]] + 1].swapaxes(0, 1)
-                weights = np.exp(log_softmax(np.einsum("hd,thd->ht", queries[row], keys) * scale))
-                out[row] = np.einsum("ht,thd->hd", weights, values)
-        return out.reshape(len(qkv), -1)
+    def route(self, logits: Doubles, routing: Routing, bias: Array = None) -> tuple[Array, Array]:
+        shares = CURVES["sigmoid"](logits) if routing.sigmoid else np.exp(log_softmax(logits))
+        ranks = shares + (0 if bias is None else bias) if routing.sigmoid else logits
+        groups = ranks.reshape(len(logits), routing.groups, -1).copy()
+        merits = np.sort(groups)[:, :, -2 if routing.sigmoid else -1 :].sum(axis=2)
+        groups[np.argsort(np.argsort(-merits, kind="stable")) >= routing.kept_groups] = -np.inf
+        choices = np.argsort(-groups.reshape(logits.shape), kind="stable")[:, : routing.slots]
+        weights = np.take_along_axis(shares, choices, 1)
+        return choices, weights / (
+            weights.sum(axis=1, keepdims=True) if routing.normalise else 1
+        ) * routing.scale
 
-    def route(self, logits: Doubles, slots: int) -> tuple[Array, Array]:
-        choices = np.argsort(-logits, kind="stable")[:, :slots]
-        return choices, np.exp(log_softmax(np.take_along_axis(logits, choices, 1)))
-
-    def experts(self, x: Doubles, choices: Ints | None, experts: list[list[Matrix]]) -> Array:
+    def experts(self, x: Doubles, choices: Ints | None, experts: ExpertSet) -> Array:
         outputs = []
-        for gate, up, down in experts:
-            opening = self.linear(x, gate)
-            outputs.append(self.linear(opening * (1 + np.tanh(opening / 2)) / 2 * self.linear(x, up), down))
-        return outputs[0] if choices is None else np.array(outputs)[choices, np.arange(len(x))[:, None]]
+        for gate, up, down, (curve, slope, limit) in experts:
+            g, u = self.linear(x, gate), self.linear(x, up)
+            if curve == "clamped":
+                hidden = CURVES["silu"](slope * np.minimum(g, limit)) / slope * (u.clip(-limit, limit) + 1)
+            else:
+                hidden = CURVES[curve](g) * u
+            outputs.append(self.linear(hidden, down))
+        if choices is None:
+            return outputs[0]
+        return np.array(outputs)[choices, np.arange(len(x))[:, None]]
 
     def combine(self, outputs: Doubles, weights: Doubles) -> Array:
         return np.einsum("rsw,rs->rw", outputs, weights)
@@ -143,11 +152,6 @@ class ReferenceKernels:
             uniform = _mix(_mix(_mix(draw.seed) + draw.choice) + draw.position) / 2**64
             tokens.append(np.searchsorted(np.cumsum(distribution(logits[row], draw)), uniform, side="right"))
         return np.array(tokens, np.int32)
-
-
-def log_softmax(x: Doubles) -> Array:
-    shifted = x - x.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def distribution(logits: Doubles, draw: Draw) -> Array:

@@ -1,0 +1,115 @@
+#include "mixers.h"
+
+#include <nanobind/stl/optional.h>
+
+namespace isobatch {
+namespace {
+
+using Memory = Array<float, 2>;
+
+void check_attention(const Rows& qkv, int heads, const KvPages& cache, const Batch& batch) {
+  require(heads > 0 && heads % cache.heads == 0, "query heads must be a multiple of key heads");
+  require(qkv.shape(0) == size_t(batch.rows) && qkv.shape(1) == size_t(cache.row_width(heads)),
+          "rows do not match the batch and the cache");
+  require(batch.page_limit <= cache.pages, "a page is out of range");
+}
+
+Slots checked_slots(Memory& memory, int64_t floats, const Rows& x, const Runs& runs) {
+  require(x.shape(0) == size_t(runs.rows), "rows do not match the runs");
+  require(memory.shape(1) >= size_t(floats), "a slot is too small");
+  require(size_t(runs.slot_limit) <= memory.shape(0), "a slot is out of range");
+  return {memory.data(), int64_t(memory.shape(1))};
+}
+
+Result<float> attention(Device& cpu, Rows qkv, int heads, const OwnedPages& cache, const Batch& batch,
+                        float scale, int window, std::optional<Array<const float, 1>> sinks) {
+  check_attention(qkv, heads, cache, batch);
+  require(window >= 0 && (!sinks || sinks->size() == size_t(heads)), "the window or the sinks do not fit");
+  const Attending how = {heads, scale, window, sinks ? sinks->data() : nullptr};
+  auto out = result<float>(batch.rows, heads * cache.value_dim);
+  without_gil([&] { cpu.variant.attention(cpu.threads, qkv.data(), how, cache, batch, out.data()); });
+  return out;
+}
+
+Result<float> sparse_attention(Device& cpu, Rows qkv, int heads, const OwnedPages& cache, Memory means,
+                               const Batch& batch, float scale, int block, int chosen) {
+  check_attention(qkv, heads, cache, batch);
+  require(block > 0 && kPageTokens % block == 0 && chosen > 0, "a block must divide a page");
+  require(
+      means.shape(0) == size_t(cache.pages) &&
+          means.shape(1) == size_t(cache.heads) * (kPageTokens / block) * (cache.head_dim + cache.value_dim),
+      "the means do not match the cache");
+  auto out = result<float>(batch.rows, 2 * heads * cache.value_dim);
+  without_gil([&] {
+    cpu.variant.sparse_attention(cpu.threads, qkv.data(), {heads, scale}, cache, batch,
+                                 {block, chosen, means.data()}, out.data());
+  });
+  return out;
+}
+
+Result<float> convolve(Device& cpu, Rows x, Rows taps, Memory history, const Runs& runs) {
+  const int size = int(taps.shape(0)) - 1, width = int(x.shape(1));
+  require(size > 0 && size <= kMaxTaps && taps.shape(1) == x.shape(1), "the taps do not match the rows");
+  const Slots slots = checked_slots(history, int64_t(size - 1) * width, x, runs);
+  auto out = result<float>(x.shape(0), width);
+  without_gil([&] {
+    cpu.variant.convolve(cpu.threads, x.data(), width, taps.data(), size, slots, runs, out.data());
+  });
+  return out;
+}
+
+Result<float> recur(Device& cpu, Rows x, Rows steps, Rows constants, nb::tuple sizes, Memory state,
+                    const Runs& runs) {
+  Recurrence shape = {};
+  read_fields(sizes, shape.heads, shape.key_heads, shape.key_dim, shape.value_dim, shape.corrects);
+  shape.constants = constants.data();
+  require(std::min({shape.heads, shape.key_heads, shape.key_dim, shape.value_dim}) > 0 &&
+              shape.heads % shape.key_heads == 0 && x.shape(1) == size_t(shape.row_width()),
+          "rows do not match the heads");
+  require(constants.shape(0) == 3 && constants.shape(1) == size_t(shape.heads) &&
+              steps.shape(0) == x.shape(0) &&
+              steps.shape(1) == size_t(shape.heads) * (shape.corrects ? 2 : 1),
+          "steps or constants do not match the heads");
+  for (const std::vector<Run>& wave : runs.waves) require(wave.back().rows > 0, "a run has no rows");
+  const Slots slots = checked_slots(state, shape.heads * shape.head_floats(), x, runs);
+  auto out = result<float>(x.shape(0), shape.heads * shape.value_dim);
+  without_gil(
+      [&] { cpu.variant.recur(cpu.threads, x.data(), steps.data(), shape, slots, runs, out.data()); });
+  return out;
+}
+
+Slots checked_memory(Memory& memory, Associations shape, const Rows& x, const Runs& runs) {
+  require(shape.key_dim > 1 && shape.width > 0, "a memory needs keys and values");
+  require(runs.waves.size() == 1, "the runs must not depend on each other");
+  return checked_slots(memory, shape.floats(), x, runs);
+}
+
+void recall(Device& cpu, Memory x, Rows queries, Memory memory, const Runs& runs) {
+  require(x.shape(0) == queries.shape(0), "each row needs a query");
+  const Associations shape = {int(queries.shape(1)), int(x.shape(1))};
+  const Slots slots = checked_memory(memory, shape, queries, runs);
+  without_gil([&] { cpu.variant.recall(cpu.threads, x.data(), queries.data(), shape, slots, runs); });
+}
+
+void memorise(Device& cpu, Rows x, int key_dim, Memory memory, const Runs& runs) {
+  const Associations shape = {key_dim, int(x.shape(1)) - key_dim - 1};
+  const Slots slots = checked_memory(memory, shape, x, runs);
+  without_gil([&] { cpu.variant.memorise(cpu.threads, x.data(), shape, slots, runs); });
+}
+
+}  // namespace
+
+void bind_mixers(nb::class_<Device>& device) {
+  const auto any = nb::arg();
+  const auto in_place = nb::arg().noconvert();
+  device
+      .def("attention", attention, any, any, any, any, any, nb::arg("window") = 0,
+           nb::arg("sinks") = nb::none())
+      .def("sparse_attention", sparse_attention, any, any, any, in_place, any, any, any, any)
+      .def("convolve", convolve, any, any, in_place, any)
+      .def("recur", recur, any, any, any, any, in_place, any)
+      .def("recall", recall, in_place, any, in_place, any)
+      .def("memorise", memorise, any, any, in_place, any);
+}
+
+}  // namespace isobatch
