@@ -47,6 +47,11 @@ def excerpt(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def first_line(error: Exception) -> str:
+    """Of another library's message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def valid_text(path: object) -> str:
     """A file's name as text that JSON can hold. The name itself need not be UTF-8."""
     return str(path).encode(errors="backslashreplace").decode()

@@ -1,10 +1,10 @@
 """The same-bits promise, on tiny models."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from blake3 import blake3
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +15,7 @@ from isobatch.kernels.variants import usable_variants
 from isobatch.step import pages_for
 from support.batches import varied_rows, write_rows
 from support.engines import build_model, engine_of, run_requests
+from support.families import FAMILIES, model_of
 from support.tiny import POISON, edit_tensors
 
 PRECISIONS = ["f32", "bf16", "int8"]
@@ -30,9 +31,28 @@ GOLDEN = {
 }
 
 
-@functools.cache
-def model_of(folder, precision, threads, isa):
-    return build_model(folder, CpuKernels(precision, threads, isa))
+# The same for every family, over all three precisions.
+FAMILY_GOLDEN = {
+    "llama": "933e54421d791294",
+    "granitemoe": "a7cee55a4c5ae09a",
+    "mistral": "b03fb7c88ede15d4",
+    "mixtral": "1984bb2d76864970",
+    "qwen2": "37e24415782b4afe",
+    "qwen3": "0a47689c3cb52c1c",
+    "qwen2_moe": "a6d0f5cd7de9aa53",
+    "qwen3_moe": "daa4d12ab5ae7804",
+    "olmoe": "67754ca609d62f56",
+    "deepseek_v2": "17854c5a74650c7d",
+    "deepseek_v3": "8c90d7ae3ad0ffea",
+    "gpt_oss": "bf369dc2afe32b7b",
+    "gemma3_text": "df0205d9e04ce2eb",
+    "gpt2": "820ba106323f33a9",
+    "mamba2": "b4d769e705b5ca13",
+    "granitemoehybrid": "e6d30aa54c602229",
+    "qwen3_next": "ff65ab6c1a1c43cf",
+    "isobatch_stack": "fbe7ccc2fd54333e",
+    "isobatch_armt": "f3da1790ac17a054",
+}
 
 
 @st.composite
@@ -63,42 +83,43 @@ def one_by_one(model, batch):
     return {request.id: run_requests(engine_of(model), [request])[request.id] for request in batch}
 
 
-@settings(max_examples=200)
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=20)
 @given(
-    family=st.sampled_from(["granitemoe", "llama"]),
     precision=st.sampled_from(PRECISIONS),
     batch=st.lists(requests(), min_size=2, max_size=7).map(numbered).flatmap(st.permutations),
     step_tokens=st.sampled_from([1, 7, 17, 64, 4096]),
-    spare_pages=st.sampled_from([0, 1, 3, 100]),
+    spare=st.sampled_from([0, 1, 3, 100]),
     threads=st.sampled_from([1, 2, 5]),
     isa=st.sampled_from(usable_variants()),
 )
-def test_a_row_depends_on_nothing_but_itself(
-    tiny_models, family, precision, batch, step_tokens, spare_pages, threads, isa
-):
-    expected = one_by_one(model_of(tiny_models[family], precision, 1, usable_variants()[0]), batch)
-    pages = max(pages_for(len(request.prompt) + request.max_tokens) for request in batch) + spare_pages
-    engine = engine_of(model_of(tiny_models[family], precision, threads, isa), pages, step_tokens)
+def test_a_row_depends_on_nothing_but_itself(family, precision, batch, step_tokens, spare, threads, isa):
+    expected = one_by_one(model_of(family, precision), batch)
+    pages = max(pages_for(len(request.prompt) + request.max_tokens) for request in batch) + spare
+    engine = engine_of(
+        model_of(family, precision, threads, isa), pages, step_tokens, frames=3 * spare, slots=3 + spare
+    )
     assert run_requests(engine, batch) == expected
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_poisoned_neighbour_fails_alone_under_preemption(tiny, precision):
-    model = model_of(tiny, precision, 2, usable_variants()[0])
-    prompts = [[*STEM[:21], POISON, 1], [*STEM[:21], 2], STEM[:18], [POISON], STEM[40:60]]
-    batch = numbered(Request(0, prompt, 80, logprobs=1) for prompt in prompts)
-    engine = engine_of(model, pages=9)
-    results = run_requests(engine, batch)
-    assert results == one_by_one(model, batch)
-    assert [updates[-1][2] for updates in results.values()] == [
-        "not_finite",
-        "length",
-        "length",
-        "not_finite",
-        "length",
-    ]
-    assert engine.scheduler.preemptions
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(family):
+    prompts = [[*STEM[:21], POISON, 1], [*STEM[:21], 2], STEM[:18], [POISON], STEM[40:60], STEM[:70]]
+    sampling, digest = Sampling(temperature=1, logit_bias={POISON: -100}), blake3()
+    batch = numbered(Request(0, prompt, 50, sampling, logprobs=1) for prompt in prompts)
+    for precision, step_tokens in zip(PRECISIONS, (7, 64, 33), strict=True):
+        expected = one_by_one(model_of(family, precision), batch)
+        assert [len(updates) for updates in expected.values()] == [1, 50, 50, 1, 50, 50]
+        for isa in usable_variants():
+            engine = engine_of(model_of(family, precision, 2, isa), 8, step_tokens)
+            assert run_requests(engine, batch) == expected
+            assert engine.scheduler.preemptions and engine.counters.cached_tokens >= 21
+        scores = [
+            (token, score.logprob) for updates in expected.values() for token, score, _, _ in updates if score
+        ]
+        digest.update(np.array(scores, "<f4").tobytes())
+    assert digest.hexdigest(8) == FAMILY_GOLDEN.get(family)
 
 
 def test_control_one_bit_that_follows_the_batch_is_caught(tiny):

@@ -55,13 +55,13 @@ def test_progress_appears_during_the_first_step(job, monkeypatch, capsys):
     monkeypatch.setattr(progress, "FIRST_LINE_SECONDS", 0.01)
     real, seen = Runner.run, []
 
-    def long_step(self, step):
+    def long_step(self, *step):
         for _ in range(1000):
             if "left" in "".join(seen):
                 break
             time.sleep(0.01)
             seen.append(capsys.readouterr().err)
-        return real(self, step)
+        return real(self, *step)
 
     monkeypatch.setattr(Runner, "run", long_step)
     job.run(varied_rows(5), progress=True)

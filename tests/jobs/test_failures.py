@@ -79,10 +79,10 @@ def test_a_full_disk(job, undisturbed):
 def test_running_out_of_memory(job, undisturbed, monkeypatch):
     llm, real = api.LLM(job.model, max_running=8), Runner.run
 
-    def run(self, step):
+    def run(self, *step):
         if job.output.stat().st_size:
             raise MemoryError
-        return real(self, step)
+        return real(self, *step)
 
     with monkeypatch.context() as patch, pytest.raises(api.IsobatchError, match="Out of memory"):
         patch.setattr(Runner, "run", run)
@@ -94,9 +94,9 @@ def test_running_out_of_memory(job, undisturbed, monkeypatch):
 def test_an_input_that_changes_under_the_job(job, undisturbed, monkeypatch):
     real = Runner.run
 
-    def run(self, step):
+    def run(self, *step):
         job.input.write_bytes(b"")
-        return real(self, step)
+        return real(self, *step)
 
     monkeypatch.setattr(Runner, "run", run)
     with pytest.raises(api.IsobatchError, match="changed at"):

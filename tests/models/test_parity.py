@@ -1,56 +1,46 @@
 """Each family against transformers, on random checkpoints that transformers saved."""
 
+import copy
+import math
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import isobatch
+from isobatch.checkpoint.random import CENTRES
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.reference import ReferenceKernels
 from support.engines import all_logits, build_model
+from support.families import CASES, GEMMA, LLAMA3, SIZES, fields_of
 from support.tiny import VOCAB, edit_json, write_tokenizer
 
 TOKENS = [(i * 37) % VOCAB for i in range(150)]
-SIZES = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 56, "num_hidden_layers": 2}
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-MULTIPLIERS = {"attention_multiplier": 0.2, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
-CASES = {
-    "llama": ("llama", {}),
-    "llama-gqa-tied": ("llama", {"num_key_value_heads": 2, "tie_word_embeddings": True, "head_dim": 20}),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 1e-2}),
-    "llama-linear-rope": (
-        "llama",
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 5e3, "factor": 4.0}},
-    ),
-    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0} | LLAMA3}),
-    "granitemoe": ("granitemoe", {"attention_multiplier": 0.3}),
-    "granitemoe-scaled": (
-        "granitemoe",
-        {"num_experts_per_tok": 3, "logits_scaling": 6.0, "attention_bias": True, "num_key_value_heads": 1}
-        | MULTIPLIERS,
-    ),
-}
 
 
 def saved(folder, case, dtype=torch.float32, **options):
     """Saves a random model, and returns its logits in f32."""
-    family, fields = CASES[case]
+    fields = copy.deepcopy(fields_of(case)) | {"bos_token_id": 0, "eos_token_id": 1}
+    return saved_from(folder, transformers.AutoConfig.for_model(**fields), dtype, **options)
+
+
+def saved_from(folder, config, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, num_attention_heads=4, **SIZES, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(next((centre for part, centre in CENTRES.items() if part in name), 0), 0.2)
+    model.to(dtype).save_pretrained(folder, **options)
+    write_tokenizer(folder)
+    return their_logits(folder)
+
+
+def their_logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm" in name else 0, 0.2)
-        model.to(dtype).save_pretrained(folder, **options)
-        write_tokenizer(folder)
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        return model(torch.tensor([TOKENS])).logits[0].numpy()
+        return model(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
 
 
 def distance(folder, expected, kernels=None):
@@ -63,6 +53,7 @@ def test_logits_match(tmp_path, case):
     expected = saved(tmp_path, case)
     assert distance(tmp_path, expected) < 2e-5
     assert distance(tmp_path, expected, ReferenceKernels()) < 2e-5
+    assert isobatch.LLM(tmp_path).generate([[1, 2]], max_tokens=1)  # Every tensor was used.
 
 
 def test_control_a_slightly_wrong_config_does_not_match(tmp_path):
@@ -72,10 +63,105 @@ def test_control_a_slightly_wrong_config_does_not_match(tmp_path):
 
 
 def test_the_older_spelling_of_rotary_scaling_matches(tmp_path):
-    expected = saved(tmp_path, "llama3-rope")
+    expected = saved(tmp_path, "llama-llama3-rope")
     scaling = {"type": "llama3"} | LLAMA3
     edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=500, rope_scaling=scaling)
     assert distance(tmp_path, expected) < 2e-5
+
+
+PUBLISHED = {
+    "gemma3_text-scaled": {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2}
+    | {"rope_theta": 1e5, "rope_local_base_freq": 300, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "mamba2": {"time_step_limit": [0.0, math.inf]},
+    "qwen3_next": {"layer_types": None, "full_attention_interval": 2, "rope_parameters": None},
+    "qwen3_moe": {"num_local_experts": None, "num_experts": 6},
+    "qwen2": {"layer_types": None},
+    "deepseek_v3": {
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
+        "rope_interleave": None,
+    },
+}
+
+
+@pytest.mark.parametrize("case", PUBLISHED)
+def test_the_spellings_of_published_configs_match(tmp_path, case):
+    expected = saved(tmp_path, case)
+    edit_json(tmp_path / "config.json", **PUBLISHED[case])
+    assert distance(tmp_path, expected) < 2e-5
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe"])
+def test_experts_that_are_saved_fused_match(tmp_path, case):
+    assert distance(tmp_path, saved(tmp_path, case, save_original_format=False)) < 2e-5
+
+
+def test_gemma_3_with_its_model_for_images(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | GEMMA, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    assert distance(tmp_path, saved_from(tmp_path, config)) < 2e-5
+    isobatch.LLM(tmp_path)
+
+
+def narrowed(folder, narrow, **quantisation):
+    """The logits of transformers on what `narrow` says that its tensors stand for."""
+    wide, stored = load_file(file := folder / "model.safetensors"), {}
+    for name, tensor in wide.items():
+        wide[name], parts = narrow(name, tensor) or (tensor, {name: tensor})
+        stored |= parts
+    save_file(wide, file, {"format": "pt"})
+    expected = their_logits(folder)
+    save_file(stored, file)
+    edit_json(folder / "config.json", quantization_config=quantisation)
+    isobatch.LLM(folder)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("case", "suffix", "block", "quantisation"),
+    [
+        ("deepseek_v3", "_scale_inv", (16, 32), {"quant_method": "fp8", "weight_block_size": [16, 32]}),
+        ("qwen3_next", "_scale_inv", (128, 128), {"quant_method": "fp8"}),
+        ("llama", "_scale", (1, 999), {"quant_method": "compressed-tensors", "format": "float-quantized"}),
+    ],
+)
+def test_fp8(tmp_path, case, suffix, block, quantisation):
+    def narrow(name, tensor):
+        if "proj" in name and tensor.ndim == 2:
+            height, width = tensor.shape
+            scales = (1 + torch.rand(-(-height // block[0]), -(-width // block[1]))) / 300
+            each = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:height, :width]
+            codes = (tensor / each).to(torch.float8_e4m3fn)
+            unused = {name.replace("weight", "input_scale"): torch.ones(())}
+            return codes.float() * each, {name: codes, name + suffix: scales} | unused
+        return None
+
+    before = saved(tmp_path, case)
+    assert distance(tmp_path, narrowed(tmp_path, narrow, **quantisation)) < 2e-5 < distance(tmp_path, before)
+
+
+def test_mxfp4(tmp_path):
+    def narrow(name, tensor):
+        if name.endswith("_proj"):
+            experts, inputs, outputs = tensor.shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+            return convert_moe_packed_tensors(blocks, scales).float(), {
+                f"{name}_blocks": blocks,
+                f"{name}_scales": scales,
+            }
+        return None
+
+    before = saved(tmp_path, "gpt_oss-defaults")
+    assert (
+        distance(tmp_path, narrowed(tmp_path, narrow, quant_method="mxfp4"))
+        < 2e-5
+        < distance(tmp_path, before)
+    )
 
 
 @pytest.mark.parametrize(("dtype", "auto"), [("float32", "f32"), ("bfloat16", "bf16"), ("float16", "bf16")])

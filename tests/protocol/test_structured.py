@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion
+from tokenizers import Tokenizer
 
 import isobatch
 from isobatch.errors import RequestError
@@ -53,6 +54,26 @@ def test_every_finished_answer_fits_its_schema(llm):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
     with pytest.raises(ValueError):
         json.loads(choices(llm)[0].message.content)
+
+
+def test_a_tokeniser_may_have_a_token_that_the_model_lacks(tiny_copy):
+    tokenizer = Tokenizer.from_file(file := str(tiny_copy / "tokenizer.json"))
+    tokenizer.add_special_tokens([f"<image {i}>" for i in range(40)])
+    tokenizer.save(file)
+    assert choices(isobatch.LLM(tiny_copy), n=1, **formatted({"const": 7}))[0].message.content == "7"
+
+
+def test_a_model_with_channels_is_put_into_the_one_for_answers(tiny_copy):
+    add_tokens(tiny_copy, ["<|channel|>", "<|message|>"], "{{ messages[0].content }}<|start|>assistant")
+    language = isobatch.LLM(tiny_copy)._service.language
+    for switches, end in (
+        ({}, "assistant<|channel|>final<|message|>"),
+        ({"enable_thinking": True}, "assistant"),
+    ):
+        (prompt,) = prompts_of(
+            parse_body(CHAT_URL, {"messages": HELLO, "chat_template_kwargs": switches}), language
+        )
+        assert language.tokenizer.decode(prompt.tokens).endswith(end)
 
 
 def test_the_token_limit(llm):

@@ -66,6 +66,12 @@ def test_any_tokens_give_the_librarys_text(tiny, byte_level, tokens):
     )
 
 
+def test_added_runs_of_spaces_are_decoded_as_gemmas_are(pieces):
+    backend = tokenizers.Tokenizer.from_str(pieces.definition)
+    backend.add_tokens(["▁▁▁▁"])
+    assert Tokenizer("gemma", backend.to_str()).token_bytes(len(WORDS)) == b"    "
+
+
 def test_a_limit_inside_a_character_gives_valid_text(byte_level, pieces):
     for tokenizer in (byte_level, pieces):
         tokens = tokenizer.encode_prompt("a字", 99)

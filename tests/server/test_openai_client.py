@@ -8,7 +8,9 @@ import openai
 import pytest
 
 import isobatch
+from isobatch.bench.random_model import write_random_model
 from support.batches import choices_by_id, completion, varied_rows
+from support.families import fields_of
 from support.servers import LONG, until
 from support.tiny import write_encoder
 
@@ -141,3 +143,18 @@ def test_a_request_without_a_seed_gets_a_new_one_and_is_told_it(server):
     assert first.json["choices"] != second.json["choices"]
     again = server.complete(max_tokens=40, ignore_eos=True, seed=int(first.headers["x-isobatch-seed"]))
     assert again.json["choices"] == first.json["choices"]
+
+
+def test_a_hybrid_model_keeps_its_snapshots_within_a_tenant(own_server, tmp_path):
+    write_random_model(model := tmp_path / "hybrid", fields_of("isobatch_stack"))
+    server, turn = own_server(model).start(), "A first turn, which is long enough."
+
+    def ask(who, prompt):
+        done = server.client(who).completions.create(
+            model=server.model, prompt=prompt, max_tokens=1, temperature=0, logprobs=1
+        )
+        return done.usage.prompt_tokens_details.cached_tokens, done.choices[0].logprobs.token_logprobs
+
+    ask("a", turn)
+    (cached, scores), stranger = (ask(who, f"{turn} A second.") for who in "ab")
+    assert (cached, stranger) == (len(turn), (0, scores))

@@ -8,11 +8,12 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.cost import LinearCost
 from isobatch.engine.engine import Engine
-from isobatch.engine.runner import Runner
+from isobatch.engine.request import Request
+from isobatch.engine.sizing import footprint
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.interface import Weights
 from isobatch.models.registry import read_config
-from isobatch.step import Step, pages_for
+from isobatch.step import Capacity, Step, frames_for, pages_for
 
 
 @dataclass
@@ -70,13 +71,18 @@ def build_model(name, kernels):
     return read_config(files).build(Tensors(files.name, files.weight_files()), kernels, ResidentExperts)
 
 
-def all_logits(model, tokens):
-    pages = pages_for(len(tokens))
-    return np.vstack(list(Runner(model, pages).run(step_of((0, len(tokens), range(pages)), tokens=tokens))))
+def all_logits(model, tokens, visit=None):
+    engine = engine_of(model, pages_for(len(tokens)), len(tokens), frames=pages_for(len(tokens)))
+    engine.add(Request(0, tokens, 0, score_prompt=True))
+    return np.vstack(list(engine.runner.run(engine.scheduler.schedule().step(), visit=visit)))
 
 
-def engine_of(model, pages=200, step_tokens=1024, max_running=256):
-    return Engine(model, pages, step_tokens, max_running, LinearCost(0, 0, 0, 0))
+def engine_of(model, pages=200, step_tokens=1024, max_running=256, frames=200, slots=20):
+    """It has as many frames as it needs for one sequence, if that is more than `frames`."""
+    each = footprint(model)
+    frames = min(pages, max(frames, frames_for(each.window))) if each.frame_bytes else 0
+    capacity = Capacity(pages, frames, each.window, slots if each.slot_bytes else 0)
+    return Engine(model, capacity, step_tokens, max_running, LinearCost(0, 0, 0, 0))
 
 
 def run_requests(engine, requests):

@@ -3,13 +3,13 @@
 from isobatch.engine.request import Request
 from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
-from isobatch.step import PAGE_TOKENS
+from isobatch.step import PAGE_TOKENS, Capacity
 
 
 class Simulation:
-    def __init__(self, pages=1000, step_tokens=1000, max_running=1000, target=None):
-        self.scheduler = Scheduler(pages, step_tokens, max_running, target)
-        self.memory = {}
+    def __init__(self, pages=1000, step_tokens=1000, max_running=1000, target=None, **more):
+        self.scheduler = Scheduler(Capacity(pages, **more), step_tokens, max_running, target)
+        self.memory, self.frames, self.slots = {}, {}, {}
         self.computed = 0
 
     def add(self, name, prompt, max_tokens=1, tenant="", planned=False, background=False):
@@ -25,20 +25,12 @@ class Simulation:
         plan = self.scheduler.schedule()
         step = plan.step()
         assert 0 < len(step.tokens) <= self.scheduler.step_tokens
-        slots = []
-        chunks = [chunk for chunk in plan.chunks if chunk[1]]
-        for i, (sequence, count) in enumerate(chunks):
-            table = step.pages[step.page_starts[i] : step.page_starts[i + 1]].tolist()
-            slots.append(
-                [(table[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(sequence.computed + count)]
-            )
-            for at in step.positions[step.starts[i] : step.starts[i + 1]]:
-                self.memory[slots[i][at]] = (sequence.request.tenant, sequence.tokens[: at + 1])
-        for source, target, tokens in step.copies.tolist() if apply_copies else []:
-            self.memory |= {(target, slot): self.memory[source, slot] for slot in range(tokens)}
-        for (sequence, _), places in zip(chunks, slots, strict=True):
-            for at, place in enumerate(places):
-                assert self.memory.get(place) == (sequence.request.tenant, sequence.tokens[: at + 1])
+        chunks, capacity = [chunk for chunk in plan.chunks if chunk[1]], self.scheduler.cache.capacity
+        check_pages(self.memory, step, chunks, 1 << 30, apply_copies)
+        if capacity.frames:
+            check_pages(self.frames, step.in_frames(), chunks, capacity.window, apply_copies)
+        if capacity.slots:
+            check_slots(self.slots, step, chunks)
         outputs = plan.outputs()
         assert step.positions[step.outputs].tolist() == [at for _, at in outputs]
         rows = [sequence for sequence, count in chunks for _ in range(count)]
@@ -57,3 +49,30 @@ class Simulation:
         while self.scheduler.running or any(self.scheduler.waiting):
             self.step()
         assert self.scheduler.pool.available == self.scheduler.pool.total
+
+
+def check_pages(memory, step, chunks, window, apply_copies):
+    read = []
+    for i, (sequence, count) in enumerate(chunks):
+        table = step.pages[step.page_starts[i] : step.page_starts[i + 1]].tolist()
+        assert step.positions[step.starts[i]] == sequence.computed
+        for at in range(max(sequence.computed - window + 1, 0), sequence.computed + count):
+            place = table[at // PAGE_TOKENS], at % PAGE_TOKENS
+            read.append((place, content := (sequence.request.tenant, sequence.tokens[: at + 1])))
+            if at >= sequence.computed:
+                memory[place] = content
+    for source, target, tokens in step.copies.tolist() if apply_copies else []:
+        memory |= {(target, slot): memory[source, slot] for slot in range(tokens)}
+    assert all(memory.get(place) == content for place, content in read)
+
+
+def check_slots(memory, step, chunks):
+    """A state is the tokens that it has taken in."""
+    owners, row = [sequence for sequence, count in chunks for _ in range(count)], 0
+    for count, source, target in step.runs.tolist():
+        owner, at = owners[row], step.positions[row]
+        assert count and owners[row + count - 1] is owner
+        assert memory[source] == (owner.request.tenant, owner.tokens[:at]) if source >= 0 else at == 0
+        memory[target] = owner.request.tenant, owner.tokens[: at + count]
+        row += count
+    assert row == len(owners)

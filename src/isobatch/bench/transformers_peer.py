@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from isobatch.errors import need_extra
+from isobatch.errors import SetupError, first_line, need_extra
 
 
 def check_installed() -> None:
@@ -16,7 +16,10 @@ class TransformersPeer:
 
         torch.set_num_threads(threads)
         dtype = torch.float32 if precision == "f32" else torch.bfloat16
-        self._model = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=dtype)
+        try:
+            self._model = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=dtype)
+        except (ValueError, ImportError, OSError) as error:
+            raise SetupError(f"transformers cannot load {model}: {first_line(error)}") from error
         self.generate([([1, 2, 3], 4)] * 4)  # The first call sets up its kernels.
 
     def generate(self, rows: Sequence[tuple[list[int], int]], batch: int = 32) -> list[list[int]]:

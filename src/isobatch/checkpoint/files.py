@@ -1,13 +1,17 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import SetupError, excerpt, first_line
 
 T = TypeVar("T")
+Fields = dict[str, Any]
 
 SMALL_FILES = [
     "config.json",
@@ -53,15 +57,21 @@ class ModelFiles:
         try:
             return {} if text is None else msgspec.json.decode(text, type=dict[str, Any])
         except (msgspec.MsgspecError, RecursionError) as error:
+            # Python writes Infinity, which is not JSON, and the configs of state-space models have it.
+            with contextlib.suppress(ValueError, RecursionError):
+                if (
+                    file == "config.json"
+                    and text
+                    and "Infinity" in text
+                    and isinstance(fields := json.loads(text), dict)
+                ):
+                    return fields
             raise SetupError(f"{file} of {self.name} is damaged: {error}.") from error
 
-    def parse(self, file: str, schema: type[T], required: bool = False) -> T:
-        """The file's fields as `schema`, with a null taken to mean the default."""
-        fields = {key: value for key, value in self.json(file, required).items() if value is not None}
-        try:
-            return msgspec.convert(fields, schema)
-        except msgspec.ValidationError as error:
-            raise SetupError(f"{file} of {self.name} is not supported: {error}.") from error
+    def parse(
+        self, file: str, schema: type[T], required: bool = False, adapt: Callable[[Fields], Fields] = dict
+    ) -> T:
+        return convert(self.json(file, required), schema, f"{file} of {self.name}", adapt)
 
     def weight_files(self) -> list[Path]:
         index = self.parse("model.safetensors.index.json", _Index)
@@ -77,6 +87,16 @@ class ModelFiles:
             if not (self.folder / name).exists():
                 raise SetupError(f"{self.name} has no {name}. Weights must be in safetensors files.")
         return [self.folder / name for name in names]
+
+
+def convert(fields: Fields, schema: type[T], place: str, adapt: Callable[[Fields], Fields] = dict) -> T:
+    """The fields as `schema`, with a null taken to mean the default."""
+    try:
+        return msgspec.convert(
+            {key: value for key, value in adapt(fields).items() if value is not None}, schema
+        )
+    except (ValueError, msgspec.ValidationError) as error:
+        raise SetupError(f"{place} is not supported: {error}.") from error
 
 
 class _Index(msgspec.Struct):
@@ -122,8 +142,7 @@ def _download(name: str, revision: str | None, files: list[str], progress: bool)
             f"The model {excerpt(name)} is neither a folder nor on the Hub. Name another with --model."
         ) from error
     except Exception as error:  # The Hub's client lets the errors of its HTTP library through.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise SetupError(
             f"The model {excerpt(name)} is not a folder, and could not be downloaded. "
-            f"Name another with --model, or try again. The Hub's client says: {reason}"
+            f"Name another with --model, or try again. The Hub's client says: {first_line(error)}"
         ) from error

@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from isobatch.errors import SetupError, excerpt
 from isobatch.kernels.interface import Floats
 
-ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2}
+ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "f8_e4m3": 1, "u8": 1}
 SLAB_BYTES = 512 << 10  # Stays in L2 between the read and the packing.
 MAX_HEADER_BYTES = 100 << 20
 # Older checkpoints store these tables, which are derived from the config.
-DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids")
+DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".attn.masked_bias")
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -51,13 +51,8 @@ class StoredTensor:
     def row_bytes(self) -> int:
         return self.width * ITEM_BYTES[self.dtype]
 
-    def split(self, parts: int) -> list["StoredTensor"]:
-        """Equal runs of rows, as fused checkpoints stack their experts."""
-        height = self.height // parts
-        return [
-            replace(self, offset=self.offset + i * height * self.row_bytes, shape=(height, self.width))
-            for i in range(parts)
-        ]
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        return replace(self, offset=self.offset + first * self.row_bytes, shape=(count, self.width))
 
     def slabs(self) -> Iterator[NDArray[np.uint8]]:
         rows = max(1, min(self.height, SLAB_BYTES // max(self.row_bytes, 1)))
@@ -73,8 +68,11 @@ class StoredTensor:
         except OSError as error:
             raise SetupError(f"Cannot read {self.path}: {error.strerror}.") from error
 
+    def raw(self) -> NDArray[np.uint8]:
+        return np.concatenate([slab.copy() for slab in self.slabs()])
+
     def floats(self) -> Floats:
-        raw = np.concatenate([slab.copy() for slab in self.slabs()])
+        raw = self.raw()
         if self.dtype == "bf16":
             return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
         return raw.view("<f4" if self.dtype == "f32" else "<f2").astype(np.float32).reshape(self.shape)
@@ -101,7 +99,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         if name.endswith(DERIVED):
             continue
         if entry.dtype.lower() not in ITEM_BYTES:
-            raise SetupError(f"{path}: tensor {name} has type {excerpt(entry.dtype)}, not F32, BF16 or F16.")
+            raise SetupError(
+                f"{path}: tensor {name} has type {excerpt(entry.dtype)}, which is not supported."
+            )
         begin, end = entry.data_offsets
         tensor = StoredTensor(path, 8 + length + begin, entry.dtype.lower(), entry.shape)
         if end - begin != tensor.height * tensor.row_bytes or 8 + length + end > size:

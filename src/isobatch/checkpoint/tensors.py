@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name, across its shards."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -7,9 +8,22 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from isobatch.checkpoint import narrow
 from isobatch.checkpoint.safetensors import StoredTensor, read_header
+from isobatch.checkpoint.views import Source, View
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Weights
+
+FLOATS = ("f32", "bf16", "f16")
+# FP8 checkpoints carry scales for activations too. Ours are never FP8.
+ACTIVATION_SCALES = (
+    ".input_scale",
+    ".input_scale_ub",
+    ".activation_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
 
 
 class Tensors:
@@ -22,12 +36,42 @@ class Tensors:
                 if name in self._tensors:
                     raise SetupError(f"{model} has the tensor {name} in two shards.")
                 self._tensors[name] = tensor
-        self._unused = set(self._tensors)
+        self._unused = {name for name in self._tensors if not name.endswith(ACTIVATION_SCALES)}
+        self.block = narrow.USUAL_BLOCK
+        """The rows and columns of FP8 weights that share a scale."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def take(self, name: str, *shape: int) -> StoredTensor:
+    def take(self, name: str, *shape: int) -> Source:
+        tensor = self._stored(name, shape, (*FLOATS, "f8_e4m3"))
+        return tensor if tensor.dtype in FLOATS else self._fp8(name, tensor)
+
+    def take_mxfp4(self, name: str, *shape: int) -> View:
+        groups = (*shape[:-1], shape[-1] // narrow.MXFP4_BLOCK)
+        if shape[-1] % narrow.MXFP4_BLOCK:
+            raise SetupError(
+                f"{self._model}: config.json implies rows of {name} that are not whole MXFP4 blocks."
+            )
+        blocks = self._stored(f"{name}_blocks", (*groups, narrow.MXFP4_BLOCK // 2), ["u8"])
+        return narrow.mxfp4(blocks, self._stored(f"{name}_scales", groups, ["u8"]))
+
+    def _fp8(self, name: str, codes: StoredTensor) -> View:
+        # Despite its name, weight_scale_inv is a multiplier too.
+        name += "_scale" if f"{name}_scale" in self else "_scale_inv"
+        shape = self._tensors[name].shape if name in self else ()
+        height, width = codes.height, codes.width
+        block = (
+            {1: (height, width), height: (1, width)}.get(math.prod(shape))
+            if shape[1:] in ((), (1,))
+            else None
+        )
+        if not block:
+            block, shape = self.block, (-(-height // self.block[0]), -(-width // self.block[1]))
+        scales = self._stored(name, shape, FLOATS).floats()
+        return narrow.fp8(codes, scales.reshape(-(-height // block[0]), -1), block)
+
+    def _stored(self, name: str, shape: tuple[int, ...], types: Sequence[str]) -> StoredTensor:
         if name not in self._tensors:
             raise SetupError(f"{self._model} lacks the tensor {name}.")
         tensor = self._tensors[name]
@@ -35,6 +79,10 @@ class Tensors:
             raise SetupError(
                 f"{self._model}: tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
+            )
+        if tensor.dtype not in types:
+            raise SetupError(
+                f"{self._model}: tensor {name} has type {tensor.dtype.upper()}, which does not suit it."
             )
         self._unused.discard(name)
         return tensor
@@ -59,7 +107,7 @@ class Tensors:
         """How many numbers are stored in each type."""
         counts: Counter[str] = Counter()
         for tensor in self._tensors.values():
-            counts[tensor.dtype] += tensor.height * tensor.width
+            counts[tensor.dtype] += tensor.height * tensor.width * (2 if tensor.dtype == "u8" else 1)
         return counts
 
     def digest(self, executor: Executor) -> str:

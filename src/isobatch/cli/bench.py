@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from isobatch.cli import options
+from isobatch.errors import SetupError
 
 
 @options.with_engine_options
@@ -23,11 +24,19 @@ def bench(
     ] = 1.0,
     repeat: Annotated[int, Option(min=1, metavar="N", help="Report the median of N runs.")] = 1,
     transformers: Annotated[bool, Option("--transformers", help="Time transformers' generate too.")] = False,
+    mixers: Annotated[
+        bool, Option("--mixers", help="Instead of jobs, time one layer of each mixer against length.")
+    ] = False,
     as_json: options.Json = False,
     *,
     engine: dict[str, Any],
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
+    if mixers:
+        if files or model or transformers:
+            raise SetupError("--mixers times random layers, so it takes no files, --model or --transformers.")
+        _bench_mixers(engine, scale, repeat, as_json)
+        return
     from isobatch.bench.measure import measure
     from isobatch.engine.options import EngineOptions
 
@@ -64,6 +73,26 @@ def bench(
         if t.transformers_seconds is not None:
             row += [f"{t.transformers_seconds:.1f}", f"{t.transformers_seconds / t.seconds:.1f}x"]
         table.append(row)
+    _print(table)
+
+
+def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bool) -> None:
+    from isobatch.bench.mixers import measure_mixers
+    from isobatch.engine.options import EngineOptions
+
+    report = measure_mixers(EngineOptions(**engine), scale, repeat)
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+        return
+    print(f"One layer, {report.precision}, {report.isa}, {report.threads} threads\n")
+    table = [["mixer", "tokens", "prefill ms", "next token ms", "state KiB"]]
+    for cost in report.mixers:
+        times = f"{1000 * cost.prefill_seconds:,.0f}", f"{1000 * cost.decode_seconds:.2f}"
+        table.append([cost.mixer, f"{cost.tokens:,}", *times, f"{cost.state_bytes / 1024:,.0f}"])
+    _print(table)
+
+
+def _print(table: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells in table:
         print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")

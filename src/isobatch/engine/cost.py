@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from isobatch.engine.sizing import footprint
 from isobatch.models.registry import Model
 
 # Guesses that suit the CPUs of the last ten years to within a small factor.
@@ -28,7 +29,7 @@ class LinearCost:
 
 def operations(model: Model) -> LinearCost:
     """The arithmetic of a step, as its cost on a machine of one operation a second."""
-    parts = [part.work for layer in model.layers for part in (layer.mixer, layer.feed_forward)]
+    parts = model.works
     return LinearCost(
         0, 2 * sum(p.weights for p in parts), 2 * sum(p.per_key for p in parts), 2 * model.width * model.vocab
     )
@@ -38,4 +39,11 @@ def rough_cost(model: Model, peak_rate: float) -> LinearCost:
     """The default: one token's weights fetched for each step, and arithmetic at a fixed share of the peak."""
     work, rate = operations(model), peak_rate * SHARE_OF_PEAK
     fetch = (work.per_token + work.per_output) / BYTES_PER_SECOND
-    return LinearCost(fetch, work.per_token / rate, work.per_key / rate, work.per_output / rate)
+    return LinearCost(
+        fetch, work.per_token / rate, work.per_key / rate, work.per_output / rate + state_seconds(model)
+    )
+
+
+def state_seconds(model: Model) -> float:
+    """To read and write one sequence's recurrent state. Most sequences of a step have one output."""
+    return 2 * footprint(model).slot_bytes / BYTES_PER_SECOND

@@ -8,13 +8,14 @@ import numpy as np
 from isobatch.engine.cost import StepCost
 from isobatch.engine.plan import Plan
 from isobatch.engine.request import Finish, Request, Update
-from isobatch.engine.runner import Runner, expert_shape
+from isobatch.engine.runner import Runner
 from isobatch.engine.sampling import Reading, read_logits
 from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
+from isobatch.engine.sizing import expert_shape
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
-from isobatch.step import PAGE_TOKENS, Ints
+from isobatch.step import PAGE_TOKENS, Capacity, Ints
 
 
 @dataclass
@@ -33,14 +34,16 @@ class Counters:
 class Engine:
     """Runs requests to their end. It is for one thread at a time."""
 
-    def __init__(self, model: Model, pages: int, step_tokens: int, max_running: int, cost: StepCost) -> None:
+    def __init__(
+        self, model: Model, capacity: Capacity, step_tokens: int, max_running: int, cost: StepCost
+    ) -> None:
         self.model = model
         self.cost = cost
         self.counters = Counters()
         self.counts_load = False
         """Whether updates say which experts a request used."""
-        self.scheduler = Scheduler(pages, step_tokens, max_running)
-        self._runner = Runner(model, pages)
+        self.scheduler = Scheduler(capacity, step_tokens, max_running)
+        self.runner = Runner(model, capacity)
         self._sequences: dict[Hashable, Sequence] = {}
         self._refused: dict[Hashable, Update] = {}
 
@@ -74,7 +77,7 @@ class Engine:
     def clear(self) -> None:
         """Forgets every request and every cached prefix."""
         old = self.scheduler
-        self.scheduler = Scheduler(old.pool.total, old.step_tokens, old.max_running, old.target)
+        self.scheduler = Scheduler(old.cache.capacity, old.step_tokens, old.max_running, old.target)
         self._sequences.clear()
         self._refused.clear()
 
@@ -90,7 +93,7 @@ class Engine:
             raise
 
     def _encode(self, plan: Plan) -> list[Update]:
-        (pooled,) = self._runner.run(plan.step())
+        (pooled,) = self.runner.run(plan.step())
         vectors = self.model.kernels.floats(pooled)
         self._count(plan, sum(count * count for _, count in plan.chunks), 0)
         self.scheduler.update(plan)
@@ -108,7 +111,7 @@ class Engine:
         step, places = plan.step(), plan.outputs()
         readings: list[Reading] = []
         routes: list[Ints] = []
-        for logits in self._runner.run(step, routes if self.counts_load else None):
+        for logits in self.runner.run(step, routes if self.counts_load else None):
             done = len(readings)
             readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
         self._count(plan, int(step.positions.sum()), len(places))

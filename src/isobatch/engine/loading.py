@@ -13,19 +13,15 @@ from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.cost import rough_cost
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
-from isobatch.engine.runner import best_step_tokens, most_step_tokens, page_bytes
+from isobatch.engine.sizing import best_step_tokens, capacity_for, gigabytes, most_step_tokens
 from isobatch.errors import SetupError
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Precision
 from isobatch.kernels.memory import Arena
 from isobatch.models.registry import Config, Model
-from isobatch.step import pages_for
 
-KV_TOKENS = 65536
 LOADING_THREADS = 16
-# Memory left for the workspace, the tokeniser and Python itself.
-RESERVE_BYTES = 500 << 20
 BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
 
 
@@ -42,7 +38,7 @@ def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Lo
     needed, total = tensors.parameters().total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
     if needed > total:
         raise SetupError(
-            f"{files.name} needs {_gb(needed)} in {precision}, and this machine has {_gb(total)}."
+            f"{files.name} needs {gigabytes(needed)} in {precision}, and this machine has {gigabytes(total)}."
         )
     threads = options.threads or machine.usable_cores()
     kernels = CpuKernels(precision, threads)
@@ -52,7 +48,7 @@ def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Lo
         model, digest = build(config, tensors, kernels, executor)
     engine = Engine(
         model,
-        _pool_pages(model, options.kv_tokens),
+        capacity_for(model, options),
         min(options.step_tokens or best_step_tokens(model), most_step_tokens(model)),
         options.max_running or sys.maxsize,
         rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3)),
@@ -87,20 +83,3 @@ def _build_cached(
                 return model, digest
     kernels.packer.arena = Arena(packed.memory)
     return config.build(tensors, kernels, ResidentExperts), packed.weights_digest
-
-
-def _pool_pages(model: Model, kv_tokens: int | None) -> int:
-    each = page_bytes(model)
-    if kv_tokens is None:
-        room = (machine.available_memory() - RESERVE_BYTES) // 2
-        return max(pages_for(1024), min(pages_for(max(KV_TOKENS, model.context)), room // each))
-    pages, total = pages_for(kv_tokens), machine.total_memory()
-    if pages * each > total:
-        raise SetupError(
-            f"--kv-tokens {kv_tokens:,} needs {_gb(pages * each)}, and this machine has {_gb(total)}."
-        )
-    return pages
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"

@@ -21,6 +21,8 @@ class Plan:
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)
     """Each sequence with its count of tokens. A count of 0 marks a twin of the sequence before it."""
     copies: list[tuple[int, int, int]] = field(default_factory=list)
+    frame_copies: list[tuple[int, int, int]] = field(default_factory=list)
+    runs: list[tuple[int, int, int]] = field(default_factory=list)
 
     def add(self, sequence: Sequence, count: int) -> None:
         self.chunks.append((sequence, count))
@@ -59,6 +61,7 @@ class Plan:
             tokens.extend(sequence.tokens[start : start + count])
             positions.extend(range(start, start + count))
         tables = [sequence.pages for sequence, count in self.chunks if count]
+        frames = chain.from_iterable(_frame_table(s) for s, count in self.chunks if count and s.frames)
         return Step(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
@@ -68,7 +71,15 @@ class Plan:
             causal=np.array([s.request.causal for s, count in self.chunks if count], np.bool_),
             copies=np.array(self.copies, np.int32).reshape(-1, 3),
             outputs=np.array(outputs, np.int32),
+            frames=np.fromiter(frames, np.int32),
+            frame_copies=np.array(self.frame_copies, np.int32).reshape(-1, 3),
+            runs=np.array(self.runs, np.int32).reshape(-1, 3),
         )
+
+
+def _frame_table(sequence: Sequence) -> list[int]:
+    after = len(sequence.pages) - sequence.first_frame - len(sequence.frames)
+    return [0] * sequence.first_frame + sequence.frames + [0] * after
 
 
 def _wanted(sequence: Sequence, count: int) -> range:

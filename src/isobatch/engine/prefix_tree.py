@@ -67,20 +67,22 @@ class PrefixTree:
             pages.append(node.page)
         return Match(pages, len(tokens))
 
-    def insert(self, tenant: str, tokens: Sequence[int], pages: Sequence[int]) -> None:
-        """Records that `pages` hold `tokens`. A page whose tokens another already holds is left out."""
-        node = self._roots.setdefault(tenant, _Node())
+    def insert(self, tenant: str, tokens: Sequence[int], pages: Sequence[int]) -> list[int]:
+        """Records that `pages` hold `tokens`, apart from those that others hold. Returns the tree's own."""
+        node, path = self._roots.setdefault(tenant, _Node()), []
         for start in range(0, len(tokens), PAGE_TOKENS):
             edge = tuple(tokens[start : start + PAGE_TOKENS])
             if edge not in node.children:
                 if node.nearest(edge)[0] == len(edge):
-                    return
+                    break
                 page = pages[start // PAGE_TOKENS]
                 if page in self._nodes:  # It was recorded while part-filled, and has grown.
                     self._nodes[page].detach()
                 self._nodes[page] = _Node(node, edge, page)
                 node.attach(self._nodes[page])
             node = node.children[edge]
+            path.append(node.page)
+        return path
 
     def remove(self, page: int) -> list[int]:
         """Forgets a page and all that follow it in any prefix. Returns them."""

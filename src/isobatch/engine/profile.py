@@ -3,7 +3,7 @@
 import random
 import time
 
-from isobatch.engine.cost import LinearCost, operations
+from isobatch.engine.cost import LinearCost, operations, state_seconds
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.engine.target import Target
@@ -33,7 +33,7 @@ def profiled_target(engine: Engine, seconds: float | None) -> Target:
         times[large] - large * per_token,
         per_token,
         work.per_key * per_operation,
-        work.per_output * per_operation,
+        work.per_output * per_operation + state_seconds(engine.model),
     )
     return Target(seconds, cost.seconds)
 

@@ -2,57 +2,48 @@
 
 from collections.abc import Iterator
 
+from isobatch.engine.diagonal import Grid
 from isobatch.kernels.interface import Array
-from isobatch.layers.interface import Context
+from isobatch.layers.interface import Context, Visit
+from isobatch.models.armt import MemoryDecoder
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
-from isobatch.step import Ints, Step
+from isobatch.step import Capacity, Ints, Step
 
 # Logits exist for only this many bytes' worth of rows at a time.
 LOGIT_BYTES = 32 << 20
-# What a step's intermediate arrays may take, which bounds its tokens.
-WORKSPACE_BYTES = 160 << 20
-ROWS_PER_EXPERT = 128
-
-
-def page_bytes(model: Model) -> int:
-    return sum(layer.mixer.state.page_bytes for layer in model.layers)
-
-
-def best_step_tokens(model: Model) -> int:
-    """Enough to give each expert the rows that hide fetching it. More pushes activations out of cache."""
-    sparsity = max(layer.feed_forward.work.stored / layer.feed_forward.work.weights for layer in model.layers)
-    return max(512, ROWS_PER_EXPERT * round(sparsity))
-
-
-def most_step_tokens(model: Model) -> int:
-    floats = max(max(layer.mixer.work.floats, layer.feed_forward.work.floats) for layer in model.layers)
-    return max(256, WORKSPACE_BYTES // (4 * (floats + 4 * model.width)))
-
-
-def expert_shape(model: Model) -> tuple[int, int, int]:
-    """The layers that have experts, the experts in each, and how many of them a token takes."""
-    routed = [layer.feed_forward.work for layer in model.layers if layer.feed_forward.work.experts]
-    return (len(routed), routed[0].experts, routed[0].slots) if routed else (0, 0, 0)
 
 
 class Runner:
-    def __init__(self, model: Model, pages: int) -> None:
+    def __init__(self, model: Model, capacity: Capacity) -> None:
         self._model = model
         if isinstance(model, Encoder):  # Nothing outlives a layer, so all use the same memory.
-            self._states = [model.layers[0].mixer.state.allocate(pages)] * len(model.layers)
+            self._states = [model.states[0].allocate(capacity)] * len(model.states)
         else:
-            self._states = [layer.mixer.state.allocate(pages) for layer in model.layers]
+            self._states = [state.allocate(capacity) for state in model.states]
+        self.grid = Grid(model.stack, self._states[0]) if isinstance(model, MemoryDecoder) else None
 
-    def run(self, step: Step, routes: list[Ints] | None = None) -> Iterator[Array]:
+    def run(
+        self, step: Step, routes: list[Ints] | None = None, visit: Visit | None = None
+    ) -> Iterator[Array]:
         """Runs the layers now.
 
         The result gives the logits of `step.outputs`, some rows at a time, or an encoder's vectors.
         `routes` gets each MoE layer's choice of experts for those rows.
         """
-        model, kernels = self._model, self._model.kernels
-        context = Context(step, kernels.batch(step))
+        model = self._model
         x = model.embed(step)
+        if visit:
+            visit(-1, x)
+        x = self.grid.run(step, x, visit) if self.grid else self._layers(step, x, routes, visit)
+        if isinstance(model, Encoder):
+            return iter([model.pool(x, step)])
+        rows = max(1, LOGIT_BYTES // (4 * model.vocab))
+        return (model.head(x[first : first + rows]) for first in range(0, len(x), rows))
+
+    def _layers(self, step: Step, x: Array, routes: list[Ints] | None, visit: Visit | None) -> Array:
+        model, kernels = self._model, self._model.kernels
+        context = Context.of(kernels, step)
         for i, state in enumerate(self._states):
             layer = model.layers[i]
             x = layer.mix(x, context, state)
@@ -62,7 +53,6 @@ class Runner:
             x = layer.feed(x, chosen)
             if chosen and routes is not None:
                 routes.append(kernels.ints(chosen[0] if narrowed else kernels.take(chosen[0], step.outputs)))
-        if isinstance(model, Encoder):
-            return iter([model.pool(x, step)])
-        rows = max(1, LOGIT_BYTES // (4 * model.vocab))
-        return (model.head(x[first : first + rows]) for first in range(0, len(x), rows))
+            if visit:
+                visit(i, x)
+        return x

@@ -2,36 +2,42 @@
 
 Each step gives every decoding sequence its token, then continues unfinished prompts, then admits new ones.
 Tenants take turns at the last two, and background work gets what is left.
-A prompt enters the prefix tree as soon as it is scheduled, so sequences of one step can share it too.
+For recurrent layers a step is the window of E-BATCH (Silfa et al., TACO 2022): sequences lie end to end.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
+from isobatch.engine.cache import Cache
 from isobatch.engine.lanes import Lane, Lanes
-from isobatch.engine.pages import PagePool
 from isobatch.engine.plan import Plan
-from isobatch.engine.prefix_tree import Match, shared_length
+from isobatch.engine.prefix_tree import shared_length
 from isobatch.engine.sequence import Sequence
 from isobatch.engine.target import Target
-from isobatch.step import PAGE_TOKENS, pages_for
+from isobatch.step import Capacity, frames_for, pages_for
 
-# Admission leaves this share of the pool for running sequences to grow into.
-WATERMARK = 0.01
 # A sequence is admitted with room for this much of its answer, so that short answers are never preempted.
 RESERVED_TOKENS = 32
 # Enough waiting tokens to fill a step even when nearly all are cached.
 QUEUED_TOKENS = 1 << 18
+# So many waiting sequences are searched for prefixes that are worth a snapshot.
+LOOKAHEAD = 32
 
 
 class Scheduler:
     """Every sequence that it holds must fit the pool alone. Then each step makes progress."""
 
-    def __init__(self, pages: int, step_tokens: int, max_running: int, target: Target | None = None) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self, capacity: Capacity, step_tokens: int, max_running: int, target: Target | None = None
+    ) -> None:
+        self.cache = Cache(capacity)
+        self.pool = self.cache.pages
         self.step_tokens = step_tokens
         self.max_running = min(max_running, step_tokens)  # More could not all decode in every step.
+        if capacity.slots:  # A fifth are left for snapshots.
+            self.max_running = min(self.max_running, capacity.slots * 4 // 5)
         self.target = target
         self.lanes = Lanes()
         self.running: dict[Sequence, None] = {}  # An ordered set, oldest first.
@@ -50,9 +56,8 @@ class Scheduler:
 
     def wants_more(self) -> bool:
         """Whether the next step might run out of waiting sequences. Cache hits can make each very cheap."""
-        return (
-            sum(len(lane.waiting) for lane in self.lanes) < self.max_running and self._queued < QUEUED_TOKENS
-        )
+        wanted = self.max_running + (LOOKAHEAD if self.cache.slots else 0)
+        return sum(len(lane.waiting) for lane in self.lanes) < wanted and self._queued < QUEUED_TOKENS
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence. What it computed stays in the cache until the pages are needed."""
@@ -64,7 +69,7 @@ class Scheduler:
         if sequence.request.planned and self._latest:
             # In a planned order, whatever a later request shares with this one, the latest shares too.
             wanted = shared_length(sequence.request.prompt, self._latest.request.prompt)
-        self._vacate(sequence, pages_for(wanted))
+        self._vacate(sequence, wanted)
 
     def schedule(self) -> Plan:
         """The plan must be run, and passed to `update`, before any other call."""
@@ -72,7 +77,7 @@ class Scheduler:
         self._prepare()
         for sequence in self.running:
             if sequence.gap == 1 and not sequence.request.background:
-                self._take(plan, sequence, 1)
+                self.cache.take(plan, sequence, 1)
         may_admit = True
         for background in (False, True):
             if plan.chunks:  # Until somebody waits for this step's tokens, it may as well be long.
@@ -83,12 +88,12 @@ class Scheduler:
     def update(self, plan: Plan) -> None:
         for sequence, count in plan.chunks:
             sequence.computed += count
-        self.pool.release([source for source, _, _ in plan.copies])
+        self.cache.update(plan)
         if plan.target:
             plan.target.estimate(plan.tokens, plan.keys, len(plan.chunks))
 
     def check(self) -> None:
-        self.pool.check(page for sequence in self.running for page in sequence.pages)
+        self.cache.check(self.running)
 
     def _prepare(self) -> None:
         """Does all of a step's preempting, since a sequence that is in the plan cannot be taken out."""
@@ -100,8 +105,8 @@ class Scheduler:
             mean = sum(lengths) // max(len(lengths), 1)
             self._most_interactive = self.target.most_decodes(mean, self.max_running)
         for sequence in list(self.running):
-            if sequence.gap == 1 and sequence in self.running:
-                self._grow(sequence)
+            while sequence in self.running and not self.cache.grow(sequence):
+                self._preempt(self.lanes.first_to_lose(reversed(self.running)))
         if len(self.lanes) > 1:
             for lane in sorted(self.lanes, key=lambda lane: (lane.background, lane.served)):
                 if lane.waiting and all(sequence.gap == 1 for sequence in lane.running):
@@ -121,7 +126,7 @@ class Scheduler:
                 sequence = started[lane].popleft()
                 if not (count := max(plan.room(sequence.computed, sequence.gap), least)):
                     return False
-                self._take(plan, sequence, count)
+                self.cache.take(plan, sequence, count)
             elif not (lane.waiting and may_admit):
                 del started[lane]
                 continue
@@ -136,24 +141,12 @@ class Scheduler:
             least = 0
         return not blocked
 
-    def _take(self, plan: Plan, sequence: Sequence, count: int) -> None:
-        plan.add(sequence, count)
-        if sequence.computed < len(sequence.request.prompt):
-            self._publish(sequence, sequence.computed + count)
-
-    def _publish(self, sequence: Sequence, tokens: int) -> None:
-        if sequence.request.causal:
-            self.pool.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
-
-    def _vacate(self, sequence: Sequence, wanted_pages: int) -> None:
+    def _vacate(self, sequence: Sequence, wanted_tokens: int) -> None:
         del self.running[sequence], self.lanes.of(sequence).running[sequence]
-        self._publish(sequence, sequence.computed)
-        self.pool.release(sequence.pages[wanted_pages:], spent=True)
-        self.pool.release(sequence.pages[:wanted_pages])
-        sequence.pages, sequence.computed = [], 0
+        self.cache.vacate(sequence, wanted_tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._vacate(sequence, len(sequence.pages))
+        self._vacate(sequence, len(sequence.tokens))
         self.add(sequence)
         self.lanes.of(sequence).waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
@@ -166,21 +159,17 @@ class Scheduler:
         sequence.request = replace(sequence.request, background=False)
         self.add(sequence)
 
-    def _grow(self, sequence: Sequence) -> None:
-        """Finds room for a decode's token by preempting, which may fall on the sequence itself."""
-        if len(sequence.pages) < pages_for(len(sequence.tokens)):
-            while not self.pool.available and sequence in self.running:
-                self._preempt(self.lanes.first_to_lose(reversed(self.running)))
-            if sequence in self.running:
-                sequence.pages.append(self.pool.allocate())
-
     def _make_room(self, lane: Lane) -> None:
         """Preempts for the lane's head: background work, then tenants who have more than their share."""
         while True:
             if self._is_full(lane):
                 other = self.lanes.yielding_to(lane, lambda _: 1, not self._is_crowded(lane))
-            elif self._pages_to_start(lane.head) > self._free_pages():
+            elif self._pages_to_start(lane.head) > self.cache.free_pages(not self.running):
                 other = self.lanes.yielding_to(lane, lambda s: len(s.pages) or self._pages_to_start(s), True)
+            elif self.cache.frames and self._frames_to_start(lane.head) > self.cache.frames.pool.available:
+                other = self.lanes.yielding_to(
+                    lane, lambda s: len(s.frames) or self._frames_to_start(s), True
+                )
             else:
                 return
             if not other:
@@ -201,8 +190,8 @@ class Scheduler:
         reserved = min(max(sequence.request.max_tokens - sequence.generated - 1, 0), RESERVED_TOKENS)
         return min(pages_for(len(sequence.tokens) + reserved), self.pool.total)
 
-    def _free_pages(self) -> int:
-        return self.pool.available - (int(self.pool.total * WATERMARK) if self.running else 0)
+    def _frames_to_start(self, sequence: Sequence) -> int:
+        return min(self._pages_to_start(sequence), frames_for(self.cache.capacity.window))
 
     def _admit(self, plan: Plan, lane: Lane) -> bool:
         """Starts the lane's first waiting sequence if there are pages for all its tokens."""
@@ -212,27 +201,15 @@ class Scheduler:
             return False
         if not request.causal and plan.chunks and known > plan.budget:
             return False  # It cannot be cut, so it waits to go first in a step.
-        twin = request.causal and plan.ends_with(sequence)
-        reusable = (known if twin else sequence.first_output) if request.causal else 0
-        match = self.pool.prefixes.match(request.tenant, sequence.tokens[:reusable])
-        whole = match.tokens // PAGE_TOKENS
-        fresh = self._pages_to_start(sequence) - whole
-        if fresh + self.pool.count_unused(match.pages) > self._free_pages():
-            if self.running:
-                return False
-            # It fills the pool by itself, and has no page to spare for the source of a copy.
-            match = Match(match.pages[:whole], whole * PAGE_TOKENS)
-        self.pool.hold(match.pages)
-        sequence.pages = match.pages[:whole] + [self.pool.allocate() for _ in range(fresh)]
-        if part := match.tokens % PAGE_TOKENS:
-            plan.copies.append((match.pages[whole], sequence.pages[whole], part))
-        sequence.computed = match.tokens
-        plan.cached += match.tokens
+        followers = islice(lane.waiting, 1, 1 + LOOKAHEAD)
+        if not self.cache.start(plan, sequence, self._pages_to_start(sequence), not self.running, followers):
+            return False
+        plan.cached += sequence.computed
         if sequence.cached_tokens is None:
-            sequence.cached_tokens, self._latest = match.tokens, sequence
+            sequence.cached_tokens, self._latest = sequence.computed, sequence
         del lane.waiting[sequence]
         self.running[sequence] = lane.running[sequence] = None
         self._queued -= known
         room = max(plan.room(sequence.computed, sequence.gap), 1) if request.causal else known
-        self._take(plan, sequence, min(room, sequence.gap))
+        self.cache.take(plan, sequence, min(room, sequence.gap))
         return True

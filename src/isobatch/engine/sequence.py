@@ -14,6 +14,12 @@ class Sequence:
     tokens: list[int]
     computed: int = 0
     pages: list[int] = field(default_factory=list)
+    first_frame: int = 0
+    frames: list[int] = field(default_factory=list)
+    """For its pages from `first_frame` on."""
+    slot: int = -1
+    marks: list[int] = field(default_factory=list)
+    """The lengths at which its recurrent state is to be kept as a snapshot."""
     prompt_scores: list[Score] = field(default_factory=list)
     cached_tokens: int | None = None
     """Prompt tokens found in the cache when it was first admitted."""
@@ -22,6 +28,10 @@ class Sequence:
 
     Earlier ones are left out because the cache may stand in for them, which depends on other requests.
     """
+
+    @property
+    def slots(self) -> list[int]:
+        return [self.slot] if self.slot >= 0 else []
 
     @property
     def gap(self) -> int:

@@ -1,56 +1,105 @@
 """Attention with grouped queries over a paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from isobatch.errors import SetupError
-from isobatch.kernels.interface import Array, Kernels, Pages, Weights
-from isobatch.layers.interface import Context, Work
+from isobatch.kernels.interface import Array, Kernels, Pages, Tensor, Weights
+from isobatch.layers.interface import Context, Footprint, State, Work
+from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.layers.rotary import Rotary
+from isobatch.step import Capacity
+
+# Estimates of time count every key, or none if the window is as short as this.
+SHORT_WINDOW = 1024
 
 
 @dataclass(frozen=True)
 class KvState:
-    """Keys and values of every token so far."""
+    """Keys and values of every token so far, or of the last `window`."""
 
     kernels: Kernels
     heads: int
     head_dim: int
+    value_dim: int
+    window: int = 0
+
+    def __post_init__(self) -> None:
+        if self.head_dim % 2 or self.head_dim > self.kernels.max_head_dim:
+            raise SetupError(
+                f"head_dim is {self.head_dim}, but must be even and at most {self.kernels.max_head_dim}."
+            )
 
     @property
-    def page_bytes(self) -> int:
-        return self.kernels.page_bytes(self.heads, self.head_dim)
+    def footprint(self) -> Footprint:
+        size = self.kernels.page_bytes(self.heads, self.head_dim, self.value_dim)
+        return Footprint(frame_bytes=size, window=self.window) if self.window else Footprint(size)
 
-    def allocate(self, pages: int) -> Pages:
-        return self.kernels.pages(pages, self.heads, self.head_dim)
+    def allocate(self, capacity: Capacity) -> Pages:
+        count = capacity.frames if self.window else capacity.pages
+        return self.kernels.pages(count, self.heads, self.head_dim, self.value_dim)
 
 
 class Attention:
+    """`norms` act on the queries and keys. A sigmoid of `gate`, then `output_norm`, act on the result."""
+
     def __init__(
         self,
         kernels: Kernels,
-        qkv: list[Weights],
+        qkv: Sequence[Weights],
         output: Weights,
         head_dim: int,
         rotary: Rotary | None,
         scale: float,
+        *,
+        window: int = 0,
+        norms: Sequence[HeadNorm] = (),
+        sinks: Tensor | None = None,
+        gate: Weights | None = None,
+        output_norm: RmsNorm | None = None,
     ) -> None:
-        if head_dim % 2 or head_dim > kernels.max_head_dim:
-            raise SetupError(f"head_dim is {head_dim}, but must be even and at most {kernels.max_head_dim}.")
         queries, keys, values = (part.weight.height for part in qkv)
         self._kernels = kernels
+        self._cache = KvState(kernels, keys // head_dim, head_dim, head_dim, window)
         self._qkv = kernels.matrix(*qkv)
         self._output = kernels.matrix(output)
+        self._gate = kernels.matrix(gate) if gate else None
+        self._sinks = kernels.vector(sinks.floats()) if sinks else None
         self._heads = queries // head_dim
-        self._rotary = rotary
-        self._scale = scale
-        self.state = KvState(kernels, keys // head_dim, head_dim)
-        channels = 2 * queries + keys + values
-        weights = channels * output.weight.height
-        self.work = Work(weights, weights, per_key=2 * queries, floats=channels)
+        self._rotary, self._scale, self._norms, self._output_norm = rotary, scale, norms, output_norm
+        self.state: State = self._cache
+        self.work = Work.of(
+            *qkv,
+            output,
+            *([gate] if gate else []),
+            per_key=0 if 0 < window <= SHORT_WINDOW else 2 * queries,
+            floats=2 * queries + keys + values,
+        )
 
-    def __call__(self, x: Array, context: Context, state: Pages) -> Array:
-        qkv = self._kernels.linear(x, self._qkv)  # [rows, (heads + 2 kv_heads) * head_dim]
+    def __call__(self, x: Array, context: Context, state: Any) -> Array:
+        kernels = self._kernels
+        qkv = kernels.linear(x, self._qkv)  # [rows, (heads + 2 kv_heads) * head_dim]
+        for norm in self._norms:
+            norm(qkv)
+        mixed = self._attend(qkv, x, context, state)
+        return kernels.linear(self._output_norm(mixed) if self._output_norm else mixed, self._output)
+
+    def _attend(self, qkv: Array, x: Array, context: Context, state: Any) -> Array:
+        self._rotate(qkv, context, self._cache.head_dim)
+        batch = context.window_batch if self._cache.window else context.batch
+        mixed = self._kernels.attention(
+            qkv, self._heads, state, batch, self._scale, self._cache.window, self._sinks
+        )
+        return self._gated(mixed, x)
+
+    def _rotate(self, qkv: Array, context: Context, size: int) -> None:
         if self._rotary:
-            self._rotary.rotate(qkv, self._heads + self.state.heads, context)
-        mixed = self._kernels.attention(qkv, self._heads, state, context.batch, self._scale)
-        return self._kernels.linear(mixed, self._output)
+            self._rotary.rotate(
+                qkv, (self._heads + self._cache.heads) * self._cache.head_dim // size, size, context
+            )
+
+    def _gated(self, mixed: Array, x: Array) -> Array:
+        if self._gate is not None:
+            self._kernels.gate(mixed, self._kernels.linear(x, self._gate), "sigmoid")
+        return mixed

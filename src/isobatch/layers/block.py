@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from isobatch.kernels.interface import Array, Kernels
-from isobatch.layers.interface import Context, FeedForward, Mixer
-from isobatch.layers.norm import LayerNorm, RmsNorm
+from isobatch.layers.interface import Context, FeedForward, Mixer, Work
+from isobatch.layers.norm import LayerNorm, Norm
 
 
 @dataclass(frozen=True)
@@ -13,18 +13,28 @@ class Block:
     """Normalises before each half. A runner may batch each half in its own way."""
 
     kernels: Kernels
-    mixer_norm: RmsNorm
+    mixer_norm: Norm
     mixer: Mixer
-    feed_norm: RmsNorm
-    feed_forward: FeedForward
+    feed_norm: Norm | None = None
+    feed_forward: FeedForward | None = None
     residual_scale: float = 1.0
+    after: tuple[Norm, Norm] | None = None
+    """Norms for the result of each half."""
+
+    @property
+    def work(self) -> Work:
+        return self.mixer.work.then(self.feed_forward.work) if self.feed_forward else self.mixer.work
 
     def mix(self, x: Array, context: Context, state: Any) -> Array:
-        self.kernels.add_scaled(x, self.mixer(self.mixer_norm(x), context, state), self.residual_scale)
-        return x
+        return self._add(x, self.mixer(self.mixer_norm(x), context, state), 0)
 
     def feed(self, x: Array, chosen: list[Array]) -> Array:
-        self.kernels.add_scaled(x, self.feed_forward(self.feed_norm(x), chosen), self.residual_scale)
+        if not (self.feed_forward and self.feed_norm):
+            return x
+        return self._add(x, self.feed_forward(self.feed_norm(x), chosen), 1)
+
+    def _add(self, x: Array, result: Array, half: int) -> Array:
+        self.kernels.add_scaled(x, self.after[half](result) if self.after else result, self.residual_scale)
         return x
 
 
@@ -37,6 +47,10 @@ class PostNormBlock:
     mixer_norm: LayerNorm
     feed_forward: FeedForward
     feed_norm: LayerNorm
+
+    @property
+    def work(self) -> Work:
+        return self.mixer.work.then(self.feed_forward.work)
 
     def mix(self, x: Array, context: Context, state: Any) -> Array:
         self.kernels.add_scaled(x, self.mixer(x, context, state), 1.0)

@@ -3,50 +3,69 @@
 from collections.abc import Sequence
 
 from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Array, GatedWeights, Kernels, Weights
+from isobatch.kernels.interface import Array, Curve, GatedWeights, Kernels, Routing, Tensor, Weights
 from isobatch.layers.interface import Work
 
 
 class Mlp:
-    def __init__(self, kernels: Kernels, up: Weights, down: Weights) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Kernels, up: Weights, down: Weights, curve: Curve = "gelu") -> None:
+        self._kernels, self._curve = kernels, curve
         self._matrices = kernels.matrix(up), kernels.matrix(down)
-        inner, width = up.weight.height, up.weight.width
-        self.work = Work(2 * inner * width, 2 * inner * width, floats=2 * inner + width)
+        self.work = Work.of(up, down, floats=2 * up.weight.height + up.weight.width)
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
-        return self._kernels.mlp(x, *self._matrices)
+        return self._kernels.mlp(x, *self._matrices, self._curve)
 
 
 class GatedMlp:
-    def __init__(self, kernels: Kernels, weights: GatedWeights) -> None:
+    """With `share`, the result is weighted by the sigmoid of that one output."""
+
+    def __init__(self, kernels: Kernels, weights: GatedWeights, share: Weights | None = None) -> None:
         self._kernels = kernels
         self._weights = kernels.expert_set([weights])
+        self._share = kernels.matrix(share, exact=True) if share else None
         self.work = _work([weights], slots=1)
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
-        return self._kernels.experts(x, None, self._weights)
+        result = self._kernels.experts(x, None, self._weights)
+        if self._share is not None:
+            self._kernels.gate(result, self._kernels.linear(x, self._share), "sigmoid")
+        return result
 
 
 class Moe:
-    """Each token takes its `slots` best experts. None is dropped, so tokens cannot crowd each other."""
+    """Each token takes its best experts and any `shared` one. None is dropped, so none can crowd another."""
 
     def __init__(
-        self, kernels: Kernels, place: Placement, router: Weights, experts: Sequence[GatedWeights], slots: int
+        self,
+        kernels: Kernels,
+        place: Placement,
+        router: Weights,
+        experts: Sequence[GatedWeights],
+        routing: Routing,
+        shared: GatedMlp | None = None,
+        bias: Tensor | None = None,
     ) -> None:
-        self._kernels = kernels
+        self._kernels, self._routing, self._shared = kernels, routing, shared
         # A rounding in the router can swap a whole expert, and its product is tiny.
         self._router = kernels.matrix(router, exact=True)
+        self._bias = kernels.vector(bias.floats()) if bias else None
         self._experts = place(kernels, experts)
-        self._slots = slots
-        work = _work(experts, slots, router.weight.height * router.weight.width)
-        self.work = work._replace(experts=len(experts), slots=slots)
+        work = _work(experts, routing.slots, router.weight.height * router.weight.width)
+        self.work = (work.then(shared.work) if shared else work)._replace(
+            experts=len(experts), slots=routing.slots
+        )
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
-        choices, weights = self._kernels.route(self._kernels.linear(x, self._router), self._slots)
+        kernels = self._kernels
+        choices, weights = kernels.route(kernels.linear(x, self._router), self._routing, self._bias)
         chosen.append(choices)
         self._experts.submit(x, choices)
-        return self._kernels.combine(self._experts.result(), weights)
+        shared = self._shared(x, chosen) if self._shared else None
+        result = kernels.combine(self._experts.result(), weights)
+        if shared is not None:
+            kernels.add_scaled(result, shared, 1.0)
+        return result
 
 
 def _work(experts: Sequence[GatedWeights], slots: int, router: int = 0) -> Work:

@@ -1,10 +1,14 @@
 """What the runner sees of a layer."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from isobatch.kernels.interface import Array, Batch
-from isobatch.step import Step
+from isobatch.kernels.interface import Array, Batch, Kernels, Runs, Weights
+from isobatch.step import Capacity, Step
+
+Visit = Callable[[int, Array], None]
+"""Is shown the residual stream after each layer, and may change it. Layer -1 is the embedding."""
 
 
 @dataclass(frozen=True)
@@ -13,18 +17,40 @@ class Context:
 
     step: Step
     batch: Batch
+    window_batch: Batch = None
+    runs: Runs = None
     shared: dict[object, Array] = field(default_factory=dict)
     """What several layers need and the first computes, keyed by the object that computes it."""
+
+    @classmethod
+    def of(cls, kernels: Kernels, step: Step) -> "Context":
+        window_batch = kernels.batch(step.in_frames()) if len(step.frames) else None
+        return cls(
+            step, kernels.batch(step), window_batch, kernels.runs(step.runs) if len(step.runs) else None
+        )
+
+
+class Footprint(NamedTuple):
+    """The bytes that a state takes for each unit of a `Capacity`."""
+
+    page_bytes: int = 0
+    frame_bytes: int = 0
+    slot_bytes: int = 0
+    window: int = 0
+
+    @classmethod
+    def of(cls, parts: Iterable["Footprint"]) -> "Footprint":
+        pages, frames, slots, windows = zip(*parts, strict=True)
+        return cls(sum(pages), sum(frames), sum(slots), max(windows))
 
 
 class State(Protocol):
     """What a layer remembers of each sequence. The runner owns the memory and never looks inside it."""
 
     @property
-    def page_bytes(self) -> int:
-        """Memory taken for each page in the pool."""
+    def footprint(self) -> Footprint: ...
 
-    def allocate(self, pages: int) -> Any: ...
+    def allocate(self, capacity: Capacity) -> Any: ...
 
 
 class Work(NamedTuple):
@@ -41,6 +67,21 @@ class Work(NamedTuple):
     experts: int = 0
     slots: int = 0
     """How many of the `experts` it is routed to, if the layer has a router."""
+
+    def then(self, other: "Work") -> "Work":
+        return Work(
+            self.weights + other.weights,
+            self.stored + other.stored,
+            self.per_key + other.per_key,
+            max(self.floats, other.floats),
+            self.experts or other.experts,
+            self.slots or other.slots,
+        )
+
+    @classmethod
+    def of(cls, *maps: Weights, per_key: int = 0, floats: int = 0) -> "Work":
+        weights = sum(part.weight.height * part.weight.width for part in maps)
+        return cls(weights, weights, per_key, floats)
 
 
 class Mixer(Protocol):

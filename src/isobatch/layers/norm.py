@@ -1,6 +1,6 @@
 """Normalisation."""
 
-from isobatch.kernels.interface import Array, Kernels, Tensor
+from isobatch.kernels.interface import Array, Floats, Kernels, Tensor
 
 
 class LayerNorm:
@@ -14,10 +14,24 @@ class LayerNorm:
 
 
 class RmsNorm:
-    def __init__(self, kernels: Kernels, weight: Tensor, eps: float) -> None:
+    def __init__(self, kernels: Kernels, weight: Floats, eps: float) -> None:
         self._kernels = kernels
-        self._weight = kernels.vector(weight.floats())
+        self._weight = kernels.vector(weight)
         self._eps = eps
 
     def __call__(self, x: Array) -> Array:
         return self._kernels.rms_norm(x, self._weight, self._eps)
+
+
+class HeadNorm:
+    """RMS normalisation in place, of a run of columns for each row of `weight`, from column `first` on."""
+
+    def __init__(self, kernels: Kernels, weight: Floats, eps: float, first: int = 0) -> None:
+        self._kernels = kernels
+        self._arguments = first, kernels.vector(weight), eps
+
+    def __call__(self, x: Array) -> None:
+        self._kernels.norm_heads(x, *self._arguments)
+
+
+Norm = LayerNorm | RmsNorm

@@ -1,127 +1,126 @@
-"""The config fields and weight names that most families took over from Llama."""
+"""The config fields that most families took over from Llama."""
 
-import math
-from collections.abc import Callable
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
+from isobatch.checkpoint.files import Fields
+from isobatch.checkpoint.narrow import Quantisation
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Kernels
-from isobatch.layers.attention import Attention
-from isobatch.layers.block import Block
-from isobatch.layers.interface import FeedForward
-from isobatch.layers.norm import RmsNorm
-from isobatch.layers.rotary import Base, Positive, Rotary, RotaryConfig
+from isobatch.layers.rotary import Base, Positive, RotaryConfig
 from isobatch.models.decoder import Decoder
 
+MAX_CONTEXT = 1 << 24
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 23)]
+Whole = Annotated[int, msgspec.Meta(ge=0, le=MAX_CONTEXT)]
+Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXT)]
+AttentionKind = Literal["full_attention", "sliding_attention"]
 
 
-class DecoderConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
+class TextConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Defaults are those of transformers. Like it, we pass over keys that the family does not define.
 
     The fingerprint hashes the fields that differ from their defaults. Renaming one, or changing a default,
     would stop stored jobs from resuming.
     """
 
+    ARCHITECTURE: ClassVar[str | None] = None
+    """The class in transformers, if it is not this class's name and ForCausalLM."""
+    REFUSED: ClassVar[tuple[str, ...]] = ()
+    """Keys that would change the mathematics if they were set."""
+    NULL_IS_ZERO: ClassVar[tuple[str, ...]] = ("sliding_window", "q_lora_rank")
+
     vocab_size: Count
+    tie_word_embeddings: bool = False
+    quantization_config: Quantisation | None = None
+
+    @classmethod
+    def adapt(cls, fields: Fields) -> Fields:
+        """From config.json as it was written to the fields of this class."""
+        for name in cls.REFUSED:
+            if fields.get(name):
+                raise ValueError(f"it sets {name}")
+        return fields | {name: 0 for name in cls.NULL_IS_ZERO if fields.get(name, 0) is None}
+
+    @property
+    def context(self) -> int:
+        raise NotImplementedError
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        raise NotImplementedError
+
+
+class DecoderConfig(TextConfig, kw_only=True):
+    ROTATES_PART: ClassVar[bool] = False
+
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
-    max_position_embeddings: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] = 2048
+    max_position_embeddings: Length = 2048
     hidden_act: Literal["silu", "swish"] = "silu"
     rms_norm_eps: Positive = 1e-6
     attention_bias: bool = False
-    tie_word_embeddings: bool = False
     rope_theta: Base = 10000.0
     rope_parameters: RotaryConfig | None = None
     rope_scaling: RotaryConfig | None = None
-    # Read only to refuse them: each would change the mathematics.
     rope_interleaved: bool = False
-    partial_rotary_factor: float = 1.0
-    quantization_config: object = None
+    partial_rotary_factor: Positive = 1.0
 
     def __post_init__(self) -> None:
-        for name, plain in (
-            ("rope_interleaved", False),
-            ("partial_rotary_factor", 1),
-            ("quantization_config", None),
-        ):
-            if getattr(self, name) != plain:
-                raise ValueError(f"it sets {name}")
-        if self.num_attention_heads % (self.num_key_value_heads or 1):
+        if self.rope_interleaved:
+            raise ValueError("it sets rope_interleaved")
+        if self.rotated_share > 1 or (self.rotated_share < 1 and not self.ROTATES_PART):
+            raise ValueError("it sets partial_rotary_factor")
+        if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if not self.head_dim and self.hidden_size < self.num_attention_heads:
+        if not self.head_size:
             raise ValueError("hidden_size is below num_attention_heads")
+        if self.rotary.kind == "yarn" and not self.rotary.factor:
+            raise ValueError("it asks for yarn rotary scaling without factor")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary(self) -> RotaryConfig:
+        given = self.rope_scaling or self.rope_parameters or RotaryConfig()
+        if given.kind == "yarn" and not given.original_max_position_embeddings:
+            return msgspec.structs.replace(
+                given, original_max_position_embeddings=self.max_position_embeddings
+            )
+        return given
+
+    @property
+    def rotated_share(self) -> float:
+        return self.rotary.partial_rotary_factor or self.partial_rotary_factor
 
     @property
     def context(self) -> int:
-        return self.max_position_embeddings
-
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
-        raise NotImplementedError
-
-
-def build_decoder(
-    config: DecoderConfig,
-    tensors: Tensors,
-    kernels: Kernels,
-    feed_forward: Callable[[str], FeedForward],
-    *,
-    attention_scale: float | None = None,
-    residual_scale: float = 1.0,
-    embedding_scale: float = 1.0,
-    logit_divisor: float = 1.0,
-) -> Decoder:
-    """`feed_forward` builds that part of the layer whose tensors' names start with its argument."""
-    width, vocab = config.hidden_size, config.vocab_size
-    head_dim = config.head_dim or width // config.num_attention_heads
-    queries = config.num_attention_heads * head_dim
-    keys = (config.num_key_value_heads or config.num_attention_heads) * head_dim
-    scale = 1 / math.sqrt(head_dim) if attention_scale is None else attention_scale
-    stretch = config.rope_scaling or config.rope_parameters or RotaryConfig()
-    rotary = Rotary(kernels, stretch, config.rope_theta, head_dim)
-
-    def norm(name: str) -> RmsNorm:
-        return RmsNorm(kernels, tensors.take(f"{name}.weight", width), config.rms_norm_eps)
-
-    def attention(name: str) -> Attention:
-        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        qkv = [
-            tensors.linear(f"{name}.{part}", size, width, config.attention_bias)
-            for part, size in sizes.items()
-        ]
-        output = tensors.linear(f"{name}.o_proj", width, queries, config.attention_bias)
-        return Attention(kernels, qkv, output, head_dim, rotary, scale)
-
-    def block(name: str) -> Block:
-        return Block(
-            kernels,
-            norm(f"{name}.input_layernorm"),
-            attention(f"{name}.self_attn"),
-            norm(f"{name}.post_attention_layernorm"),
-            feed_forward(name),
-            residual_scale,
+        """Users add YaRN to a config to lengthen its context, and leave the old limit standing."""
+        rotary = self.rotary
+        stretched = (
+            (rotary.factor or 1) * (rotary.original_max_position_embeddings or 0)
+            if rotary.kind == "yarn"
+            else 0
         )
+        return int(min(max(self.max_position_embeddings, stretched), MAX_CONTEXT))
 
-    tied = config.tie_word_embeddings and "lm_head.weight" not in tensors
-    embedding, output = kernels.table(tensors.linear("model.embed_tokens", vocab, width), tied)
-    layers = [block(f"model.layers.{i}") for i in range(config.num_hidden_layers)]
-    output = output or kernels.matrix(tensors.linear("lm_head", vocab, width))
-    return Decoder(
-        kernels,
-        embedding,
-        layers,
-        norm("model.norm"),
-        output,
-        width,
-        vocab,
-        config.context,
-        embedding_scale,
-        logit_divisor,
-    )
+    def check_layers(self, name: str, listed: Sequence[object] | None) -> None:
+        if listed is not None and len(listed) != self.num_hidden_layers:
+            raise ValueError(f"{name} does not have num_hidden_layers entries")
+
+
+def check_experts(experts: int, slots: int) -> None:
+    if slots > experts:
+        raise ValueError("num_experts_per_tok is above the number of experts that a token can choose from")

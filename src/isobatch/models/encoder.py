@@ -6,6 +6,7 @@ import numpy as np
 
 from isobatch.kernels.interface import Array, Floats, Kernels, Matrix
 from isobatch.layers.block import PostNormBlock
+from isobatch.layers.interface import State, Work
 from isobatch.layers.norm import LayerNorm
 from isobatch.models.sentence import SentenceConfig
 from isobatch.step import Step
@@ -23,6 +24,14 @@ class Encoder:
     width: int
     vocab: int
     context: int
+
+    @property
+    def states(self) -> list[State]:
+        return [layer.mixer.state for layer in self.layers]
+
+    @property
+    def works(self) -> list[Work]:
+        return [layer.work for layer in self.layers]
 
     def embed(self, step: Step) -> Array:
         kernels = self.kernels

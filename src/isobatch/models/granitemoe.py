@@ -2,11 +2,14 @@
 
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import GatedWeights, Kernels, Weights
-from isobatch.layers.feed_forward import Moe
+from isobatch.kernels.interface import Kernels, Routing
+from isobatch.layers.block import Block
+from isobatch.layers.feed_forward import GatedMlp, Moe
+from isobatch.layers.interface import FeedForward, Mixer
 from isobatch.layers.rotary import Positive
-from isobatch.models.common import Count, DecoderConfig, build_decoder
+from isobatch.models.common import Count, DecoderConfig, check_experts
 from isobatch.models.decoder import Decoder
+from isobatch.models.parts import Parts
 
 
 class GraniteMoe(DecoderConfig, kw_only=True):
@@ -19,30 +22,25 @@ class GraniteMoe(DecoderConfig, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.num_experts_per_tok > self.num_local_experts:
-            raise ValueError("num_experts_per_tok is above num_local_experts")
+        if self.num_local_experts:
+            check_experts(self.num_local_experts, self.num_experts_per_tok)
 
     def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
-        width, inner, count = self.hidden_size, self.intermediate_size, self.num_local_experts
+        parts = Parts(self, tensors, kernels, place)
 
-        def moe(layer: str) -> Moe:
-            name = f"{layer}.block_sparse_moe"
-            gate_up = tensors.take(f"{name}.input_linear.weight", count, 2 * inner, width).split(2 * count)
-            down = tensors.take(f"{name}.output_linear.weight", count, width, inner).split(count)
-            experts = [
-                GatedWeights(Weights(gate_up[2 * i]), Weights(gate_up[2 * i + 1]), Weights(down[i]))
-                for i in range(count)
-            ]
-            router = tensors.linear(f"{name}.router.layer", count, width)
-            return Moe(kernels, place, router, experts, self.num_experts_per_tok)
+        def block(i: int, name: str) -> Block:
+            halves = self.mixer(parts, i, name), self.feed_forward(parts, name)
+            return parts.block(name, *halves, self.residual_multiplier)
 
-        return build_decoder(
-            self,
-            tensors,
-            kernels,
-            moe,
-            attention_scale=self.attention_multiplier,
-            residual_scale=self.residual_multiplier,
-            embedding_scale=self.embedding_multiplier,
-            logit_divisor=self.logits_scaling,
-        )
+        return parts.decoder(block, self.embedding_multiplier, self.logits_scaling)
+
+    def mixer(self, parts: Parts, i: int, layer: str) -> Mixer:
+        return parts.attention(f"{layer}.self_attn", scale=self.attention_multiplier)
+
+    def feed_forward(self, parts: Parts, layer: str) -> FeedForward:
+        return self.moe(parts, f"{layer}.block_sparse_moe")
+
+    def moe(self, parts: Parts, name: str, shared: GatedMlp | None = None) -> Moe:
+        names = f"{name}.input_linear.weight", f"{name}.output_linear.weight"
+        experts = parts.fused(*names, self.intermediate_size, self.num_local_experts)
+        return parts.moe(f"{name}.router.layer", experts, Routing(self.num_experts_per_tok), shared)

@@ -29,6 +29,9 @@ def render_chat(body: ChatBody, language: Language) -> tuple[str, Phase]:
     text = template.render(messages, tools or None, variables)
     if tools and text == template.render(messages, None, variables):
         text = template.render(_told(messages, describe(tools, language.calls)), None, variables)
+    if text.endswith(thinking.UNADDRESSED) and language.tokenizer.token_id(thinking.CHANNEL) is not None:
+        thinks = any(variables.get(switch) is True for switch in thinking.SWITCHES)
+        return text if thinks else text + thinking.FINAL, Phase.ANSWERING
     if not language.think:
         return text, Phase.ANSWERING
     return thinking.settle(text, any(variables.get(switch) is False for switch in thinking.SWITCHES))

@@ -50,7 +50,8 @@ class Guides:
         language = self._language
         try:
             ends = sorted(language.end_tokens) or None
-            return LLTokenizer(language.tokenizer.definition, n_vocab=language.vocab, eos_token=ends)
+            size = max(language.vocab, language.tokenizer.size)  # It may have tokens that the model lacks.
+            return LLTokenizer(language.tokenizer.definition, n_vocab=size, eos_token=ends)
         except ValueError as error:
             message = f"This model's tokeniser cannot be used for structured output: {error}"
             raise RequestError(message, code="unsupported_parameter") from error

@@ -7,6 +7,8 @@ from typing import NamedTuple
 OPENING, CLOSING = "<think>", "</think>"
 # What chat templates call the switch.
 SWITCHES = ("enable_thinking", "thinking")
+# gpt-oss begins each message by naming a channel. This one is for the answer itself.
+CHANNEL, UNADDRESSED, FINAL = "<|channel|>", "<|start|>assistant", "<|channel|>final<|message|>"
 
 
 class ThinkTokens(NamedTuple):

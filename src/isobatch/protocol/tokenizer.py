@@ -98,6 +98,11 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
 
+    @property
+    def size(self) -> int:
+        size: int = self._backend.get_vocab_size(with_added_tokens=True)
+        return size
+
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character."""
         if token not in self._bytes:
@@ -106,7 +111,8 @@ class Tokenizer:
 
     def _find_bytes(self, token: int) -> bytes:
         spelling: str = self._backend.id_to_token(token) or ""
-        if token in self._added:
+        # Gemma's runs of spaces are added tokens, which its decoder still has to translate.
+        if self.is_control(token) or (self._byte_level and token in self._added):
             return spelling.encode()
         if self._byte_level:
             return b"".join(_BYTE_OF.get(character) or character.encode() for character in spelling)

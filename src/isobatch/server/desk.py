@@ -1,7 +1,7 @@
 """Where both kinds of traffic meet the model."""
 
 from isobatch.engine.profile import profiled_target
-from isobatch.engine.runner import expert_shape
+from isobatch.engine.sizing import expert_shape
 from isobatch.errors import valid_text
 from isobatch.privacy.load import Shape
 from isobatch.protocol.bodies import Body

@@ -1,0 +1,124 @@
+"""All that sequences keep between steps, by number: pages, frames and slots, and the prefixes in them.
+
+The scheduler says who runs. This says where their state lies, whatever kinds the model's layers declared.
+"""
+
+from collections.abc import Collection, Iterable
+
+from isobatch.engine.frames import Frames
+from isobatch.engine.plan import Plan
+from isobatch.engine.pool import Pool
+from isobatch.engine.prefix_tree import Match, PrefixTree
+from isobatch.engine.sequence import Sequence
+from isobatch.engine.slots import Slots
+from isobatch.step import PAGE_TOKENS, Capacity, pages_for
+
+# Admission leaves this share of the pages for running sequences to grow into.
+WATERMARK = 0.01
+
+
+class Cache:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.prefixes = PrefixTree()
+        self.pages = Pool(capacity.pages, self.prefixes)
+        self.frames = Frames(capacity.frames, capacity.window) if capacity.frames else None
+        self.slots = Slots(capacity.slots) if capacity.slots else None
+
+    def free_pages(self, alone: bool) -> int:
+        return self.pages.available - (0 if alone else int(self.pages.total * WATERMARK))
+
+    def start(
+        self, plan: Plan, sequence: Sequence, pages: int, alone: bool, followers: Iterable[Sequence]
+    ) -> bool:
+        """Gives it `pages` pages, as many as can be from the cache. That always works if it is `alone`."""
+        request = sequence.request
+        twin = not self.slots and plan.ends_with(sequence)
+        reusable = (len(sequence.tokens) if twin else sequence.first_output) if request.causal else 0
+        agreed = self.prefixes.match(request.tenant, sequence.tokens[:reusable])
+        match = self._usable(sequence, agreed.pages, agreed.tokens)
+        while not self._fits(match, pages, alone):
+            if not alone:
+                return False
+            # It fills the pool by itself, and has no page to spare for the source of a copy.
+            match = self._usable(sequence, match.pages, (match.tokens - 1) // PAGE_TOKENS * PAGE_TOKENS)
+        whole, part = divmod(match.tokens, PAGE_TOKENS)
+        self.pages.hold(match.pages)
+        sequence.pages = match.pages[:whole] + [self._new_page() for _ in range(pages - whole)]
+        sequence.computed = match.tokens
+        if part:
+            plan.copies.append((match.pages[whole], sequence.pages[whole], part))
+        if self.frames:
+            self.frames.start(plan, sequence, match)
+        if self.slots:
+            self.slots.start(sequence, agreed.tokens, followers)
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Finds memory for its next token, if there is any."""
+        if len(sequence.pages) < pages_for(len(sequence.tokens)):
+            if not self.pages.available:
+                return False
+            sequence.pages.append(self._new_page())
+        return not self.frames or self.frames.cover(sequence, 1) > 0
+
+    def take(self, plan: Plan, sequence: Sequence, count: int) -> None:
+        """Adds up to `count` tokens to the plan. Sequences of this very step can then share a prompt's."""
+        if self.frames:
+            count = self.frames.cover(sequence, count)
+        if self.slots:
+            self.slots.advance(plan, sequence, count)
+        plan.add(sequence, count)
+        if sequence.computed < len(sequence.request.prompt):
+            self._publish(sequence, sequence.computed + count)
+
+    def update(self, plan: Plan) -> None:
+        self.pages.release([source for source, _, _ in plan.copies])
+        if self.frames:
+            self.frames.pool.release([source for source, _, _ in plan.frame_copies])
+            for sequence, _ in plan.chunks:
+                self.frames.slide(sequence)
+
+    def vacate(self, sequence: Sequence, wanted_tokens: int) -> None:
+        """What it computed stays until the memory is needed. What lies past `wanted_tokens` goes first."""
+        self._publish(sequence, sequence.computed)
+        self.pages.release(sequence.pages[pages_for(wanted_tokens) :], spent=True)
+        self.pages.release(sequence.pages[: pages_for(wanted_tokens)])
+        if self.frames:
+            self.frames.vacate(sequence)
+        if self.slots:
+            self.slots.vacate(sequence, spent=wanted_tokens < sequence.computed)
+        sequence.pages, sequence.computed = [], 0
+
+    def check(self, running: Collection[Sequence]) -> None:
+        self.pages.check(page for sequence in running for page in sequence.pages)
+        if self.frames:
+            self.frames.pool.check(frame for sequence in running for frame in sequence.frames)
+        if self.slots:
+            self.slots.pool.check(slot for sequence in running for slot in sequence.slots)
+
+    def _usable(self, sequence: Sequence, pages: list[int], tokens: int) -> Match:
+        """The longest prefix for which every kind of state is at hand."""
+        while True:
+            shorter = self.slots.longest(sequence, tokens)[0] if self.slots else tokens
+            tokens = self.frames.longest(pages, shorter) if self.frames else shorter
+            if tokens == shorter:
+                return Match(pages[: pages_for(tokens)], tokens)
+
+    def _fits(self, match: Match, pages: int, alone: bool) -> bool:
+        fresh = pages - match.tokens // PAGE_TOKENS
+        if self.frames and not alone and not self.frames.fits(match, fresh):
+            return False
+        return fresh + self.pages.count_unused(match.pages) <= self.free_pages(alone)
+
+    def _new_page(self) -> int:
+        page = self.pages.allocate()
+        if self.frames:
+            self.frames.forget(page)
+        return page
+
+    def _publish(self, sequence: Sequence, tokens: int) -> None:
+        if sequence.request.causal:
+            cached = self.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
+            if self.frames:
+                self.frames.publish(sequence, cached, tokens)

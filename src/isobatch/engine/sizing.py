@@ -1,0 +1,81 @@
+"""How large the steps and the pools should be, from what the layers declare and the memory at hand."""
+
+from isobatch import machine
+from isobatch.engine.options import EngineOptions
+from isobatch.errors import SetupError
+from isobatch.layers.interface import Footprint
+from isobatch.models.registry import Model
+from isobatch.step import Capacity, frames_for, pages_for
+
+# What a step's intermediate arrays may take, which bounds its tokens.
+WORKSPACE_BYTES = 160 << 20
+ROWS_PER_EXPERT = 128
+KV_TOKENS = 65536
+LEAST_KV_TOKENS = 1024
+# Where no layer keeps whole pages, they only index the prefixes, and can be many.
+INDEXED_TOKENS = 1 << 19
+# Each recurrent sequence reads and writes its whole state in a step, so more gain nothing.
+RECURRENT_SEQUENCES = 128
+LEAST_SLOTS, SPARE_SLOTS = 3, 8
+# Memory left for the workspace, the tokeniser and Python itself.
+RESERVE_BYTES = 500 << 20
+
+
+def footprint(model: Model) -> Footprint:
+    return Footprint.of(state.footprint for state in model.states)
+
+
+def best_step_tokens(model: Model) -> int:
+    """Enough to give each expert the rows that hide fetching it. More pushes activations out of cache."""
+    _, experts, slots = expert_shape(model)
+    return max(512, ROWS_PER_EXPERT * round(experts / max(slots, 1)))
+
+
+def most_step_tokens(model: Model) -> int:
+    floats = max(work.floats for work in model.works)
+    return max(256, WORKSPACE_BYTES // (4 * (floats + 4 * model.width)))
+
+
+def expert_shape(model: Model) -> tuple[int, int, int]:
+    """The layers that have experts, the experts in each, and how many of them a token takes."""
+    routed = [work for work in model.works if work.experts]
+    return (len(routed), routed[0].experts, routed[0].slots) if routed else (0, 0, 0)
+
+
+def capacity_for(model: Model, options: EngineOptions) -> Capacity:
+    each, room, slots = footprint(model), (machine.available_memory() - RESERVE_BYTES) // 2, 0
+    if each.slot_bytes:
+        wanted = (options.max_running or RECURRENT_SEQUENCES) * 5 // 4 + SPARE_SLOTS
+        share = room // 2 if each.page_bytes or each.frame_bytes else room
+        slots = max(LEAST_SLOTS, min(wanted, share // each.slot_bytes, pages_for(INDEXED_TOKENS)))
+        room -= slots * each.slot_bytes
+
+    def fitting(tokens: int, room: int, size: int) -> int:
+        return max(pages_for(LEAST_KV_TOKENS), min(pages_for(tokens), room // size))
+
+    asked, least_frames = pages_for(options.kv_tokens or 0), frames_for(each.window)
+    frames, pages = 0, pages_for(max(INDEXED_TOKENS, model.context))
+    if each.frame_bytes:
+        frames = max(
+            least_frames, fitting(KV_TOKENS, room // 2 if each.page_bytes else room, each.frame_bytes)
+        )
+    if each.page_bytes:
+        # No more frames are needed than there are pages.
+        left = max(
+            room - frames * each.frame_bytes, room * each.page_bytes // (each.page_bytes + each.frame_bytes)
+        )
+        pages = asked or fitting(max(KV_TOKENS, model.context), left, each.page_bytes)
+    elif each.frame_bytes and asked:
+        frames, pages = asked, pages if asked >= least_frames else asked
+    frames = min(frames, pages)
+    needed, total = pages * each.page_bytes + frames * each.frame_bytes, machine.total_memory()
+    if asked and needed > total:
+        raise SetupError(
+            f"--kv-tokens {options.kv_tokens:,} needs {gigabytes(needed)}, "
+            f"and this machine has {gigabytes(total)}."
+        )
+    return Capacity(pages, frames, each.window, slots)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,64 @@
+"""DeepSeek's latent attention. The cache has one short vector for each token, which all heads share.
+
+The map from that vector to a head's key is moved onto the query, and the map to its value is applied after
+the softmax. Prefill does so too, since expanding the keys there would round differently from decoding.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from isobatch.kernels.interface import Array, Kernels, Pages, Weights
+from isobatch.layers.attention import KvState
+from isobatch.layers.interface import Context, Work
+from isobatch.layers.norm import HeadNorm, RmsNorm
+from isobatch.layers.rotary import Rotary
+
+
+class LatentWeights(NamedTuple):
+    """A head's query, and the latent vector, both begin with the part that is rotated."""
+
+    narrow: tuple[Weights, RmsNorm] | None
+    """What comes before `queries`, if they have a low rank too."""
+    queries: Weights
+    latent: Weights
+    latent_norm: HeadNorm
+    to_latent: Sequence[Weights]
+    to_value: Sequence[Weights]
+    output: Weights
+
+
+class LatentAttention:
+    def __init__(self, kernels: Kernels, weights: LatentWeights, rotary: Rotary, scale: float) -> None:
+        narrow, queries, latent, self._latent_norm, to_latent, to_value, output = weights
+        self._kernels, self._rotary, self._scale = kernels, rotary, scale
+        self._heads, self._mixed_width = len(to_latent), output.weight.width
+        self._rank, self._plain = to_latent[0].weight.height, to_latent[0].weight.width
+        self._rotated = latent.weight.height - self._rank
+        self.state = KvState(kernels, 1, latent.weight.height, self._rank)
+        self._narrow = (kernels.matrix(narrow[0]), narrow[1]) if narrow else None
+        self._queries, self._latent, self._output = map(kernels.matrix, (queries, latent, output))
+        self._to_latent, self._to_value = (
+            kernels.matrix_set([kernels.matrix(head) for head in heads]) for heads in (to_latent, to_value)
+        )
+        per_key = self._heads * (latent.weight.height + self._rank)
+        maps = [*(narrow[:1] if narrow else ()), queries, latent, *to_latent, *to_value, output]
+        self.work = Work.of(*maps, per_key=per_key, floats=2 * per_key + 2 * queries.weight.height)
+
+    def __call__(self, x: Array, context: Context, state: Pages) -> Array:
+        kernels, heads, size = self._kernels, self._heads, self._rotated + self._rank
+        head_of_row = np.tile(np.arange(heads, dtype=np.int32), len(x))
+        source = self._narrow[1](kernels.linear(x, self._narrow[0])) if self._narrow else x
+        queries = kernels.reshape(kernels.linear(source, self._queries), self._rotated + self._plain)
+        rotated, plain = kernels.split(queries, self._rotated, self._plain)
+        queries = kernels.join(rotated, kernels.grouped_linear(plain, head_of_row, self._to_latent))
+        key = kernels.linear(x, self._latent)
+        self._latent_norm(key)
+        qkv = kernels.join(
+            kernels.reshape(queries, heads * size), key, kernels.split(key, self._rotated, self._rank)[1]
+        )
+        self._rotary.rotate(qkv, heads + 1, size, context)
+        mixed = kernels.reshape(kernels.attention(qkv, heads, state, context.batch, self._scale), self._rank)
+        values = kernels.grouped_linear(mixed, head_of_row, self._to_value)
+        return kernels.linear(kernels.reshape(values, self._mixed_width), self._output)

@@ -1,0 +1,35 @@
+"""Two mixers side by side."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from isobatch.kernels.interface import Array, Kernels
+from isobatch.layers.interface import Context, Footprint, Mixer, State
+from isobatch.step import Capacity
+
+
+@dataclass(frozen=True)
+class States:
+    parts: tuple[State, ...]
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint.of(part.footprint for part in self.parts)
+
+    def allocate(self, capacity: Capacity) -> list[Any]:
+        return [part.allocate(capacity) for part in self.parts]
+
+
+class Pair:
+    """Gives the mean of their results."""
+
+    def __init__(self, kernels: Kernels, first: Mixer, second: Mixer) -> None:
+        self._kernels, self._first, self._second = kernels, first, second
+        self.state = States((first.state, second.state))
+        self.work = first.work.then(second.work)
+
+    def __call__(self, x: Array, context: Context, state: list[Any]) -> Array:
+        total = self._first(x, context, state[0])
+        self._kernels.add_scaled(total, self._second(x, context, state[1]), 1.0)
+        self._kernels.divide(total, 2.0)
+        return total

@@ -1,0 +1,78 @@
+"""Llama as an associative recurrent memory transformer. The format is our own: see docs/mixers.md."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.experts.interface import Placement
+from isobatch.kernels.interface import Kernels
+from isobatch.layers.interface import State, Work
+from isobatch.layers.memory import MemoryLayers, MemoryWeights
+from isobatch.models.common import Count, DecoderConfig, Length
+from isobatch.models.decoder import Decoder
+from isobatch.models.parts import Parts, embedding_and_head
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryDecoder(Decoder):
+    """`stack` stands for all the layers, so that the runner can group them."""
+
+    stack: MemoryLayers
+
+    @property
+    def states(self) -> list[State]:
+        return [self.stack]
+
+    @property
+    def works(self) -> list[Work]:
+        return [self.stack.work] * self.stack.depth
+
+
+class Armt(DecoderConfig, kw_only=True):
+    format_version: Literal[1]
+    segment_size: Count
+    num_memory_tokens: Count
+    memory_key_size: Annotated[int, msgspec.Meta(ge=2, le=4096)]
+    max_position_embeddings: Length = 1 << 20
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        parts = Parts(self, tensors, kernels, place)
+        width, key = self.hidden_size, self.memory_key_size
+
+        def layer(name: str) -> MemoryWeights:
+            written = ("k", key, False), ("v", width, False), ("rate", 1, True)
+            return MemoryWeights(
+                tensors.linear(f"{name}.memory.q_proj", key, width),
+                parts.norm_weight(f"{name}.input_layernorm", width),
+                *parts.projections(f"{name}.self_attn"),
+                parts.norm_weight(f"{name}.post_attention_layernorm", width),
+                parts.gated(f"{name}.mlp", self.intermediate_size),
+                [
+                    tensors.linear(f"{name}.memory.{part}_proj", size, width, bias)
+                    for part, size, bias in written
+                ],
+            )
+
+        embedding, head = embedding_and_head(self, tensors, kernels, "model.embed_tokens", width)
+        stack = MemoryLayers(
+            kernels,
+            [layer(f"model.layers.{i}") for i in range(self.num_hidden_layers)],
+            tensors.take("model.memory_tokens", self.num_memory_tokens, width).floats(),
+            self.segment_size,
+            self.head_size,
+            parts.rotary,
+            self.rms_norm_eps,
+        )
+        return MemoryDecoder(
+            kernels,
+            embedding,
+            [],
+            parts.norm("model.norm"),
+            head(),
+            width,
+            self.vocab_size,
+            self.context,
+            stack=stack,
+        )

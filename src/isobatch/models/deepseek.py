@@ -1,0 +1,160 @@
+"""DeepSeek-V2 and V3: latent attention, shared experts, and routing that keeps to a few groups of experts."""
+
+import math
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.checkpoint.views import picked, split, transposed
+from isobatch.experts.interface import Placement
+from isobatch.kernels.interface import Kernels, Routing, Weights
+from isobatch.layers.block import Block
+from isobatch.layers.feed_forward import GatedMlp, Moe
+from isobatch.layers.latent import LatentAttention, LatentWeights
+from isobatch.layers.norm import HeadNorm, RmsNorm
+from isobatch.models.common import (
+    Count,
+    DecoderConfig,
+    Length,
+    Whole,
+    check_experts,
+)
+from isobatch.models.decoder import Decoder
+from isobatch.models.parts import Parts
+
+# transformers gives the two inner norms this, whatever the config says.
+LATENT_EPS = 1e-6
+
+
+class DeepseekV2(DecoderConfig, kw_only=True):
+    # transformers passes over it, and DeepSeek's own code does not.
+    REFUSED: ClassVar[tuple[str, ...]] = ("norm_topk_prob",)
+
+    q_lora_rank: Whole = 1536
+    kv_lora_rank: Count = 512
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool = True
+    mlp_bias: bool = False
+    first_k_dense_replace: Whole = 0
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: Count = 1407
+    n_routed_experts: Count = 64
+    n_shared_experts: Whole = 2
+    num_experts_per_tok: Count = 8
+    n_group: Count = 1
+    topk_group: Count = 1
+    routed_scaling_factor: float = 1.0
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    scoring_func: Literal["softmax"] = "softmax"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        routing = self.routing
+        if self.n_routed_experts % routing.groups or routing.kept_groups > routing.groups:
+            raise ValueError("n_group does not suit n_routed_experts and topk_group")
+        check_experts(self.n_routed_experts // routing.groups * routing.kept_groups, routing.slots)
+
+    @property
+    def routing(self) -> Routing:
+        groups = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
+        return Routing(self.num_experts_per_tok, False, False, *groups, self.routed_scaling_factor)
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        parts = Parts(self, tensors, kernels, place)
+        rotary, scale = (
+            parts.rotary_of(self.qk_rope_head_dim),
+            1 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim),
+        )
+        if self.rotary.kind != "default" and self.rotary.mscale_all_dim:
+            scale *= (sharpening := self.rotary.sharpening(self.rotary.mscale_all_dim)) * sharpening
+
+        def block(i: int, name: str) -> Block:
+            attention = LatentAttention(kernels, self._attention(parts, f"{name}.self_attn"), rotary, scale)
+            dense = i < self.first_k_dense_replace
+            return parts.block(
+                name,
+                attention,
+                parts.mlp(f"{name}.mlp", self.mlp_bias) if dense else self._moe(parts, f"{name}.mlp"),
+            )
+
+        return parts.decoder(block)
+
+    def _attention(self, parts: Parts, name: str) -> LatentWeights:
+        tensors, width, heads, bias = (
+            parts.tensors,
+            self.hidden_size,
+            self.num_attention_heads,
+            self.attention_bias,
+        )
+        plain, rotated, rank, value = (
+            self.qk_nope_head_dim,
+            self.qk_rope_head_dim,
+            self.kv_lora_rank,
+            self.v_head_dim,
+        )
+        # The kernels pair the two halves of what they rotate. These checkpoints pair neighbours.
+        pairs = np.arange(rotated).reshape(-1, 2).T.ravel() if self.rope_interleave else np.arange(rotated)
+        narrow = None
+        if low := self.q_lora_rank:
+            norm = RmsNorm(parts.kernels, parts.norm_weight(f"{name}.q_a_layernorm", low), LATENT_EPS)
+            narrow = tensors.linear(f"{name}.q_a_proj", low, width, bias), norm
+        queries = tensors.linear(
+            f"{name}.{'q_b_proj' if low else 'q_proj'}", heads * (plain + rotated), low or width
+        )
+        in_head = np.concatenate([plain + pairs, np.arange(plain)])
+        latent = tensors.linear(f"{name}.kv_a_proj_with_mqa", rank + rotated, width, bias)
+        expansions = split(tensors.take(f"{name}.kv_b_proj.weight", heads * (plain + value), rank), heads)
+        return LatentWeights(
+            narrow,
+            picked(queries, (np.arange(heads)[:, None] * (plain + rotated) + in_head).ravel()),
+            picked(latent, np.concatenate([rank + pairs, np.arange(rank)])),
+            HeadNorm(
+                parts.kernels, parts.norm_weight(f"{name}.kv_a_layernorm", rank)[None], LATENT_EPS, rotated
+            ),
+            [Weights(transposed(head.rows(0, plain))) for head in expansions],
+            [Weights(head.rows(plain, value)) for head in expansions],
+            tensors.linear(f"{name}.o_proj", width, heads * value, bias),
+        )
+
+    def _moe(self, parts: Parts, name: str) -> Moe:
+        count, inner, shared = self.n_routed_experts, self.moe_intermediate_size, None
+        if self.n_shared_experts:
+            weights = parts.gated(f"{name}.shared_experts", inner * self.n_shared_experts, self.mlp_bias)
+            shared = GatedMlp(parts.kernels, weights)
+        bias = (
+            parts.tensors.take(f"{name}.gate.e_score_correction_bias", count)
+            if self.routing.sigmoid
+            else None
+        )
+        return parts.moe(
+            f"{name}.gate", parts.experts(f"{name}.experts", count, inner), self.routing, shared, bias
+        )
+
+
+class DeepseekV3(DeepseekV2, kw_only=True):
+    REFUSED: ClassVar = ()
+
+    max_position_embeddings: Length = 4096
+    first_k_dense_replace: Whole = 3
+    moe_intermediate_size: Count = 2048
+    n_routed_experts: Count = 256
+    n_shared_experts: Whole = 1
+    n_group: Count = 8
+    topk_group: Count = 4
+    routed_scaling_factor: float = 2.5
+    norm_topk_prob: bool = True
+    topk_method: Literal["noaux_tc"] = "noaux_tc"  # type: ignore[assignment]
+    scoring_func: Literal["sigmoid"] = "sigmoid"  # type: ignore[assignment]
+    num_nextn_predict_layers: Whole = 1
+
+    @property
+    def routing(self) -> Routing:
+        return super().routing._replace(sigmoid=True, normalise=self.norm_topk_prob)
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        if self.num_nextn_predict_layers:  # A head that guesses further tokens.
+            tensors.pass_over(f"model.layers.{self.num_hidden_layers}.")
+        return super().build(tensors, kernels, place)

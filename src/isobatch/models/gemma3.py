@@ -1,0 +1,101 @@
+"""Gemma 3's text model: norms on both sides of each half, and mostly windows, with positions of their own."""
+
+import math
+from typing import ClassVar, Literal
+
+from isobatch.checkpoint.files import Fields
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.experts.interface import Placement
+from isobatch.kernels.interface import Activation, Kernels
+from isobatch.layers.block import Block
+from isobatch.layers.rotary import Base, Positive, Rotary, RotaryConfig
+from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length
+from isobatch.models.decoder import Decoder
+from isobatch.models.parts import Parts
+
+
+class Gemma3Text(DecoderConfig, kw_only=True):
+    ARCHITECTURE: ClassVar = "Gemma3ForCausalLM"
+    REFUSED: ClassVar = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+    ROOT: ClassVar = ""
+
+    vocab_size: Count = 262208
+    hidden_size: Count = 2304
+    intermediate_size: Count = 9216
+    num_hidden_layers: Count = 26
+    num_attention_heads: Count = 8
+    num_key_value_heads: Count = 4
+    head_dim: Count = 256
+    max_position_embeddings: Length = 131072
+    tie_word_embeddings: bool = True
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    query_pre_attn_scalar: Positive = 256
+    rope_theta: Base = 1e6
+    rope_local_base_freq: Base = 10000.0
+    local_rope_parameters: RotaryConfig | None = None
+    sliding_window: Count = 4096
+    sliding_window_pattern: Count = 6
+    layer_types: list[AttentionKind] | None = None
+
+    @classmethod
+    def adapt(cls, fields: Fields) -> Fields:
+        fields = super().adapt(fields) | {"hidden_act": None}
+        if isinstance(both := fields.get("rope_parameters"), dict) and both.keys() <= {
+            "full_attention",
+            "sliding_attention",
+        }:
+            fields |= {
+                "rope_parameters": both.get("full_attention"),
+                "local_rope_parameters": both.get("sliding_attention"),
+            }
+        return fields
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_layers("layer_types", self.layer_types)
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        parts = Parts(self, tensors, kernels, place, norm_offset=1, root=self.ROOT)
+        local = Rotary(
+            kernels, self.local_rope_parameters or RotaryConfig(), self.rope_local_base_freq, self.head_dim
+        )
+
+        def block(i: int, name: str) -> Block:
+            slides = (
+                self.layer_types[i] == "sliding_attention"
+                if self.layer_types
+                else (i + 1) % self.sliding_window_pattern > 0
+            )
+            attention = parts.attention(
+                f"{name}.self_attn",
+                scale=1 / math.sqrt(self.query_pre_attn_scalar),
+                rotary=local if slides else parts.rotary,
+                window=self.sliding_window * slides,
+                norms=parts.head_norms(f"{name}.self_attn"),
+            )
+            places = "input", "post_attention", "pre_feedforward", "post_feedforward"
+            before, after, before_mlp, after_mlp = (
+                parts.norm(f"{name}.{place}_layernorm") for place in places
+            )
+            mlp = parts.mlp(f"{name}.mlp", activation=Activation("gelu_tanh"))
+            return Block(kernels, before, attention, before_mlp, mlp, after=(after, after_mlp))
+
+        return parts.decoder(block, embedding_scale=math.sqrt(self.hidden_size))
+
+
+class Gemma3(Gemma3Text, kw_only=True):
+    """The sizes from 4B up come with a model for images, which is passed over."""
+
+    ARCHITECTURE: ClassVar = "Gemma3ForConditionalGeneration"
+    ROOT: ClassVar = "language_model."
+
+    @classmethod
+    def adapt(cls, fields: Fields) -> Fields:
+        if not isinstance(text := fields.get("text_config"), dict):
+            raise ValueError("it has no text_config")
+        return super().adapt(text | {"quantization_config": fields.get("quantization_config")})
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        tensors.pass_over("vision_tower.")
+        tensors.pass_over("multi_modal_projector.")
+        return super().build(tensors, kernels, place)

@@ -1,0 +1,167 @@
+"""Layers from tensors, under the names that most families took over from Llama."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.checkpoint.views import split
+from isobatch.experts.interface import Placement
+from isobatch.kernels.interface import (
+    Activation,
+    Floats,
+    GatedWeights,
+    Kernels,
+    Matrix,
+    Routing,
+    Tensor,
+    Weights,
+)
+from isobatch.layers.attention import Attention
+from isobatch.layers.block import Block
+from isobatch.layers.feed_forward import GatedMlp, Moe
+from isobatch.layers.interface import FeedForward, Mixer
+from isobatch.layers.norm import HeadNorm, RmsNorm
+from isobatch.layers.rotary import Rotary
+from isobatch.models.common import DecoderConfig, TextConfig
+from isobatch.models.decoder import Decoder
+
+SILU = Activation()
+GATED_NAMES = "gate_proj", "up_proj", "down_proj"
+
+
+def embedding_and_head(
+    config: TextConfig, tensors: Tensors, kernels: Kernels, name: str, width: int, head: str = "lm_head"
+) -> tuple[Matrix, Callable[[], Matrix]]:
+    """The head is packed when it is asked for, after the layers: stored caches have that order."""
+    if config.quantization_config and config.quantization_config.weight_block_size:
+        tensors.block = config.quantization_config.weight_block_size
+    tied = config.tie_word_embeddings and f"{head}.weight" not in tensors
+    embedding, output = kernels.table(tensors.linear(name, config.vocab_size, width), tied)
+    return embedding, lambda: output or kernels.matrix(tensors.linear(head, config.vocab_size, width))
+
+
+class Parts:
+    """`norm_offset` is added to the stored weights of norms. `root` comes before every name."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        tensors: Tensors,
+        kernels: Kernels,
+        place: Placement,
+        norm_offset: float = 0.0,
+        root: str = "",
+    ) -> None:
+        self.config, self.tensors, self.kernels, self.width = config, tensors, kernels, config.hidden_size
+        self._place, self._norm_offset, self._root = place, np.float32(norm_offset), root
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        return self.rotary_of(int(self.config.head_size * self.config.rotated_share))
+
+    def rotary_of(self, size: int) -> Rotary:
+        return Rotary(self.kernels, self.config.rotary, self.config.rope_theta, size)
+
+    def norm_weight(self, name: str, size: int) -> Floats:
+        weight = self.tensors.take(f"{name}.weight", size).floats()
+        return weight + self._norm_offset if self._norm_offset else weight
+
+    def norm(self, name: str, size: int | None = None) -> RmsNorm:
+        return RmsNorm(self.kernels, self.norm_weight(name, size or self.width), self.config.rms_norm_eps)
+
+    def head_norms(self, name: str) -> list[HeadNorm]:
+        """One weight for all the queries' heads, and one for all the keys'."""
+        config = self.config
+        both = np.stack([self.norm_weight(f"{name}.{part}_norm", config.head_size) for part in "qk"])
+        weight = both.repeat([config.num_attention_heads, config.kv_heads], axis=0)
+        return [HeadNorm(self.kernels, weight, config.rms_norm_eps)]
+
+    def projections(
+        self, name: str, qkv_bias: bool = False, query_copies: int = 1
+    ) -> tuple[list[Weights], Weights]:
+        config, size = self.config, self.config.head_size
+        queries, keys = config.num_attention_heads * size, config.kv_heads * size
+        qkv = [
+            self.tensors.linear(f"{name}.{part}_proj", outputs, self.width, qkv_bias or config.attention_bias)
+            for part, outputs in zip("qkv", (query_copies * queries, keys, keys), strict=True)
+        ]
+        return qkv, self.tensors.linear(f"{name}.o_proj", self.width, queries, config.attention_bias)
+
+    def attention(self, name: str, qkv_bias: bool = False, **options: Any) -> Attention:
+        """`options` are those of `Attention`."""
+        size = self.config.head_size
+        usual: dict[str, Any] = {"scale": 1 / math.sqrt(size), "rotary": self.rotary}
+        return Attention(self.kernels, *self.projections(name, qkv_bias), size, **usual | options)
+
+    def gated(
+        self,
+        name: str,
+        inner: int,
+        bias: bool = False,
+        activation: Activation = SILU,
+        names: tuple[str, str, str] = GATED_NAMES,
+    ) -> GatedWeights:
+        gate, up = (self.tensors.linear(f"{name}.{part}", inner, self.width, bias) for part in names[:2])
+        return GatedWeights(
+            gate, up, self.tensors.linear(f"{name}.{names[2]}", self.width, inner, bias), activation
+        )
+
+    def fused(self, gate_up: str, down: str, inner: int, *count: int) -> list[GatedWeights]:
+        """Experts from two tensors, of which the first has each one's gate and then its up projection."""
+        gates = split(self.tensors.take(gate_up, *count, 2 * inner, self.width), 2 * math.prod(count))
+        downs = split(self.tensors.take(down, *count, self.width, inner), math.prod(count))
+        threes = zip(gates[::2], gates[1::2], downs, strict=True)
+        return [GatedWeights(Weights(gate), Weights(up), Weights(out)) for gate, up, out in threes]
+
+    def experts(
+        self, name: str, count: int, inner: int, names: tuple[str, str, str] = GATED_NAMES
+    ) -> list[GatedWeights]:
+        if f"{name}.gate_up_proj" in self.tensors:
+            return self.fused(f"{name}.gate_up_proj", f"{name}.down_proj", inner, count)
+        return [self.gated(f"{name}.{i}", inner, names=names) for i in range(count)]
+
+    def mlp(self, name: str, bias: bool = False, activation: Activation = SILU) -> GatedMlp:
+        return GatedMlp(self.kernels, self.gated(name, self.config.intermediate_size, bias, activation))
+
+    def moe(
+        self,
+        router: str,
+        experts: list[GatedWeights],
+        routing: Routing,
+        shared: GatedMlp | None = None,
+        bias: Tensor | None = None,
+        router_bias: bool = False,
+    ) -> Moe:
+        weights = self.tensors.linear(router, len(experts), self.width, router_bias)
+        return Moe(self.kernels, self._place, weights, experts, routing, shared, bias)
+
+    def block(self, name: str, mixer: Mixer, feed_forward: FeedForward, residual_scale: float = 1.0) -> Block:
+        norms = self.norm(f"{name}.input_layernorm"), self.norm(f"{name}.post_attention_layernorm")
+        return Block(self.kernels, norms[0], mixer, norms[1], feed_forward, residual_scale)
+
+    def decoder(
+        self, block: Callable[[int, str], Block], embedding_scale: float = 1.0, logit_divisor: float = 1.0
+    ) -> Decoder:
+        """`block` builds a layer from its number and the start of its tensors' names."""
+        config, root = self.config, self._root
+        embedding, head = embedding_and_head(
+            config, self.tensors, self.kernels, f"{root}model.embed_tokens", self.width, f"{root}lm_head"
+        )
+        layers = [block(i, f"{root}model.layers.{i}") for i in range(config.num_hidden_layers)]
+        norm = self.norm(f"{root}model.norm")
+        return Decoder(
+            self.kernels,
+            embedding,
+            layers,
+            norm,
+            head(),
+            self.width,
+            config.vocab_size,
+            config.context,
+            embedding_scale,
+            logit_divisor,
+        )

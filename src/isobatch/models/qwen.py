@@ -1,0 +1,53 @@
+"""Qwen2, with biases on queries, keys and values, and Qwen3, with norms on the heads instead."""
+
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.experts.interface import Placement
+from isobatch.kernels.interface import Kernels
+from isobatch.layers.attention import Attention
+from isobatch.layers.block import Block
+from isobatch.layers.interface import FeedForward
+from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length, Whole
+from isobatch.models.decoder import Decoder
+from isobatch.models.parts import Parts
+
+
+class Qwen2(DecoderConfig, kw_only=True):
+    max_position_embeddings: Length = 32768
+    use_sliding_window: bool = False
+    sliding_window: Whole = 4096
+    max_window_layers: Whole = 28
+    layer_types: list[AttentionKind] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_layers("layer_types", self.layer_types)
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+        parts = Parts(self, tensors, kernels, place)
+
+        def block(i: int, name: str) -> Block:
+            slides = self.layer_types[i] == "sliding_attention" if self.layer_types else self.slides(i)
+            window = self.sliding_window if slides and self.use_sliding_window else 0
+            return parts.block(
+                name,
+                self.attention(parts, f"{name}.self_attn", window),
+                self.feed_forward(parts, i, f"{name}.mlp"),
+            )
+
+        return parts.decoder(block)
+
+    def slides(self, i: int) -> bool:
+        return i >= self.max_window_layers
+
+    def attention(self, parts: Parts, name: str, window: int) -> Attention:
+        return parts.attention(name, qkv_bias=True, window=window)
+
+    def feed_forward(self, parts: Parts, i: int, name: str) -> FeedForward:
+        return parts.mlp(name)
+
+
+class Qwen3(Qwen2, kw_only=True):
+    head_dim: Count = 128
+
+    def attention(self, parts: Parts, name: str, window: int) -> Attention:
+        return parts.attention(name, window=window, norms=parts.head_norms(name))
