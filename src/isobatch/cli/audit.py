@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Exit, Option
@@ -13,10 +13,50 @@ from isobatch.errors import SetupError, count_of, excerpt, need_extra
 audit = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Test that tenants are kept apart. Exit status: 0 passed; 3 found something; 4 cannot decide.",
+    help="Test that nothing leaks. Exit status: 0 passed; 3 found something; 4 cannot decide.",
 )
 STATUS = {"passed": 0, "found": 3, "undecided": 4}
 PARTS = ["prefix", "architecture", "speculation"]
+ENGINES = ["isobatch", "transformers"]
+
+
+def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> None:
+    @audit.command(kind, help=help)
+    @options.with_engine_options
+    def command(
+        model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hub name or a folder.")],
+        revision: options.Revision = None,
+        runner: Annotated[
+            str, Option("--engine", metavar="|".join(ENGINES), help="What runs the model.")
+        ] = ENGINES[0],
+        tokens: Annotated[
+            int | None,
+            Option(metavar="N", help="A prompt's length. Default: past the model's windows and chunks."),
+        ] = None,
+        seed: Annotated[int, Option(metavar="N", help="For the random prompts.")] = 0,
+        as_json: options.Json = False,
+        *,
+        engine: dict[str, Any],
+    ) -> None:
+        if runner not in ENGINES:
+            raise SetupError(f"--engine is {excerpt(runner)}, but must be one of {', '.join(ENGINES)}.")
+        count_of("tokens", 32 if tokens is None else tokens, 32, 1 << 14)
+        count_of("seed", seed, 0)
+        from isobatch.audit.isolation import report, text
+        from isobatch.checkpoint.files import ModelFiles
+        from isobatch.engine.options import EngineOptions
+
+        settings = EngineOptions(**engine)
+        found = report.audit(kind, ModelFiles(model, revision), runner, settings, tokens, seed)
+        lines = "\n".join(map(options.printable, text.lines_of(found)))
+        print(json.dumps(asdict(found), indent=2) if as_json else lines)
+        raise Exit(STATUS[found.verdict])
+
+
+_add_isolation_audit("causal", "Find the first layer at which a later token changes an earlier position.")
+_add_isolation_audit(
+    "neighbours", "Find the first layer at which another request in the batch changes a row."
+)
 
 
 @audit.command()
@@ -43,7 +83,7 @@ def timing(
         raise SetupError(f"--only is {excerpt(min(unknown))}, but must be one of {', '.join(PARTS)}.")
     count_of("samples", samples, 16, 2000)
     count_of("trials", 1 if trials is None else trials, most=100)
-    need_extra("The timing audit", "audit", "fastapi", "safetensors", "scipy")
+    need_extra("The timing audit", "audit", "fastapi", "scipy")
     from isobatch.audit.timing.report import audit_timing
     from isobatch.audit.timing.text import lines_of
     from isobatch.engine.options import EngineOptions

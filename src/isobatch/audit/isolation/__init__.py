@@ -1,0 +1,1 @@
+"""Whether a later token, or another request, changes what a layer computes."""

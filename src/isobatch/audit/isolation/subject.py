@@ -1,0 +1,85 @@
+"""What the audits need of an engine, and ours in that form."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.engine.loading import load_engine
+from isobatch.engine.options import EngineOptions
+from isobatch.engine.request import Request
+from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.sequence import Sequence
+from isobatch.errors import SetupError
+from isobatch.kernels.interface import Floats
+from isobatch.layers.interface import Visit
+from isobatch.models.encoder import Encoder
+from isobatch.models.registry import read_config
+from isobatch.step import PAGE_TOKENS
+
+Prompts = list[list[int]]
+Rows = NDArray[np.int64]
+Watcher = Callable[[int, Rows, Floats], None]
+"""Is shown a layer's output for some rows of the prompts laid end to end, and may change it.
+
+Layer -1 is the embedding, and the one after the last is the logits.
+"""
+
+
+class Subject(Protocol):
+    layers: int
+    vocab: int
+    precision: str
+    exact: bool
+    """Whether it promises the same bits, so that rounding is a finding too."""
+    rounding: float
+    """The relative size of one rounding in its residual stream."""
+
+    def run(self, prompts: Prompts, watch: Watcher, whole: bool = False) -> None:
+        """The prompts have one length, and run as one batch. If `whole`, they must not be cut into steps."""
+
+
+class EngineSubject:
+    """Each run has a new scheduler, but finds the memory as the run before left it."""
+
+    exact = True
+    rounding = 2.0**-23
+
+    def __init__(self, files: ModelFiles, options: EngineOptions, batch_tokens: int) -> None:
+        options = replace(options, kv_tokens=options.kv_tokens or batch_tokens + 8 * PAGE_TOKENS)
+        self.engine = load_engine(files, read_config(files), options).engine
+        self._step_tokens, model = options.step_tokens, self.engine.model
+        self.layers, self.vocab, self.precision = len(model.works), model.vocab, str(model.kernels.precision)
+
+    def run(self, prompts: Prompts, watch: Watcher, whole: bool = False) -> None:
+        engine, causal = self.engine, not isinstance(self.engine.model, Encoder)
+        starts = list(accumulate(map(len, prompts), initial=0))
+        if len(prompts[0]) > engine.kv_tokens:
+            raise SetupError(f"The audit needs --kv-tokens of {len(prompts[0]):,} or more.")
+        step_tokens = starts[-1] if whole else self._step_tokens or starts[-1]
+        scheduler = Scheduler(engine.scheduler.cache.capacity, step_tokens, len(prompts))
+        first_row = {}
+        for start, prompt in zip(starts, prompts, strict=False):
+            # Scoring a prompt computes all of it, with logits for each token.
+            sequence = Sequence(Request(start, prompt, 0, score_prompt=True, causal=causal), prompt)
+            first_row[sequence] = start
+            scheduler.add(sequence)
+        while scheduler.running or any(scheduler.waiting):
+            plan = scheduler.schedule()
+            rows = np.array([first_row[sequence] + at for sequence, at in plan.outputs()])
+            for logits in engine.runner.run(plan.step(), visit=_visitor(watch, rows)):
+                if causal:
+                    watch(self.layers, rows[: len(logits)], logits)
+                    rows = rows[len(logits) :]
+            scheduler.update(plan)
+            for sequence, _ in plan.chunks:
+                if not sequence.gap:
+                    scheduler.remove(sequence)
+
+
+def _visitor(watch: Watcher, rows: Rows) -> Visit:
+    return lambda layer, x: watch(layer, rows, x)
