@@ -1,4 +1,6 @@
 import os
+import platform
+from pathlib import Path
 
 import pytest
 
@@ -59,3 +61,16 @@ def test_container_limits(tmp_path, files):
         2 * GIB,
         GIB,
     )
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators need no help")
+def test_memory_freed_below_a_live_block_is_returned():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    machine.return_freed_memory()
+    before, pieces = resident(), [b"x" * (64 << 10) + bytes([i % 256]) for i in range(1024)]
+    del pieces[:-1]
+    kept = resident() - before
+    machine.return_freed_memory()
+    assert resident() - before < 8 << 20 < kept

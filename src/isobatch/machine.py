@@ -1,5 +1,7 @@
 """The cores and memory that this process may use, container limits included."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -33,6 +35,12 @@ def available_memory(root: Path = Path("/")) -> int:
     kibibytes = _fields(root / "proc/meminfo").get("MemAvailable:")
     system = total_memory(root) if kibibytes is None else kibibytes * 1024
     return max(0, min([system, *(limit - used for limit, used in _memory_limits(root))]))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps whatever lies below a live block, so a burst would mark a long-lived process for good."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """The timing audit, on simulated clocks. Real ones are used only where the gap is vast."""
 
+import itertools
 import json
 from contextlib import contextmanager
 from dataclasses import replace
@@ -69,6 +70,8 @@ def test_speculation_and_its_window_show_unless_paced(random, window):
 class Clock:
     """Stands in for a server. Its law is not the one that the audit fits."""
 
+    slowness = 1.0
+
     def __init__(self, settings, random):
         self._shape, self._random = settings.model, random
         self._pace = settings.pace and Pace(settings.pace / 1000, settings.pace_prompt)
@@ -78,7 +81,7 @@ class Clock:
         weights = shape.layers * shape.layer_weights
         first = 2e-3 + weights * (1e-10 + 2e-11 * n) + 3e-11 * n * n * shape.layers * shape.hidden
         gap = 2e-4 + 4e-5 * shape.layers + 1e-10 * weights**1.02
-        times = np.cumsum([first, *[gap] * (tokens - 1)]) * self._random.lognormal(0, 0.04)
+        times = np.cumsum([first, *[gap] * (tokens - 1)]) * self._random.lognormal(0, 0.04) * self.slowness
         schedule = self._pace and Schedule(self._pace, 0, n)
         return Timing([schedule.release(at) if schedule else at for at in times], 0)
 
@@ -109,11 +112,28 @@ def test_the_operators_own_model(clocks, random, pace, verdict):
     assert (report.unpaced.top_10_share, report.verdict) == (1, verdict)
 
 
+@pytest.mark.parametrize("yardstick_drifts", [True, False], ids=["yardstick", "control"])
+def test_a_machine_that_slows_down_does_not_hide_the_architecture(
+    clocks, random, monkeypatch, yardstick_drifts
+):
+    real, calls = architecture.measure, itertools.count()
+
+    def measure(rig, yardstick, *rest):
+        rig.slowness = 1.5 if next(calls) >= architecture.CALIBRATIONS else 1
+        yardstick.slowness = rig.slowness if yardstick_drifts else 1
+        return real(rig, yardstick, *rest)
+
+    monkeypatch.setattr(architecture, "measure", measure)
+    report = architecture.audit_architecture(Settings(model=""), None, 1024, 40, random)
+    assert (report.unpaced.top_10_share >= 0.9) == yardstick_drifts
+
+
 def test_depths_are_told_apart_unless_paced(random):
     shapes = [replace(SMALL, layers=layers) for layers in (2, 4, 8)]
 
     def times(shape, pace):
-        return architecture.measure(Clock(Settings(model=shape, pace=pace), random), 512, [8, 64], 3, random)
+        clock = Clock(Settings(model=shape, pace=pace), random)
+        return architecture.measure(clock, clock, 512, [8, 64], 3, random)[0]
 
     def right(pace):
         known = [times(shape, pace) for shape in shapes]
@@ -141,11 +161,13 @@ def test_its_real_servers_share_a_cache_only_as_a_control(tmp_path, random, expe
         assert [(len(timing.times), timing.cached_tokens) for timing in timings] == [(3, n) for n in expected]
 
 
+@pytest.mark.alone
 def test_a_server_that_shares_its_cache_fails_the_audit(tiny, random):
     report = prefix.audit_prefix(Settings(model=str(tiny), shares_cache=True), 259, 400, 16, random)
     assert report.verdict == "found"
 
 
+@pytest.mark.alone
 def test_the_command_passes_our_cache_and_flags_its_controls():
     done = isobatch("audit", "timing", "--only", "prefix", "--only", "speculation", "--samples", 25, "--json")
     report = json.loads(done.stdout)

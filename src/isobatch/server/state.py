@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from isobatch.machine import return_freed_memory
 from isobatch.server.batch_rows import BatchRows
 from isobatch.server.batch_store import BatchStore
 from isobatch.server.chore import Chore
@@ -57,6 +58,7 @@ class State:
             yield
 
     def _save(self) -> bool:
+        return_freed_memory()
         self.meter.save()
         if self.desk.statistics:
             self.desk.statistics.update(self._accounts.stopping.is_set())

@@ -26,6 +26,8 @@ CALIBRATIONS = 16
 MOST_WEIGHTS = 150_000_000
 # A paced run counts as a finding if chance would give so many hits less often than this.
 LEVEL = 1e-3
+# A shared machine's speed drifts by more than candidates differ. This model is timed beside every probe.
+YARDSTICK, YARDSTICK_TOKENS = replace(SMALL, layers=8), 32
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ def audit_architecture(
     settings: Settings, truth: Shape | None, context: int, trials: int, random: np.random.Generator
 ) -> ArchitectureReport:
     """Each trial times the model, or without `truth` a random one of another candidate shape."""
+    with _stand_in(replace(settings, pace=None), YARDSTICK, random) as plain, rig_of(plain) as yardstick:
+        return _audit(settings, truth, context, trials, yardstick, random)
+
+
+def _audit(
+    settings: Settings,
+    truth: Shape | None,
+    context: int,
+    trials: int,
+    yardstick: Rig,
+    random: np.random.Generator,
+) -> ArchitectureReport:
     lengths = [min(length, context - TOKENS) for length in LENGTHS]
     below = (
         random.integers((DEPTH_STEPS, WIDTH_STEPS)).tolist()
@@ -65,15 +79,17 @@ def audit_architecture(
         :CALIBRATIONS
     ]
     targets = [truth] * trials if truth else [shape for shape in order if shape not in others][:trials]
-    known = {}
+    known, units = {}, []
     for number, shape in enumerate(others, 1):
         log.info("Calibrating on random model %d of %d", number, len(others))
         with _stand_in(replace(settings, pace=None), shape, random) as unpaced, rig_of(unpaced) as rig:
-            known[shape] = measure(rig, shape.vocab, lengths, REPEATS, random)
+            times, unit = measure(rig, yardstick, shape.vocab, lengths, REPEATS, random)
+            known[shape] = times / unit
+            units.append(unit)
     model = TimingModel(lengths, known)
 
     def run(pace: float | None) -> Trials:
-        found, overruns = [], 0
+        rankings, seconds, overruns = [], [], 0
         for number, shape in enumerate(targets, 1):
             log.info("Timing %s trial %d of %d", "paced" if pace else "unpaced", number, len(targets))
             with (
@@ -81,25 +97,35 @@ def audit_architecture(
                 rig_of(used) as rig,
             ):
                 # Paced times do not vary, and take long.
-                found.append(measure(rig, shape.vocab, lengths, 1 if pace else REPEATS, random))
+                times, unit = measure(rig, yardstick, shape.vocab, lengths, 1 if pace else REPEATS, random)
                 overruns += rig.overruns()
-        rankings = [model.rank(shape, times, grid) for shape, times in zip(targets, found, strict=True)]
-        seconds = np.mean([first + (TOKENS - 1) * gap for first, gap in found])
-        return Trials(rankings, float(np.mean([r.rank <= TOP for r in rankings])), float(seconds), overruns)
+            rankings.append(model.rank(shape, times / (np.mean(units, axis=0) if pace else unit), grid))
+            seconds.append(times[0] + (TOKENS - 1) * times[1])
+        return Trials(
+            rankings, float(np.mean([r.rank <= TOP for r in rankings])), float(np.mean(seconds)), overruns
+        )
 
     unpaced_trials, paced = run(None), run(settings.pace) if settings.pace else None
     verdict = "reported" if not paced else "found" if _shows(paced, len(grid), bool(truth)) else "passed"
     return ArchitectureReport(verdict, len(grid), TOP / len(grid), model.noise, unpaced_trials, paced)
 
 
-def measure(rig: Rig, vocab: int, lengths: list[int], repeats: int, random: np.random.Generator) -> Times:
+def measure(
+    rig: Rig, yardstick: Rig, vocab: int, lengths: list[int], repeats: int, random: np.random.Generator
+) -> tuple[Times, Times]:
     """Fresh prompts in shuffled order, after a warm-up. Other load only adds time, so the least counts."""
+
+    def probe(rig: Rig, vocab: int, length: int) -> list[float]:
+        times = rig.time(random_prompt(random, vocab, length), TOKENS).times
+        return [times[0], (times[-1] - times[0]) / (TOKENS - 1)]
+
     rig.time(random_prompt(random, vocab, lengths[0]), 2)
-    found = np.full((2, len(lengths)), np.inf)
+    found, unit = np.full((2, len(lengths)), np.inf), np.full(2, np.inf)
     for i in random.permutation(list(range(len(lengths))) * repeats):
-        times = rig.time(random_prompt(random, vocab, lengths[i]), TOKENS).times
-        found[:, i] = np.minimum(found[:, i], [times[0], (times[-1] - times[0]) / (TOKENS - 1)])
-    return found
+        found[:, i] = np.minimum(found[:, i], probe(rig, vocab, lengths[i]))
+        unit = np.minimum(unit, probe(yardstick, YARDSTICK.vocab, YARDSTICK_TOKENS))
+    log.debug("The yardstick took %.2f and %.2f ms", *1000 * unit)
+    return found, unit[:, None]
 
 
 def _shows(paced: Trials, candidates: int, one_shape: bool) -> bool:

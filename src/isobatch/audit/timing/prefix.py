@@ -56,7 +56,8 @@ def _probe(rig: Rig, sender: str, vocab: int, tokens: int, trials: int, random: 
     cached, shared = 0, int(SHARED_FRACTION * tokens)
     for hit in shuffled_arms(trials, random):
         first, second = (random_prompt(random, vocab, tokens) for _ in range(2))
-        rig.time(first, 1, sender)  # In both arms, so that the machine is equally warm.
+        # In both arms, so that the machine is equally warm. It is shared whole, as a recurrent state needs.
+        rig.time(first[:shared], 1, sender)
         timing = rig.time(first[:shared] + second[shared:] if hit else second, 1)
         times[hit].append(timing.times[0])
         cached = max(cached, timing.cached_tokens * hit)

@@ -19,13 +19,16 @@ from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.loading import precision_of
 from isobatch.errors import SetupError
 from isobatch.machine import usable_cores
-from isobatch.models.common import DecoderConfig
+from isobatch.models.common import TextConfig
+from isobatch.models.granitemoe import GraniteMoe
+from isobatch.models.llama import Llama
 from isobatch.models.registry import read_config
 from isobatch.server.pacing import Pace
 from isobatch.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
+ONLY_SOME_FAMILIES = "The audit of the architecture has candidates only for llama and granitemoe."
 LEAST_CONTEXT = 64
 SIMULATED_CONTEXT = 4096
 # Trials of the architecture: on random models, and on the operator's own.
@@ -56,15 +59,23 @@ class TimingReport:
 def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int | None) -> TimingReport:
     """With no model in the settings it uses small random ones."""
     random, name, truth = np.random.default_rng(), settings.model or None, None
+    vocab = SMALL.vocab
     with ExitStack() as stack:
         if name:
             files = ModelFiles(name, settings.revision)
             config = read_config(files)
-            if not isinstance(config, DecoderConfig) or config.context < LEAST_CONTEXT:
+            if not isinstance(config, TextConfig) or config.context < LEAST_CONTEXT:
                 raise SetupError(
                     f"The timing audit needs a text model with a context of {LEAST_CONTEXT} or more."
                 )
-            truth, context = shape_of(config), config.context
+            vocab, context = config.vocab_size, config.context
+            if type(config) is Llama or type(config) is GraniteMoe:
+                truth = shape_of(config)
+            elif parts == ["architecture"]:
+                raise SetupError(ONLY_SOME_FAMILIES)
+            elif "architecture" in parts:
+                log.warning("%s It is left out.", ONLY_SOME_FAMILIES)
+                parts = [part for part in parts if part != "architecture"]
             # The random models must run at the same one.
             precision = precision_of(Tensors(name, files.weight_files()), settings.engine)
             settings = replace(settings, engine=replace(settings.engine, precision=precision))
@@ -77,7 +88,6 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
             # Their steps are so short that the clock needs a core of its own.
             threads = settings.engine.threads or min(max(usable_cores() - 1, 1), 2)
             settings = replace(settings, model=folder, engine=replace(settings.engine, threads=threads))
-        vocab = (truth or SMALL).vocab
         prefix = architecture = drafting = None
         if "prefix" in parts:
             log.info("Timing cached prefixes")
