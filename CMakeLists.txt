@@ -8,7 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/isa/*.cpp csrc/python/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/isa/*.cpp csrc/python/*.cpp csrc/transport/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -32,6 +34,18 @@ struct Activation {
 struct Expert {
   Matrix gate_up, down;
   Activation activation = {};
+};
+
+// Entries `first` to `first + rows` of a work list, which take one expert. `band` is -1 unless it is awaited.
+struct Tile {
+  int32_t expert, first, rows, band;
+};
+
+// Entry i reads row `rows[i]` and writes row `places[i]`.
+struct WorkList {
+  const int32_t *rows, *places;
+  std::vector<Tile> tiles;
+  std::function<void(int band)> stored;  // called by the thread that has just written the band
 };
 
 struct Routing {
@@ -157,6 +171,9 @@ struct Variant {
   void (*mlp)(Threads&, const float* x, int rows, const Matrix& up, const Matrix& down, Curve, float* out);
   void (*experts)(Threads&, const float* x, int rows, const int32_t* choices, int slots,
                   const std::vector<Expert>&, float* out);
+  // Rows in the form that experts read, made once for any number of calls of `expert_tiles`.
+  std::shared_ptr<const void> (*expert_inputs)(Threads&, const float* x, int rows, int width, Format);
+  void (*expert_tiles)(Threads&, const void* inputs, const WorkList&, const std::vector<Expert>&, float* out);
   void (*route)(Threads&, const float* logits, int rows, int experts, const Routing&, int32_t* choices,
                 float* weights);
   void (*combine)(Threads&, const float* outputs, const float* weights, int rows, int slots, int width,

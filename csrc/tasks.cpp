@@ -69,6 +69,18 @@ SortedPairs sort_rows(const int32_t* choices, int rows, const std::vector<Matrix
   });
 }
 
+SortedPairs list_tiles(const WorkList& work, const std::vector<Expert>& experts, bool cut) {
+  SortedPairs sorted;
+  for (const Tile& tile : work.tiles) {
+    const Expert& expert = experts[tile.expert];
+    const Group group = {&expert.gate_up, int(sorted.rows.size()), tile.rows, &expert.down};
+    cut ? split(group, 1, sorted.blocks) : sorted.blocks.push_back(group);
+    sorted.rows.insert(sorted.rows.end(), work.rows + tile.first, work.rows + tile.first + tile.rows);
+    sorted.pairs.insert(sorted.pairs.end(), work.places + tile.first, work.places + tile.first + tile.rows);
+  }
+  return sorted;
+}
+
 std::vector<Group> largest_first(std::vector<Group> groups) {
   std::stable_sort(groups.begin(), groups.end(),
                    [](const Group& a, const Group& b) { return a.rows > b.rows; });

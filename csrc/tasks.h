@@ -25,6 +25,9 @@ SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::v
 // The same for rows that each choose one plain matrix.
 SortedPairs sort_rows(const int32_t* choices, int rows, const std::vector<Matrix>&);
 
+// The tiles' entries end to end, with a block for each tile, or `cut` as those of `sort_pairs` are.
+SortedPairs list_tiles(const WorkList&, const std::vector<Expert>&, bool cut);
+
 std::vector<Group> largest_first(std::vector<Group>);
 
 struct ProductTask {

@@ -30,8 +30,9 @@
 // clang-format on
 
 extern const Variant variant;
-const Variant variant = {kName,      linear,          grouped_linear, mlp,      experts,    route,
-                         combine,    add_scaled,      divide,         gate,     norm_heads, rms_norm,
-                         layer_norm, mean_rows,       unit_length,    rotate,   attention,  sparse_attention,
-                         convolve,   recur,           recall,         memorise, score,      sample,
-                         spin,       quantise_weights};
+const Variant variant = {kName,         linear,       grouped_linear,  mlp,       experts,
+                         expert_inputs, expert_tiles, route,           combine,   add_scaled,
+                         divide,        gate,         norm_heads,      rms_norm,  layer_norm,
+                         mean_rows,     unit_length,  rotate,          attention, sparse_attention,
+                         convolve,      recur,        recall,          memorise,  score,
+                         sample,        spin,         quantise_weights};

@@ -44,22 +44,54 @@ void run_experts(Threads& threads, const std::vector<Group>& blocks, const Opera
   }
 }
 
+template <class F>
+void run_sorted(Threads& threads, const Operands<F>& inputs, const SortedPairs& sorted, Activation activation,
+                float* out) {
+  if (sorted.blocks.empty()) return;
+  // With blocks enough to go round, a thread takes one through both products. Its hidden rows then stay in
+  // that core's cache, and nobody waits in between.
+  if (int(sorted.blocks.size()) < 4 * threads.count())
+    return run_experts(threads, sorted.blocks, inputs, sorted, activation, out);
+  const std::vector<Group> blocks = largest_first(sorted.blocks);
+  threads.run(int(blocks.size()), [&](int i) {
+    Threads alone(1);
+    run_experts(alone, {blocks[i]}, inputs, sorted, activation, out);
+  });
+}
+
 void experts(Threads& threads, const float* x, int rows, const int32_t* choices, int slots,
              const std::vector<Expert>& weights, float* out) {
-  const SortedPairs sorted = sort_pairs(choices, rows, slots, weights);
-  if (sorted.blocks.empty()) return;
   with_format(weights[0].down.format, [&](auto format) {
     const int width = weights[0].gate_up.inputs;
     const Operands<decltype(format)> inputs(rows, width);
     inputs.fill(threads, x, rows, width, width);
-    // With blocks enough to go round, a thread takes one through both products. Its hidden rows then stay in
-    // that core's cache, and nobody waits in between.
-    if (int(sorted.blocks.size()) < 4 * threads.count())
-      return run_experts(threads, sorted.blocks, inputs, sorted, weights[0].activation, out);
-    const std::vector<Group> blocks = largest_first(sorted.blocks);
-    threads.run(int(blocks.size()), [&](int i) {
+    run_sorted(threads, inputs, sort_pairs(choices, rows, slots, weights), weights[0].activation, out);
+  });
+}
+
+std::shared_ptr<const void> expert_inputs(Threads& threads, const float* x, int rows, int width,
+                                          Format kind) {
+  return with_format(kind, [&](auto format) -> std::shared_ptr<const void> {
+    const auto* inputs = new Operands<decltype(format)>(rows, width);
+    const std::shared_ptr<const void> owner(inputs);
+    inputs->fill(threads, x, rows, width, width);
+    return owner;
+  });
+}
+
+void expert_tiles(Threads& threads, const void* given, const WorkList& work,
+                  const std::vector<Expert>& weights, float* out) {
+  with_format(weights[0].down.format, [&](auto format) {
+    const auto& inputs = *static_cast<const Operands<decltype(format)>*>(given);
+    const Activation activation = weights[0].activation;
+    // Tiles that are awaited start in the order given, each on one thread, if there are enough to go round.
+    const bool in_order = work.stored && int(work.tiles.size()) >= threads.count();
+    const SortedPairs sorted = list_tiles(work, weights, !in_order);
+    if (!in_order) run_sorted(threads, inputs, sorted, activation, out);
+    threads.run(work.stored ? int(work.tiles.size()) : 0, [&](int i) {
       Threads alone(1);
-      run_experts(alone, {blocks[i]}, inputs, sorted, weights[0].activation, out);
+      if (in_order) run_experts(alone, {sorted.blocks[i]}, inputs, sorted, activation, out);
+      if (work.tiles[i].band >= 0) work.stored(work.tiles[i].band);
     });
   });
 }

@@ -6,7 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "../scalar.h"
-#include "mixers.h"
+#include "tiles.h"
+#include "transport.h"
 
 namespace isobatch {
 namespace {
@@ -239,6 +240,7 @@ struct Cpu : Device {
 NB_MODULE(_native, module) {
   using namespace isobatch;
   bind_objects(module);
+  bind_transport(module);
   module.attr("NUMERICS_VERSION") = kNumericsVersion;
   module.attr("STRIP") = kStrip;
   module.attr("STATE_COLUMNS") = kStateColumns;
@@ -262,6 +264,7 @@ NB_MODULE(_native, module) {
   const auto in_place = nb::arg().noconvert();
   nb::class_<Device> device(module, "Device");
   bind_mixers(device);
+  bind_tiles(module, device);
   nb::class_<Cpu, Device>(module, "Cpu")
       .def(nb::init<const std::string&, int>())
       .def("fill", &Cpu::fill)

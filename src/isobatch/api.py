@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -15,10 +15,11 @@ import msgspec
 import numpy as np
 
 from isobatch.arguments import ENGINE, JOB, PathLike, date_of, engine_options, job_of, take
-from isobatch.errors import RequestError, count_of, need_extra
+from isobatch.cluster.leader import crew_of, open_service
+from isobatch.errors import RequestError, SetupError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
-from isobatch.jobs.crew import Crew, LocalCrew
+from isobatch.jobs.crew import Crew
 from isobatch.jobs.job import run_job
 from isobatch.jobs.preview import Preview, preview_job
 from isobatch.jobs.summary import Summary
@@ -74,8 +75,8 @@ class Result:
 class LLM:
     """A loaded model, from the Hub or a folder. Use it from one thread at a time.
 
-    `options` are the engine options of the command line: precision, device, threads, step_tokens, max_running
-    and kv_tokens. `date` is what chat templates are told the date is.
+    `options` are the engine options of the command line, such as precision, threads and expert_memory.
+    `date` is what chat templates are told the date is.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class LLM:
         date: datetime.date | str | None = None,
         **options: Any,
     ) -> None:
-        self._service = Service(os.fspath(model), revision, engine_options(options), date_of(date))
+        self._service = open_service(os.fspath(model), revision, engine_options(options), date_of(date))
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **fields: Any) -> list[Result]:
         """Continues each prompt, given as text or token ids. `fields` are those of /v1/completions."""
@@ -105,7 +106,7 @@ class LLM:
     def run(self, input: PathLike, output: PathLike, **options: Any) -> Summary:
         """Does what `isobatch.run` does, on this model whichever the rows name."""
         job = job_of(input, self._service.model, None, options)
-        return run_job(job, place_of(output), lambda *_: LocalCrew(self._service))
+        return run_job(job, place_of(output), lambda *_: crew_of(self._service))
 
     def _answer(self, url: str, field: str, bodies: Iterable[Json]) -> list[Result]:
         """A body's seed comes from its `field`, if it names none."""
@@ -144,6 +145,10 @@ def run(
     job = job_of(input, model, revision, take(options, JOB))
     engine, day = engine_options(options), date_of(date)
     on_ray = workers is not None or ray_address is not None
+    if workers is not None and engine.ranks > 1:
+        raise SetupError(
+            "Give --workers for engines that each hold the whole model, or --expert-ranks, not both."
+        )
     if on_ray:
         from isobatch.cluster.connection import check_installed
         from isobatch.cluster.crew import ray_crew
@@ -155,9 +160,9 @@ def run(
 
         def hire(name: str, commit: str | None) -> Crew:
             log.info("Loading %s", name)
-            if on_ray:
+            if on_ray and engine.ranks == 1:
                 return stack.enter_context(ray_crew(name, commit, engine, day, workers, ray_address))
-            return LocalCrew(Service(name, commit, engine, day))
+            return crew_of(stack.enter_context(closing(open_service(name, commit, engine, day, ray_address))))
 
         return run_job(job, place_of(output), hire)
 
@@ -194,9 +199,11 @@ def verify(
         if model is not None and os.fspath(model) != name:
             name, commit = os.fspath(model), None
         log.info("Loading %s", name)
-        return Service(name, revision or commit, engine_options(options), date_of(parts.get("date")))
+        service = open_service(name, revision or commit, engine_options(options), date_of(parts.get("date")))
+        return stack.enter_context(closing(service))
 
-    return verify_job(place_of(input), place_of(output), count_of("sample", sample, least=0), load)
+    with ExitStack() as stack:
+        return verify_job(place_of(input), place_of(output), count_of("sample", sample, least=0), load)
 
 
 def serve(

@@ -1,6 +1,13 @@
 """The errors that reach users. Each message names the cause and the place."""
 
+import re
 from importlib.util import find_spec
+
+UNITS = {"": 1, "b": 1} | {
+    f"{letter}{unit}": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for unit, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
 
 
 class IsobatchError(Exception):
@@ -9,6 +16,14 @@ class IsobatchError(Exception):
 
 class SetupError(IsobatchError):
     """Refused before starting: a file, a model or a setting cannot be used."""
+
+
+class PlacementError(IsobatchError):
+    """Experts that lie on disk or on another rank cannot be reached."""
+
+
+class PeerGone(PlacementError):
+    """A connection to another rank broke, which may be only the effect of a failure elsewhere."""
 
 
 class RequestError(IsobatchError):
@@ -39,6 +54,18 @@ def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int
             f"--{name} is {excerpt(count)}, but must be a whole number from {least} to {most:,}."
         )
     return count
+
+
+def amount_of(name: str, text: str, example: str, in_bytes: bool) -> int:
+    """The value of the option `--name`, as a number with or without a unit."""
+    found = re.fullmatch(r"([0-9]{1,19})(\.[0-9]{1,9}(?= ?[a-z]))? ?([a-z]*)", text.lower())
+    if not found or found[3] not in UNITS or ("b" in found[3] and not in_bytes):
+        raise SetupError(f"--{name} is {excerpt(text)}, but must be an amount such as {example}.")
+    return count_of(name, int(float(found[1] + (found[2] or "")) * UNITS[found[3]]))
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:.3g} MB"
 
 
 def excerpt(value: object, limit: int = 80) -> str:

@@ -1,11 +1,17 @@
-"""The cores and memory that this process may use, container limits included."""
+"""The cores, memory and time that this process may use, container limits included."""
 
 import contextlib
 import ctypes
+import itertools
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from isobatch.errors import SetupError, excerpt
+
+DEADLINE_SECONDS = 120
+SLICE_SECONDS = 0.1
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -35,6 +41,22 @@ def available_memory(root: Path = Path("/")) -> int:
     kibibytes = _fields(root / "proc/meminfo").get("MemAvailable:")
     system = total_memory(root) if kibibytes is None else kibibytes * 1024
     return max(0, min([system, *(limit - used for limit, used in _memory_limits(root))]))
+
+
+def deadline() -> float:
+    """How long a read of an expert, or another rank, may make no progress."""
+    text = os.environ.get("ISOBATCH_DEADLINE") or str(DEADLINE_SECONDS)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1e6:
+            return float(text)
+    raise SetupError(
+        f"ISOBATCH_DEADLINE is {excerpt(text)}, but must be a number of seconds up to a million."
+    )
+
+
+def slices(seconds: float) -> Iterator[float]:
+    """A wait in short parts, so that it hears Ctrl-C, and time spent suspended does not count."""
+    return itertools.repeat(SLICE_SECONDS, math.ceil(seconds / SLICE_SECONDS))
 
 
 def return_freed_memory() -> None:

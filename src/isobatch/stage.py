@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from isobatch import arguments
+from isobatch.cluster.leader import open_service
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.parquet import plain_values
 from isobatch.files.writers import arrow_array
@@ -13,7 +14,6 @@ from isobatch.jobs import question
 from isobatch.jobs.answerer import Answerer
 from isobatch.jobs.answers import Answers
 from isobatch.jobs.table_file import TableTask
-from isobatch.protocol.service import Service
 
 
 class Stage:
@@ -29,7 +29,7 @@ class Stage:
         self._question = asked
         self._task = TableTask(asked, arguments.seed_of(options.pop("seed", 0)))
         revision, date = options.pop("revision", None), arguments.date_of(options.pop("date", None))
-        self._service = Service(os.fspath(model), revision, arguments.engine_options(options), date)
+        self._service = open_service(os.fspath(model), revision, arguments.engine_options(options), date)
         self._task.check(self._service)
 
     def __call__(self, batch: Any) -> Any:

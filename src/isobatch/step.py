@@ -1,5 +1,6 @@
 """One step's work, as flat arrays of integers: all that the scheduler tells the runner."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -60,7 +61,38 @@ class Step:
     frame_copies: Ints = field(default_factory=_none)
     runs: Ints = field(default_factory=_none)
     """Rows of (tokens, source slot, target slot), which cover the tokens in order. The source -1 is zeros."""
+    copy_rows: tuple[int, ...] = ()
+    frame_copy_rows: tuple[int, ...] = ()
+    """For each copy, the first row that may need it. All that it reads lies before that row."""
 
     def in_frames(self) -> "Step":
         """The step as the layers with a window see it."""
         return replace(self, pages=self.frames, copies=self.frame_copies)
+
+    def part(self, first: int, end: int) -> "Step":
+        """Those rows as a step of their own, without outputs. Parts that run in order act as the whole."""
+        low = int(self.starts.searchsorted(first, "right")) - 1
+        high = int(self.starts.searchsorted(end))
+        tables = slice(self.page_starts[low], self.page_starts[high])
+
+        def due(copies: Ints, rows: tuple[int, ...]) -> Ints:
+            return copies[bisect_left(rows, first) : bisect_left(rows, end + (end == len(self.tokens)))]
+
+        # A run that is cut goes on from its own target.
+        run_ends = self.runs[:, 0].cumsum()
+        run_starts = run_ends - self.runs[:, 0]
+        sizes = run_ends.clip(first, end) - run_starts.clip(first, end)
+        sources = np.where(run_starts < first, self.runs[:, 2], self.runs[:, 1])
+        return Step(
+            tokens=self.tokens[first:end],
+            positions=self.positions[first:end],
+            starts=self.starts[low : high + 1].clip(first, end) - first,
+            pages=self.pages[tables],
+            page_starts=self.page_starts[low : high + 1] - tables.start,
+            causal=self.causal[low:high],
+            copies=due(self.copies, self.copy_rows),
+            outputs=self.outputs[:0],
+            frames=self.frames[tables],
+            frame_copies=due(self.frame_copies, self.frame_copy_rows),
+            runs=np.stack([sizes, sources, self.runs[:, 2]], 1).astype(np.int32)[sizes > 0],
+        )

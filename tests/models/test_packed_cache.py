@@ -21,8 +21,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def start(tiny_copy, tmp_path, cache, monkeypatch):
     """Runs a job. Returns its results, and whether it had to pack the weights."""
-    real, fills = Packer._fill, []
-    monkeypatch.setattr(Packer, "_fill", lambda *arguments: fills.append(real(*arguments)))
+    real, fills = Packer.fill, []
+    monkeypatch.setattr(Packer, "fill", lambda *arguments: fills.append(real(*arguments)))
     source = write_rows(tmp_path / "in.jsonl", varied_rows(4))
 
     def start():

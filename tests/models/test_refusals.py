@@ -82,5 +82,5 @@ def test_what_cannot_fit_in_memory(tiny, monkeypatch):
     with pytest.raises(isobatch.SetupError, match="--kv-tokens 1,000,000 needs"):
         isobatch.LLM(tiny, kv_tokens=10**6)
     monkeypatch.setattr(machine, "total_memory", lambda: 1000)
-    with pytest.raises(isobatch.SetupError, match="GB in f32"):
+    with pytest.raises(isobatch.SetupError, match=r"needs [0-9.]+ MB in f32"):
         isobatch.LLM(tiny)

@@ -12,13 +12,13 @@ from typing import cast
 
 from isobatch.bench import transformers_peer
 from isobatch.bench.workloads import write_workloads
+from isobatch.cluster.leader import crew_of, open_service
 from isobatch.engine.cost import operations
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.prefix_tree import shared_length
 from isobatch.errors import SetupError
 from isobatch.files.places import place_of
 from isobatch.jobs.batch_file import BatchFile
-from isobatch.jobs.crew import LocalCrew
 from isobatch.jobs.job import Job, run_job
 from isobatch.jobs.records import read_outcome
 from isobatch.kernels.cpu import CpuKernels
@@ -73,7 +73,7 @@ def measure(
     if with_transformers:
         transformers_peer.check_installed()
     sources = [BatchFile(place_of(file)) for file in files]
-    service = Service(
+    service = open_service(
         model or (sources[0].usual_model() if files else DEFAULT_MODEL), revision, options, DEFAULT_DATE
     )
     kernels = service.engine.model.kernels
@@ -109,7 +109,7 @@ def _time_job(service: Service, file: Path, output: Path, repeat: int) -> tuple[
     times, peak = [], kernels.peak_rate(seconds=0.04, trials=5)
     for _ in range(repeat):
         service.engine.clear()
-        summary = run_job(job, place_of(output), lambda *_: LocalCrew(service))
+        summary = run_job(job, place_of(output), lambda *_: crew_of(service))
         if summary.failed:
             raise SetupError(f"{summary.failed:,} rows of {file.name} failed, so it cannot be timed.")
         times.append(summary.seconds)

@@ -17,15 +17,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 from blake3 import blake3
-from numpy.typing import NDArray
 
 from isobatch.durable import replacing
+from isobatch.kernels.memory import Bytes
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 PIECE_BYTES = 32 << 20
-Bytes = NDArray[np.uint8]
 
 
 class _Trailer(msgspec.Struct):
@@ -44,16 +43,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ISOBATCH_CACHE") or Path(home, "isobatch"))
 
 
-class PackedCache:
-    def __init__(self, sources: Sequence[Path], precision: str, recipe: object, executor: Executor) -> None:
+class CacheEntry:
+    """The place for a file that is derived from a checkpoint, and the key that says whether it is current."""
+
+    def __init__(self, sources: Sequence[Path], kind: str, recipe: object) -> None:
         """`recipe` is whatever else decides the packed bytes."""
         real = [source.resolve() for source in sources]
         stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, real)]
         # The name leaves out the stamps, so that an edited checkpoint replaces its old entry.
         name = blake3(b"\0".join(map(os.fsencode, real))).hexdigest(16)
-        self.path = cache_folder() / f"{name}.{precision}"
-        self._key = blake3(msgspec.json.encode([VERSION, stamps, recipe], order="sorted")).hexdigest()
-        self._executor = executor
+        self.path = cache_folder() / f"{name}.{kind}"
+        self.key = blake3(msgspec.json.encode([VERSION, stamps, recipe], order="sorted")).hexdigest()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[bool]:
@@ -68,6 +68,15 @@ class PackedCache:
                 locked = False
             yield locked
 
+    def _warn(self, error: OSError) -> None:
+        log.warning("Cannot cache the packed weights in %s: %s.", self.path.parent, error.strerror)
+
+
+class PackedCache(CacheEntry):
+    def __init__(self, sources: Sequence[Path], precision: str, recipe: object, executor: Executor) -> None:
+        super().__init__(sources, precision, recipe)
+        self._executor = executor
+
     def read(self) -> Packed | None:
         try:
             with self.path.open("rb") as file:
@@ -80,7 +89,7 @@ class PackedCache:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         memory = np.frombuffer(mapping, np.uint8, size)
         # A flipped bit would change results silently. Checking also reads the file in, on every core.
-        if trailer.key != self._key or trailer.checksum != self._checksum(
+        if trailer.key != self.key or trailer.checksum != self._checksum(
             _pieces([memory]), trailer.weights_digest
         ):
             return None
@@ -89,7 +98,7 @@ class PackedCache:
     def write(self, blocks: Sequence[Bytes], weights_digest: str) -> None:
         pieces = _pieces(blocks)
         trailer = msgspec.json.encode(
-            _Trailer(self._key, weights_digest, self._checksum(pieces, weights_digest))
+            _Trailer(self.key, weights_digest, self._checksum(pieces, weights_digest))
         )
         try:
             with replacing(self.path, durable=False) as file:
@@ -100,9 +109,6 @@ class PackedCache:
 
     def _checksum(self, pieces: list[list[Bytes]], weights_digest: str) -> str:
         return blake3(b"".join([weights_digest.encode(), *self._executor.map(_hash, pieces)])).hexdigest()
-
-    def _warn(self, error: OSError) -> None:
-        log.warning("Cannot cache the packed weights in %s: %s.", self.path.parent, error.strerror)
 
 
 def _pieces(blocks: Sequence[Bytes]) -> list[list[Bytes]]:

@@ -28,6 +28,13 @@ ENGINE = {
     "step_tokens": (int, "N", "The most tokens in one pass through the model."),
     "max_running": (int, "N", "The most sequences in progress at once."),
     "kv_tokens": (int, "N", "Tokens that the KV pool holds. Default: to suit free memory."),
+    "expert_memory": (
+        str,
+        "SIZE",
+        "Keep this much of the experts in memory, such as 2GB, and the rest on disk.",
+    ),
+    "expert_ranks": (int, "N", "Spread the experts over N processes."),
+    "expert_overlap": (str, "auto|on|off", "Whether ranks send results while they compute the rest."),
 }
 
 

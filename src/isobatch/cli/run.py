@@ -78,7 +78,9 @@ def run(
     workers: Annotated[
         int | None, _value("N", "Run N engines on Ray. Default with an address: one a node.")
     ] = None,
-    ray_address: Annotated[str | None, _value("ADDRESS", "A Ray cluster: auto or HOST:PORT.")] = None,
+    ray_address: Annotated[
+        str | None, _value("ADDRESS", "A Ray cluster for the workers or ranks: auto or HOST:PORT.")
+    ] = None,
     *,
     engine: dict[str, Any],
 ) -> None:

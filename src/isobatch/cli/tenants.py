@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from isobatch.cli import options
-from isobatch.errors import SetupError, count_of, excerpt
+from isobatch.errors import SetupError, amount_of
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +19,6 @@ tenants = typer.Typer(
     help="Create and revoke a server's API keys, and set limits. A running server follows at once.",
 )
 File = Annotated[Path, Option("--tenants", metavar="FILE", help="The tenants file.")]
-UNITS = {"": 1} | {
-    f"{letter}{unit}": base**power
-    for power, letter in enumerate("kmgt", 1)
-    for unit, base in (("", 1000), ("b", 1000), ("ib", 1024))
-}
 
 
 @tenants.command()
@@ -89,11 +83,7 @@ def list_keys(file: File) -> None:
 
 
 def _amount(name: str, text: str) -> int | None:
-    option = name.replace("_", "-")
     if text.lower() == "none":
         return None
-    found = re.fullmatch(r"([0-9]{1,19})(\.[0-9]{1,9}(?= ?[a-z]))? ?([a-z]*)", text.lower())
-    if not found or found[3] not in UNITS or ("b" in found[3] and name != "storage"):
-        example = "5GB" if name == "storage" else "600 or 90k"
-        raise SetupError(f"--{option} is {excerpt(text)}, but must be an amount such as {example}, or none.")
-    return count_of(option, int(float(found[1] + (found[2] or "")) * UNITS[found[3]]))
+    example = "5GB" if name == "storage" else "600 or 90k"
+    return amount_of(name.replace("_", "-"), text, f"{example}, or none", name == "storage")

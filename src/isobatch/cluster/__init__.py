@@ -1,1 +1,1 @@
-"""Jobs on Ray Data. Only `connection` and `crew` need Ray, and they import it when they are used."""
+"""Work in several processes: jobs on Ray Data, and experts over ranks. Ray is imported only when used."""

@@ -10,9 +10,11 @@ MOST_BYTES = 16 << 20
 BLOCKS_PER_WORKER = 4
 
 
-def blocks_of(grouped: Iterable[tuple[int, Row]], rows: int, workers: int) -> Iterator[list[Row]]:
+def blocks_of(
+    grouped: Iterable[tuple[int, Row]], rows: int, workers: int, usual: int = 0
+) -> Iterator[list[Row]]:
     """A block ends between groups, unless one group is too large for a worker to have alone."""
-    usual = min(max(rows // (workers * BLOCKS_PER_WORKER), FEWEST_ROWS), USUAL_ROWS)
+    usual = usual or min(max(rows // (workers * BLOCKS_PER_WORKER), FEWEST_ROWS), USUAL_ROWS)
     most = max(usual, min(-(-rows // workers), MOST_ROWS))
     block: list[Row] = []
     size = members = 0

@@ -4,25 +4,25 @@ import datetime
 import inspect
 import logging
 import pickle
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from isobatch import machine
 from isobatch.cluster.blocks import blocks_of
 from isobatch.cluster.connection import connected
-from isobatch.cluster.worker import Recipe, Worker, probe
+from isobatch.cluster.recipe import Recipe
+from isobatch.cluster.worker import Worker, probe
 from isobatch.engine.options import EngineOptions
 from isobatch.errors import IsobatchError, SetupError
 from isobatch.files.places import reason
 from isobatch.jobs.crew import Facts, Work
+from isobatch.jobs.forecast import RowRate
 from isobatch.jobs.job import RESUMABLE
 from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.progress import Progress, Status
+from isobatch.jobs.progress import Progress
 from isobatch.jobs.rows import Task
 
 log = logging.getLogger(__name__)
@@ -52,12 +52,7 @@ def ray_crew(
                 f"The cluster has room for {room} workers of {cpus} CPUs, not {workers}. "
                 "Lower --workers or --threads."
             )
-        folder = Path(model).expanduser()
-        location = str(folder.absolute()) if folder.is_dir() else model
-        recipe = Recipe(
-            model=model, location=location, revision=revision, options=options, date=date, cpus=cpus
-        )
-        yield RayCrew(ray, recipe, workers)
+        yield RayCrew(ray, Recipe.of(model, revision, options, date, cpus), workers)
 
 
 class RayCrew:
@@ -81,13 +76,12 @@ class RayCrew:
         return facts
 
     def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
-        work, started, tally = Work(0, 0), time.monotonic(), ledger.tally
-        grouped, tokens_before = ledger.grouped(), tally.prompt_tokens + tally.completion_tokens
-        rows, rows_before = ledger.expected_rows, tally.rows
+        work, rate, grouped = Work(), RowRate(ledger), ledger.grouped()
+        blocks = blocks_of(grouped, ledger.expected_rows - ledger.tally.rows, self._workers)
         if progress:
-            progress.status = Status(tally.rows, rows, tally.failed)
+            progress.status = rate.status()
         with self._explained(IsobatchError, RESUMABLE):
-            for answer in self._answers(blocks_of(grouped, rows - tally.rows, self._workers), task):
+            for answer in self._answers(blocks, task):
                 if isinstance(answer, str):
                     raise IsobatchError(f"A worker cannot run the job. {answer} Finished rows are saved.")
                 records, done = answer
@@ -95,14 +89,9 @@ class RayCrew:
                     if not ledger.is_answered(line):  # Ray may deliver a block again after a failure.
                         ledger.write(line, record)
                 ledger.sync()
-                work = Work(work.prompt_tokens + done.prompt_tokens, work.preemptions + done.preemptions)
+                work = Work.total([work, done])
                 if progress:
-                    now = time.monotonic()
-                    tokens = (tally.prompt_tokens + tally.completion_tokens - tokens_before) / (now - started)
-                    rate = (tally.rows - rows_before) / (now - started)
-                    progress.status = Status(
-                        tally.rows, rows, tally.failed, tokens, rate, now + (rows - tally.rows) / rate
-                    )
+                    progress.status = rate.status()
         return work
 
     def _answers(self, blocks: Iterator[object], task: Task) -> Iterator[Any]:

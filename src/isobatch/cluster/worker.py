@@ -1,39 +1,15 @@
 """One engine on a node of the cluster."""
 
-import datetime
-import os
 import pickle
-from dataclasses import dataclass, replace
 from typing import Any
 
-from isobatch import machine
-from isobatch.engine.options import EngineOptions
-from isobatch.errors import IsobatchError, SetupError
+from isobatch.cluster.recipe import Recipe
+from isobatch.errors import IsobatchError, PlacementError, SetupError
 from isobatch.jobs.answerer import Answerer
 from isobatch.jobs.crew import Facts, LocalCrew, work_so_far
 from isobatch.jobs.rows import Task
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How to make the engine, anywhere."""
-
-    model: str
-    location: str
-    """For a folder, its whole path, since a worker has another working directory."""
-    revision: str | None
-    options: EngineOptions
-    date: datetime.date
-    cpus: int
-
-    def service(self) -> Service:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        threads = self.options.threads or min(self.cpus, machine.usable_cores())
-        service = Service(self.location, self.revision, replace(self.options, threads=threads), self.date)
-        service.model = self.model
-        return service
 
 
 def probe(recipe: Recipe, task: Task) -> Facts | str:
@@ -66,5 +42,8 @@ class Worker:
         if isinstance(self._service, str):
             return self._service
         before = work_so_far(self._service)
-        records = list(Answerer(self._service, self._task).answer(pickle.loads(data)))
+        try:
+            records = list(Answerer(self._service, self._task).answer(pickle.loads(data)))
+        except PlacementError as error:
+            return str(error)
         return records, work_so_far(self._service, before)

@@ -47,7 +47,7 @@ class Cache:
         sequence.pages = match.pages[:whole] + [self._new_page() for _ in range(pages - whole)]
         sequence.computed = match.tokens
         if part:
-            plan.copies.append((match.pages[whole], sequence.pages[whole], part))
+            plan.copy_page(match.pages[whole], sequence.pages[whole], part)
         if self.frames:
             self.frames.start(plan, sequence, match)
         if self.slots:

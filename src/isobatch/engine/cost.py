@@ -27,6 +27,20 @@ class LinearCost:
         return self.per_step + tokens * self.per_token + keys * self.per_key + outputs * self.per_output
 
 
+@dataclass(frozen=True)
+class OffloadedCost:
+    """Reading experts from disk overlaps the arithmetic, so the slower of the two decides."""
+
+    compute: StepCost
+    read_all: float
+    chance: float
+    """That a token takes any one expert."""
+
+    def seconds(self, tokens: float, keys: float, outputs: float) -> float:
+        reading: float = self.read_all * (1 - (1 - self.chance) ** tokens)
+        return max(self.compute.seconds(tokens, keys, outputs), reading)
+
+
 def operations(model: Model) -> LinearCost:
     """The arithmetic of a step, as its cost on a machine of one operation a second."""
     parts = model.works

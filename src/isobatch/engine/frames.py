@@ -44,7 +44,7 @@ class Frames:
         sequence.first_frame, sequence.frames = self._first(match.tokens), self._found(match)
         self.pool.hold(sequence.frames)
         if part := match.tokens % PAGE_TOKENS:
-            plan.frame_copies.append((sequence.frames.pop(), own := self.pool.allocate(), part))
+            plan.copy_frame(sequence.frames.pop(), own := self.pool.allocate(), part)
             sequence.frames.append(own)
 
     def cover(self, sequence: Sequence, count: int) -> int:

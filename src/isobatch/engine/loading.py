@@ -1,28 +1,38 @@
 """From a model's files and the options to an engine that suits this machine."""
 
+import logging
 import sys
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import cast
 
 from isobatch import machine
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.checkpoint.packed_cache import PackedCache
+from isobatch.checkpoint.packed_cache import CacheEntry, PackedCache
 from isobatch.checkpoint.tensors import Tensors
-from isobatch.engine.cost import rough_cost
+from isobatch.engine import sizing
+from isobatch.engine.cost import OffloadedCost, StepCost, rough_cost
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
-from isobatch.engine.sizing import best_step_tokens, capacity_for, gigabytes, most_step_tokens
-from isobatch.errors import SetupError
-from isobatch.experts.resident import ResidentExperts
+from isobatch.engine.placing import Seat, place
+from isobatch.errors import SetupError, gigabytes
+from isobatch.experts.interface import Experts, Placement, share_of
+from isobatch.experts.offloaded import Offload
+from isobatch.experts.parallel import Party
+from isobatch.experts.resident import ResidentExperts, ResidentShare
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import Precision
+from isobatch.kernels.interface import GatedWeights, Kernels, Precision
 from isobatch.kernels.memory import Arena
 from isobatch.models.registry import Config, Model
 
+log = logging.getLogger(__name__)
+
 LOADING_THREADS = 16
-BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
+# When experts go to disk for want of memory, the KV pool takes what is left, up to this.
+SPARE_KV_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -30,30 +40,45 @@ class Loaded:
     engine: Engine
     threads: int
     weights_digest: str
+    offload: Offload | None = None
+    party: Party | None = None
 
 
-def load_engine(files: ModelFiles, config: Config, options: EngineOptions) -> Loaded:
+def load_engine(
+    files: ModelFiles, config: Config, options: EngineOptions, seat: Seat | None = None
+) -> Loaded:
+    seat = seat or Seat.here()
+    if seat.ranks != options.ranks:
+        raise SetupError("This runs in one process, so it cannot take --expert-ranks.")
     tensors = Tensors(files.name, files.weight_files())
     precision = precision_of(tensors, options)
-    needed, total = tensors.parameters().total() * BYTES_PER_WEIGHT[precision], machine.total_memory()
-    if needed > total:
-        raise SetupError(
-            f"{files.name} needs {gigabytes(needed)} in {precision}, and this machine has {gigabytes(total)}."
-        )
+    weight_bytes, budget = place(files.name, config, tensors, precision, options, seat)
     threads = options.threads or machine.usable_cores()
     kernels = CpuKernels(precision, threads)
-    with ThreadPoolExecutor(min(threads, LOADING_THREADS)) as executor:
+    offload = Offload(kernels, budget, seat.rank, seat.ranks) if budget else None
+    party = Party(kernels, options.expert_overlap) if seat.ranks > 1 else None
+    with ThreadPoolExecutor(loaders := min(threads, LOADING_THREADS)) as executor:
         # Only quantising is worth a copy on disk. The other precisions pack as fast as the file is read.
-        build = _build_cached if precision == "int8" else _build
-        model, digest = build(config, tensors, kernels, executor)
-    engine = Engine(
-        model,
-        capacity_for(model, options),
-        min(options.step_tokens or best_step_tokens(model), most_step_tokens(model)),
-        options.max_running or sys.maxsize,
-        rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3)),
-    )
-    return Loaded(engine, threads, digest)
+        if precision == "int8" and not (offload or party):
+            model, digest = _build_cached(config, tensors, kernels, executor)
+        else:
+            model = _build(config, tensors, kernels, executor, _placement(kernels, seat, offload, party))
+            if offload:
+                entry = CacheEntry(tensors.files, f"{precision}-experts", _recipe(config, kernels))
+                digest = offload.open(entry, partial(tensors.digest, executor), loaders)
+            else:
+                digest = tensors.digest(executor)
+    cost = rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3))
+    if offload:
+        engine = _offloaded_engine(model, options, cost, seat.free - weight_bytes, offload)
+    else:
+        room = sizing.usual_room(seat.free - weight_bytes) if party else None
+        step_tokens = min(
+            options.step_tokens or sizing.best_step_tokens(model), sizing.most_step_tokens(model)
+        )
+        capacity = sizing.capacity_for(model, options, room)
+        engine = Engine(model, capacity, step_tokens, options.max_running or sys.maxsize, cost)
+    return Loaded(engine, threads, digest, offload, party)
 
 
 def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
@@ -62,24 +87,68 @@ def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
     return cast(Precision, usual if options.precision == "auto" else options.precision)
 
 
-def _build(config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor) -> tuple[Model, str]:
+def _offloaded_engine(
+    model: Model, options: EngineOptions, cost: StepCost, free: int, offload: Offload
+) -> Engine:
+    workspace = max(sizing.WORKSPACE_BYTES, offload.budget // 2)
+    most_tokens = min(options.step_tokens or sys.maxsize, sizing.most_step_tokens(model, workspace))
+    layers, experts, slots = sizing.expert_shape(model)
+    plan = offload.start(slots, sum(work.weights for work in model.works) / layers, most_tokens)
+    if options.expert_memory is None:
+        log.info(
+            "The model does not fit in memory. Its experts will stream through %s.", gigabytes(offload.budget)
+        )
+        capacity = sizing.capacity_for(
+            model, options, free - workspace - sizing.RESERVE_BYTES, SPARE_KV_TOKENS
+        )
+    else:
+        capacity = sizing.capacity_for(model, options, sizing.usual_room(free))
+    engine = Engine(
+        model,
+        capacity,
+        most_tokens if options.step_tokens else plan.step_tokens,
+        options.max_running or sys.maxsize,
+        OffloadedCost(cost, offload.read_seconds, slots / experts),
+    )
+    engine.runner.attention_tokens = plan.attention_tokens
+    return engine
+
+
+def _placement(kernels: CpuKernels, seat: Seat, offload: Offload | None, party: Party | None) -> Placement:
+    if not party:
+        return offload or ResidentExperts
+
+    def spread(_: Kernels, weights: Sequence[GatedWeights]) -> Experts:
+        own = [weights[expert] for expert in share_of(len(weights), seat.rank, seat.ranks)]
+        return party.layer(offload(kernels, weights) if offload else ResidentShare(kernels, own))
+
+    return spread
+
+
+def _build(
+    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor, placement: Placement
+) -> Model:
     with kernels.packer.in_background(executor):
-        model = config.build(tensors, kernels, ResidentExperts)
+        model = config.build(tensors, kernels, placement)
         tensors.check_all_taken()
-    return model, tensors.digest(executor)
+    return model
 
 
 def _build_cached(
     config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor
 ) -> tuple[Model, str]:
-    recipe = [version("isobatch"), kernels.numerics_version, type(config).__name__, config]
-    cache = PackedCache(tensors.files, kernels.precision, recipe, executor)
+    cache = PackedCache(tensors.files, kernels.precision, _recipe(config, kernels), executor)
     if not (packed := cache.read()):
         with cache.building() as writable:
             if not (packed := cache.read()):  # Another process may have built it meanwhile.
-                model, digest = _build(config, tensors, kernels, executor)
+                model = _build(config, tensors, kernels, executor, ResidentExperts)
+                digest = tensors.digest(executor)
                 if writable:
                     cache.write(kernels.packer.arena.blocks, digest)
                 return model, digest
     kernels.packer.arena = Arena(packed.memory)
     return config.build(tensors, kernels, ResidentExperts), packed.weights_digest
+
+
+def _recipe(config: Config, kernels: CpuKernels) -> object:
+    return [version("isobatch"), kernels.numerics_version, type(config).__name__, config]

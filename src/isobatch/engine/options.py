@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 
-from isobatch.errors import SetupError, count_of, excerpt
+from isobatch.errors import SetupError, amount_of, count_of, excerpt
 
 PRECISIONS = ("auto", "f32", "bf16", "int8")
 DEVICES = ("auto", "cpu")
-LIMITS = {"threads": 1024, "step_tokens": 2**31, "max_running": 2**31, "kv_tokens": 2**31}
+OVERLAPS = ("auto", "on", "off")
+LIMITS = {
+    "threads": 1024,
+    "step_tokens": 2**31,
+    "max_running": 2**31,
+    "kv_tokens": 2**31,
+    "expert_ranks": 256,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +26,26 @@ class EngineOptions:
     step_tokens: int | None = None
     max_running: int | None = None
     kv_tokens: int | None = None
+    expert_memory: int | str | None = None
+    """For each rank, in bytes or as a size such as "2GB"."""
+    expert_ranks: int | None = None
+    expert_overlap: str = "auto"
 
     def __post_init__(self) -> None:
-        for name, known in (("precision", PRECISIONS), ("device", DEVICES)):
+        for name, known in (("precision", PRECISIONS), ("device", DEVICES), ("expert_overlap", OVERLAPS)):
             if (value := getattr(self, name)) not in known:
-                raise SetupError(f"--{name} is {excerpt(value)}, but must be one of {', '.join(known)}.")
+                option = name.replace("_", "-")
+                raise SetupError(f"--{option} is {excerpt(value)}, but must be one of {', '.join(known)}.")
         for name, limit in LIMITS.items():
             if (value := getattr(self, name)) is not None:
                 count_of(name.replace("_", "-"), value, most=limit)
+        self.expert_bytes()
+
+    @property
+    def ranks(self) -> int:
+        return self.expert_ranks or 1
+
+    def expert_bytes(self) -> int | None:
+        if isinstance(size := self.expert_memory, str):
+            return amount_of("expert-memory", size, "600MB or 8GiB", in_bytes=True)
+        return None if size is None else count_of("expert-memory", size)

@@ -23,12 +23,23 @@ class Plan:
     copies: list[tuple[int, int, int]] = field(default_factory=list)
     frame_copies: list[tuple[int, int, int]] = field(default_factory=list)
     runs: list[tuple[int, int, int]] = field(default_factory=list)
+    copy_rows: list[int] = field(default_factory=list)
+    frame_copy_rows: list[int] = field(default_factory=list)
 
     def add(self, sequence: Sequence, count: int) -> None:
         self.chunks.append((sequence, count))
         self.budget -= count
         self.tokens += count
         self.keys += keys_of(sequence.computed, count)
+
+    def copy_page(self, source: int, target: int, tokens: int) -> None:
+        """For the sequence that is added next, as is `copy_frame`."""
+        self.copies.append((source, target, tokens))
+        self.copy_rows.append(self.tokens)
+
+    def copy_frame(self, source: int, target: int, tokens: int) -> None:
+        self.frame_copies.append((source, target, tokens))
+        self.frame_copy_rows.append(self.tokens)
 
     def room(self, position: int, wanted: int) -> int:
         """How many of the `wanted` tokens from `position` on the step can still take."""
@@ -74,6 +85,8 @@ class Plan:
             frames=np.fromiter(frames, np.int32),
             frame_copies=np.array(self.frame_copies, np.int32).reshape(-1, 3),
             runs=np.array(self.runs, np.int32).reshape(-1, 3),
+            copy_rows=tuple(self.copy_rows),
+            frame_copy_rows=tuple(self.frame_copy_rows),
         )
 
 

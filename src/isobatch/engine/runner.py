@@ -1,6 +1,7 @@
 """The loop over layers, and the memory of their state."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from isobatch.engine.diagonal import Grid
 from isobatch.kernels.interface import Array
@@ -17,6 +18,8 @@ LOGIT_BYTES = 32 << 20
 class Runner:
     def __init__(self, model: Model, capacity: Capacity) -> None:
         self._model = model
+        self.attention_tokens: int | None = None
+        """If set, each mixer takes a step in parts of at most this size. The experts take it whole."""
         if isinstance(model, Encoder):  # Nothing outlives a layer, so all use the same memory.
             self._states = [model.states[0].allocate(capacity)] * len(model.states)
         else:
@@ -43,10 +46,14 @@ class Runner:
 
     def _layers(self, step: Step, x: Array, routes: list[Ints] | None, visit: Visit | None) -> Array:
         model, kernels = self._model, self._model.kernels
-        context = Context.of(kernels, step)
+        parts = self._parts(step)
         for i, state in enumerate(self._states):
             layer = model.layers[i]
-            x = layer.mix(x, context, state)
+            if len(parts) == 1:
+                x = layer.mix(x, parts[0][1], state)
+            else:
+                for rows, context in parts:
+                    x[rows] = layer.mix(x[rows], context, state)
             if narrowed := layer is model.layers[-1] and not isinstance(model, Encoder):
                 x = kernels.take(x, step.outputs)  # From here on, no row affects another.
             chosen: list[Array] = []
@@ -56,3 +63,11 @@ class Runner:
             if visit:
                 visit(i, x)
         return x
+
+    def _parts(self, step: Step) -> list[tuple[slice, Context]]:
+        kernels, size = self._model.kernels, len(step.tokens)
+        count = -(-size // (self.attention_tokens or size))
+        return [
+            (slice(first, end), Context.of(kernels, step.part(first, end) if count > 1 else step))
+            for first, end in pairwise(size * i // count for i in range(count + 1))
+        ]

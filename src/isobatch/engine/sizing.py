@@ -2,7 +2,7 @@
 
 from isobatch import machine
 from isobatch.engine.options import EngineOptions
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, gigabytes
 from isobatch.layers.interface import Footprint
 from isobatch.models.registry import Model
 from isobatch.step import Capacity, frames_for, pages_for
@@ -31,9 +31,9 @@ def best_step_tokens(model: Model) -> int:
     return max(512, ROWS_PER_EXPERT * round(experts / max(slots, 1)))
 
 
-def most_step_tokens(model: Model) -> int:
+def most_step_tokens(model: Model, workspace: int = WORKSPACE_BYTES) -> int:
     floats = max(work.floats for work in model.works)
-    return max(256, WORKSPACE_BYTES // (4 * (floats + 4 * model.width)))
+    return max(256, workspace // (4 * (floats + 4 * model.width)))
 
 
 def expert_shape(model: Model) -> tuple[int, int, int]:
@@ -42,8 +42,17 @@ def expert_shape(model: Model) -> tuple[int, int, int]:
     return (len(routed), routed[0].experts, routed[0].slots) if routed else (0, 0, 0)
 
 
-def capacity_for(model: Model, options: EngineOptions) -> Capacity:
-    each, room, slots = footprint(model), (machine.available_memory() - RESERVE_BYTES) // 2, 0
+def usual_room(free: int) -> int:
+    """What the pools may take of the memory that the weights leave."""
+    return (free - RESERVE_BYTES) // 2
+
+
+def capacity_for(
+    model: Model, options: EngineOptions, room: int | None = None, tokens: int = KV_TOKENS
+) -> Capacity:
+    """The pools take at most `room` bytes, and hold about `tokens`, unless the options say otherwise."""
+    each, slots = footprint(model), 0
+    room = usual_room(machine.available_memory()) if room is None else room
     if each.slot_bytes:
         wanted = (options.max_running or RECURRENT_SEQUENCES) * 5 // 4 + SPARE_SLOTS
         share = room // 2 if each.page_bytes or each.frame_bytes else room
@@ -56,15 +65,13 @@ def capacity_for(model: Model, options: EngineOptions) -> Capacity:
     asked, least_frames = pages_for(options.kv_tokens or 0), frames_for(each.window)
     frames, pages = 0, pages_for(max(INDEXED_TOKENS, model.context))
     if each.frame_bytes:
-        frames = max(
-            least_frames, fitting(KV_TOKENS, room // 2 if each.page_bytes else room, each.frame_bytes)
-        )
+        frames = max(least_frames, fitting(tokens, room // 2 if each.page_bytes else room, each.frame_bytes))
     if each.page_bytes:
         # No more frames are needed than there are pages.
         left = max(
             room - frames * each.frame_bytes, room * each.page_bytes // (each.page_bytes + each.frame_bytes)
         )
-        pages = asked or fitting(max(KV_TOKENS, model.context), left, each.page_bytes)
+        pages = asked or fitting(max(tokens, model.context), left, each.page_bytes)
     elif each.frame_bytes and asked:
         frames, pages = asked, pages if asked >= least_frames else asked
     frames = min(frames, pages)
@@ -75,7 +82,3 @@ def capacity_for(model: Model, options: EngineOptions) -> Capacity:
             f"and this machine has {gigabytes(total)}."
         )
     return Capacity(pages, frames, each.window, slots)
-
-
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"

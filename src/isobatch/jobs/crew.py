@@ -1,6 +1,7 @@
 """Who answers a job's rows: an engine in this process, or workers elsewhere."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from isobatch.jobs.answerer import Answerer
@@ -29,8 +30,13 @@ class Facts(NamedTuple):
 
 
 class Work(NamedTuple):
-    prompt_tokens: int
-    preemptions: int
+    prompt_tokens: int = 0
+    preemptions: int = 0
+    expert_bytes_read: int = 0
+
+    @classmethod
+    def total(cls, parts: Iterable["Work"]) -> "Work":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
 
 class Crew(Protocol):
@@ -41,11 +47,12 @@ class Crew(Protocol):
         """Gives every row of the ledger an outcome."""
 
 
-def work_so_far(service: Service, before: Work = Work(0, 0)) -> Work:  # noqa: B008
-    engine = service.engine
+def work_so_far(service: Service, before: Work = Work()) -> Work:  # noqa: B008
+    engine, read = service.engine, service.offload.stream.bytes_read if service.offload else 0
     return Work(
         engine.counters.prompt_tokens - before.prompt_tokens,
         engine.scheduler.preemptions - before.preemptions,
+        read - before.expert_bytes_read,
     )
 
 

@@ -56,3 +56,28 @@ class Forecast:
                 longest = max(longest, answer)
         steps = max(tokens / scheduler.step_tokens, longest, 1)
         return steps * self._engine.cost.seconds(tokens / steps, keys / steps, outputs / steps)
+
+
+class RowRate:
+    """For engines elsewhere, of which only the finished rows are seen."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._started, self._before = ledger, time.monotonic(), replace(ledger.tally)
+
+    def status(self) -> Status:
+        now, tally, before, rows = (
+            time.monotonic(),
+            self._ledger.tally,
+            self._before,
+            self._ledger.expected_rows,
+        )
+        if tally.rows == before.rows:
+            return Status(tally.rows, rows, tally.failed)
+        tokens = (
+            tally.prompt_tokens + tally.completion_tokens - before.prompt_tokens - before.completion_tokens
+        )
+        elapsed = max(now - self._started, 1e-3)
+        rate = (tally.rows - before.rows) / elapsed
+        return Status(
+            tally.rows, rows, tally.failed, tokens / elapsed, rate, now + (rows - tally.rows) / rate
+        )

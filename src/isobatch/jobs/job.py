@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from isobatch.checkpoint.packed_cache import cache_folder
-from isobatch.errors import IsobatchError, SetupError, valid_text
+from isobatch.errors import IsobatchError, PlacementError, SetupError, valid_text
 from isobatch.files.places import Place, reason
 from isobatch.files.tables import Reading
 from isobatch.files.writers import check_format, joint_schema
@@ -124,6 +124,8 @@ def explained(store: Store) -> Iterator[None]:
     """Turns a failure of the machine into a message that says what to do."""
     try:
         yield
+    except PlacementError as error:
+        raise IsobatchError(f"{error} {RESUMABLE}") from error
     except OSError as error:
         raise IsobatchError(f"{error.filename or store.name}: {reason(error)}. {RESUMABLE}") from error
     except sqlite3.Error as error:
@@ -199,6 +201,7 @@ def _summary(
         kv_tokens=facts.kv_tokens,
         fingerprint=manifest.fingerprint,
         digest=tally.digest,
+        expert_bytes_read=work.expert_bytes_read,
     )
 
 

@@ -30,6 +30,7 @@ class Summary:
     kv_tokens: int
     fingerprint: str
     digest: str
+    expert_bytes_read: int = 0
 
 
 @dataclass

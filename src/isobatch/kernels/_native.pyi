@@ -10,6 +10,8 @@ NUMERICS_VERSION: int
 STRIP: int
 STATE_COLUMNS: int
 MAX_HEAD_DIM: int
+HEADER_BYTES: int
+MOST_WINDOW_BYTES: int
 
 class Format(Enum):
     f32 = 0
@@ -79,6 +81,59 @@ class Batch:
         /,
     ) -> None: ...
 
+class ExpertInputs: ...
+class PeerError(Exception): ...
+
+class Path(Enum):
+    proxy = 0
+    direct = 1
+
+class Endpoint:
+    def __init__(
+        self,
+        rank: int,
+        ranks: int,
+        memory: NDArray[np.uint8],
+        open_bytes: int,
+        queues: int,
+        batch: int,
+        slots: int,
+        seconds: float,
+        /,
+    ) -> None: ...
+    def attach(
+        self,
+        peer: int,
+        memory: NDArray[np.uint8] | None,
+        open_bytes: int,
+        outgoing: list[int],
+        incoming: list[int],
+        /,
+    ) -> None: ...
+    def post(self, queue: int, puts: NDArray[np.int64], path: Path, /) -> None: ...
+    def time_puts(self, queue: int, puts: NDArray[np.int64], path: Path, /) -> NDArray[np.float64]: ...
+    def flush(self, queue: int, /) -> None: ...
+    def wait(self, peer: int, signal: int, count: int, seconds: float, /) -> bool: ...
+    def close(self) -> None: ...
+    @property
+    def bytes_received(self) -> int: ...
+
+class Courier:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        queue: int,
+        signal: int,
+        bands: NDArray[np.int64],
+        path: Path,
+        segment: int,
+        /,
+    ) -> None: ...
+    def ready(self, band: int, /) -> None: ...
+    def finish(self) -> None: ...
+    @property
+    def ready_times(self) -> list[float]: ...
+
 class Cpu:
     def __init__(self, variant: str, threads: int, /) -> None: ...
     def fill(
@@ -89,6 +144,19 @@ class Cpu:
     def grouped_linear(self, x: Floats, choices: Ints, matrices: MatrixSet) -> Floats: ...
     def mlp(self, x: Floats, up: Matrix, down: Matrix, curve: Curve) -> Floats: ...
     def experts(self, x: Floats, choices: Ints, experts: ExpertSet) -> Floats: ...
+    def empty(self, rows: int, width: int, /) -> Floats: ...
+    def expert_inputs(self, x: Floats, format: Format, /) -> ExpertInputs: ...
+    def expert_tiles(
+        self,
+        inputs: ExpertInputs,
+        rows: Ints,
+        places: Ints,
+        tiles: Ints,
+        experts: ExpertSet,
+        out: Floats,
+        courier: Courier | None,
+        /,
+    ) -> None: ...
     def route(self, logits: Floats, routing: Routing, bias: Floats | None = None) -> tuple[Ints, Floats]: ...
     def combine(self, outputs: Floats, weights: Floats) -> Floats: ...
     def add_scaled(self, x: Floats, y: Floats, scale: float) -> None: ...

@@ -8,6 +8,7 @@ import numpy as np
 
 from isobatch.kernels import _native, host
 from isobatch.kernels._native import STATE_COLUMNS, Format
+from isobatch.kernels.expert_form import ExpertForm
 from isobatch.kernels.interface import Curve, Floats, GatedWeights, Precision, Recurrence, Weights
 from isobatch.kernels.memory import staggered, zeroed
 from isobatch.kernels.packing import Packer
@@ -98,6 +99,12 @@ class CpuKernels(_native.Cpu):
         if choices is None:
             return super().experts(x, np.zeros((len(x), 1), np.int32), experts).reshape(x.shape)
         return super().experts(x, choices, experts)
+
+    def expert_inputs(self, x: Floats) -> _native.ExpertInputs:  # type: ignore[override]
+        return super().expert_inputs(x, self._format)
+
+    def expert_form(self, like: GatedWeights) -> ExpertForm:
+        return ExpertForm(self.packer, self._format, like)
 
     def peak_rate(self, seconds: float, trials: int) -> float:
         """Operations a second of the products' own instruction, on all threads, with no memory traffic."""

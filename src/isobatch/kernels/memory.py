@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 CHUNK_BYTES = 256 << 20
 HUGE_PAGE_BYTES = 2 << 20
+Bytes = NDArray[np.uint8]
 
 
-def zeroed(size: int) -> NDArray[np.uint8]:
+def zeroed(size: int) -> Bytes:
     """Zeros that take no memory until touched, on huge pages where there are any: weights are streamed."""
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -21,7 +22,7 @@ def zeroed(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8)
 
 
-def staggered(size: int, number: int) -> NDArray[np.uint8]:
+def staggered(size: int, number: int) -> Bytes:
     """Zeros that start elsewhere in a huge page for each `number`.
 
     All layers' caches grow in step. Their page faults would otherwise come together, and double a step.
@@ -35,15 +36,26 @@ def staggered(size: int, number: int) -> NDArray[np.uint8]:
 class Arena:
     """Cuts matrices from large mappings, because most are smaller than a huge page."""
 
-    def __init__(self, packed: NDArray[np.uint8] | None = None) -> None:
+    def __init__(self, packed: Bytes | None = None) -> None:
         """`packed` is the blocks of an earlier arena end to end, to be taken again in the same order."""
         self.filled = packed is not None
-        self.blocks: list[NDArray[np.uint8]] = []
-        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8) if packed is None else packed
+        self.blocks: list[Bytes] = []
+        self._rest: Bytes = np.empty(0, np.uint8) if packed is None else packed
 
-    def take(self, size: int) -> NDArray[np.uint8]:
+    def take(self, size: int) -> Bytes:
         if size > len(self._rest) and not self.filled:
             self._rest = zeroed(max(size, CHUNK_BYTES))
         block, self._rest = self._rest[:size], self._rest[size:]
         self.blocks.append(block)
         return block
+
+
+class EmptyArena(Arena):
+    """Its matrices are never filled and take no memory, for finding out how much they would."""
+
+    def __init__(self) -> None:
+        super().__init__(np.empty(0, np.uint8))
+
+    def take(self, size: int) -> Bytes:
+        self.blocks.append(zeroed(size))
+        return self.blocks[-1]

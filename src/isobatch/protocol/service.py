@@ -13,6 +13,7 @@ from blake3 import blake3
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.loading import load_engine
 from isobatch.engine.options import EngineOptions
+from isobatch.engine.placing import Seat
 from isobatch.errors import RequestError, SetupError, valid_text
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
@@ -45,16 +46,24 @@ class Answer(NamedTuple):
 
 
 class Service:
-    def __init__(self, model: str, revision: str | None, options: EngineOptions, date: datetime.date) -> None:
+    def __init__(
+        self,
+        model: str,
+        revision: str | None,
+        options: EngineOptions,
+        date: datetime.date,
+        seat: Seat | None = None,
+    ) -> None:
         files = ModelFiles(model, revision)
         config = read_config(files)
         self.model, self.revision = model, files.commit
         self.language = load_language(files, config, date)
         try:
-            loaded = load_engine(files, config, options)
+            loaded = load_engine(files, config, options, seat)
         except MemoryError as error:
             raise SetupError(f"There is not enough memory to load {model} with its KV pool.") from error
         self.engine, self.threads = loaded.engine, loaded.threads
+        self.offload, self.party = loaded.offload, loaded.party
         kernels = self.engine.model.kernels
         self.identity: Json = {
             "weights": loaded.weights_digest,
@@ -156,6 +165,9 @@ class Service:
         self._calls.clear()
         self._running.clear()
         self.engine.clear()
+
+    def close(self) -> None:
+        """Ends any other processes that work for it."""
 
     @contextmanager
     def cleared_on_error(self) -> Iterator[None]:

@@ -1,11 +1,11 @@
 """Where both kinds of traffic meet the model."""
 
+from isobatch.cluster.leader import open_service
 from isobatch.engine.profile import profiled_target
 from isobatch.engine.sizing import expert_shape
 from isobatch.errors import valid_text
 from isobatch.privacy.load import Shape
 from isobatch.protocol.bodies import Body
-from isobatch.protocol.service import Service
 from isobatch.server.database import Database
 from isobatch.server.loop import EngineLoop
 from isobatch.server.settings import Settings
@@ -15,7 +15,7 @@ from isobatch.server.ticket import Ticket
 
 class Desk:
     def __init__(self, settings: Settings, database: Database) -> None:
-        self.service = Service(settings.model, settings.revision, settings.engine, settings.date)
+        self.service = open_service(settings.model, settings.revision, settings.engine, settings.date)
         self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))
         self.identity = self.service.system_fingerprint
         self.loop = EngineLoop(self.service)

@@ -14,7 +14,7 @@ from isobatch.server.batch_rows import BatchRows, Outcome
 from isobatch.server.batch_store import NO_STORAGE, BatchStore
 from isobatch.server.chore import Chore, each_in_turn
 from isobatch.server.desk import Desk
-from isobatch.server.faults import report
+from isobatch.server.faults import report, shutting_down
 from isobatch.server.file_store import FileStore
 from isobatch.server.tenants import Keyring
 from isobatch.server.ticket import Ticket
@@ -88,6 +88,8 @@ class Feeder:
                 )
                 continue
             assert outcome is not None
+            if outcome.code == shutting_down().code:  # The row runs at the next start.
+                continue
             feed.failures[entry.row.line] += outcome.code == "server_error"
             if 0 < feed.failures[entry.row.line] < ATTEMPTS and outcome.code == "server_error":
                 feed.upcoming.appendleft(entry)

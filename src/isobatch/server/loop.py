@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
-from isobatch.errors import RequestError
+from isobatch.errors import PlacementError, RequestError
 from isobatch.protocol.service import Service
 from isobatch.server.faults import report, shutting_down
 from isobatch.server.ticket import Ticket
@@ -27,6 +27,8 @@ class EngineLoop:
         self._tickets: dict[Hashable, Ticket] = {}
         self._news: list[Ticket] = []
         self.refusing = False
+        self.failure: PlacementError | None = None
+        """Why the engine can do no more. The server then stops, for its supervisor to start it again."""
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.occupancy = Occupancy()
@@ -64,6 +66,9 @@ class EngineLoop:
     def _obey(self, order: Callable[[], None]) -> None:
         try:
             order()
+        except PlacementError as error:
+            self.failure, self.refusing = error, True
+            self._fail_all(shutting_down())
         except Exception as error:
             self._fail_all(report("running the model", error))
         self._tell()

@@ -41,11 +41,13 @@ def run_server(settings: Settings, on_ready: Callable[[str], None] | None = None
             listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        with _tuned_process(), state.running():
+        with _tuned_process(), closing(state.desk.service), state.running():
             _announce(state, url)
             if on_ready:
                 server.on_ready = lambda: on_ready(url)
             server.run([listener])
+        if failure := state.desk.loop.failure:
+            raise failure
 
 
 class _Server(uvicorn.Server):
@@ -70,6 +72,9 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self.on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        return bool(self._state.desk.loop.failure) or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again, before our threads have saved their work."""

@@ -1,0 +1,134 @@
+"""Rank 0: a service whose experts are spread over ranks, and the crew that deals a job's rows among them."""
+
+import datetime
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from isobatch import machine
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.cluster.blocks import blocks_of
+from isobatch.cluster.launch import launch_here, launch_on_ray
+from isobatch.cluster.rank import Ready, Report, Shift, Turn, open_exchange, weight_of
+from isobatch.cluster.recipe import Recipe
+from isobatch.cluster.team import Team
+from isobatch.engine.loading import precision_of
+from isobatch.engine.options import EngineOptions
+from isobatch.engine.placing import check_ranks, survey
+from isobatch.errors import SetupError
+from isobatch.jobs.crew import Crew, LocalCrew, Work
+from isobatch.jobs.forecast import RowRate
+from isobatch.jobs.ledger import Ledger
+from isobatch.jobs.progress import Progress
+from isobatch.jobs.rows import Row, Task
+from isobatch.models.registry import read_config
+from isobatch.protocol.service import Answer, Service
+
+# Rows are dealt so far ahead, for each token of a step. More would leave ranks idle at the job's end.
+QUEUED_BYTES_PER_TOKEN = 32
+
+
+def open_service(
+    model: str,
+    revision: str | None,
+    options: EngineOptions,
+    date: datetime.date,
+    ray_address: str | None = None,
+) -> Service:
+    if options.ranks == 1:
+        return Service(model, revision, options, date)
+    return Leader(model, revision, options, date, ray_address)
+
+
+def crew_of(service: Service) -> Crew:
+    return RankCrew(service) if isinstance(service, Leader) else LocalCrew(service)
+
+
+class Leader(Service):
+    """Outside a job it has all the requests, and the other ranks only run their experts."""
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None,
+        options: EngineOptions,
+        date: datetime.date,
+        address: str | None,
+    ) -> None:
+        files = ModelFiles(model, revision)
+        config, tensors = read_config(files), Tensors(files.name, files.weight_files())
+        check_ranks(files.name, survey(config, tensors, precision_of(tensors, options)), options.ranks)
+        recipe = Recipe.of(model, files.commit, options, date, machine.usable_cores())
+        with ExitStack() as stack:
+            mesh, seat, cpus = (
+                launch_on_ray(recipe, address, stack) if address else launch_here(recipe, stack)
+            )
+            self.team = team = Team(mesh.talk, resources := stack.pop_all())
+        weakref.finalize(self, team.close)
+        with team.in_step():
+            threads = options.threads or min(cpus, machine.usable_cores())
+            super().__init__(model, files.commit, replace(options, threads=threads), date, seat)
+            step_tokens = self.engine.scheduler.step_tokens
+            for rank in team.followers:
+                ready: Ready = team.hear_loaded(rank)
+                if unlike := [
+                    name for name, part in self.identity.items() if ready.identity.get(name) != part
+                ]:
+                    raise SetupError(f"Rank {rank} differs from rank 0 in its {', '.join(unlike)}.")
+                step_tokens = max(step_tokens, ready.step_tokens)
+            team.tell_all(step_tokens)
+            resources.callback(open_exchange(self, mesh, step_tokens).close)
+        self.call_passes(True)
+
+    def call_passes(self, calling: bool) -> None:
+        """Whether the others need an order for each pass. In a job, each turn is that order."""
+        assert self.party
+        self.party.on_pass = partial(self.team.tell_all, None) if calling else lambda: None
+
+    def step(self) -> Iterator[Answer]:
+        with self.team.in_step():
+            yield from super().step()
+
+    def close(self) -> None:
+        self.team.close()
+
+
+class RankCrew(LocalCrew):
+    _service: Leader
+
+    def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
+        leader, team, rate = self._service, self._service.team, RowRate(ledger)
+        ranks, grouped = 1 + len(team.followers), ledger.grouped()
+        blocks = blocks_of(grouped, ledger.expected_rows - ledger.tally.rows, ranks, usual=1)
+        own, reports = Shift(leader, task), [Report([], 0, False, Work())] * ranks
+        news: Task | None = task
+        leader.call_passes(False)
+        try:
+            with team.in_step(), leader.cleared_on_error():
+                while any(hands := self._deal(blocks, reports)) or any(report.busy for report in reports):
+                    for rank in team.followers:
+                        team.tell(rank, Turn(hands[rank], news))
+                    reports, news = [own.turn(hands[0]), *map(team.hear, team.followers)], None
+                    for report in reports:
+                        for line, record in report.records:
+                            ledger.write(line, record)
+                    ledger.sync()
+                    if progress:
+                        progress.status = rate.status()
+        finally:
+            leader.call_passes(True)
+        return Work.total(report.work for report in reports)
+
+    def _deal(self, blocks: Iterator[list[Row]], reports: list[Report]) -> list[list[Row]]:
+        """Each group of rows goes to the rank that has the least waiting."""
+        hands: list[list[Row]] = [[] for _ in reports]
+        queued = [report.queued_bytes for report in reports]
+        enough = QUEUED_BYTES_PER_TOKEN * self._service.engine.scheduler.step_tokens
+        while min(queued) < enough and (block := next(blocks, None)):
+            rank = queued.index(min(queued))
+            hands[rank] += block
+            queued[rank] += sum(map(weight_of, block))
+        return hands

@@ -1,0 +1,119 @@
+"""One rank's part in a job, and the life of every rank but the first, which gives the orders."""
+
+import contextlib
+import time
+from collections import deque
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from isobatch.cluster.recipe import Recipe
+from isobatch.engine.placing import Seat
+from isobatch.engine.sizing import expert_shape
+from isobatch.errors import IsobatchError, PlacementError
+from isobatch.experts.exchange import QUEUES, Exchange
+from isobatch.jobs.answerer import Answerer
+from isobatch.jobs.crew import FEED_SECONDS, Work, work_so_far
+from isobatch.jobs.rows import Row, Task
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+from isobatch.transport.endpoint import Endpoint
+from isobatch.transport.meeting import Address, Mesh, join
+
+# What a row weighs in a queue besides its data, so that empty ones count too.
+ROW_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Invitation:
+    recipe: Recipe
+    rank: int
+    sharers: int
+    """The ranks on its machine."""
+    address: Address
+    secret: bytes
+
+
+class Ready(NamedTuple):
+    identity: Json
+    step_tokens: int
+
+
+class Turn(NamedTuple):
+    """An order to take one step of a job. The order None is for a pass in which only rank 0 has tokens."""
+
+    rows: list[Row]
+    task: Task | None
+    """Given in the job's first turn."""
+
+
+class Report(NamedTuple):
+    records: list[tuple[int, Json]]
+    queued_bytes: int
+    busy: bool
+    work: Work
+    """Since the job began."""
+
+
+class Shift:
+    """One rank's rows in one job. Each turn makes exactly one pass, so that all ranks keep in step."""
+
+    def __init__(self, service: Service, task: Task) -> None:
+        self._service, self._answerer, self._before = service, Answerer(service, task), work_so_far(service)
+        self._queue: deque[Row] = deque()
+
+    def turn(self, rows: list[Row]) -> Report:
+        service, party, records = self._service, self._service.party, []
+        assert party
+        self._queue += rows
+        deadline, passes = time.monotonic() + FEED_SECONDS, party.passes
+        while self._queue and service.hungry and time.monotonic() < deadline:
+            if record := self._answerer.submit(row := self._queue.popleft()):
+                records.append((row.line, record))
+        records += self._answerer.step()
+        if party.passes == passes:
+            party.idle_pass()
+        busy = service.busy or bool(self._queue)
+        return Report(records, sum(map(weight_of, self._queue)), busy, work_so_far(service, self._before))
+
+
+def weight_of(row: Row) -> int:
+    return ROW_BYTES + len(row.data)
+
+
+def open_exchange(service: Service, mesh: Mesh, step_tokens: int) -> Endpoint:
+    """`step_tokens` is the most of any rank."""
+    assert service.party
+    _, experts, slots = expert_shape(model := service.engine.model)
+    # The last layer has a row for each sequence that reads one, and twins add no token to a step.
+    service.party.exchange = Exchange(mesh, 2 * step_tokens, model.width, experts, slots)
+    return service.party.exchange.endpoint
+
+
+def follow(invitation: Invitation) -> None:
+    """Returns when rank 0 has gone, or has been told why this one cannot go on."""
+    ranks = invitation.recipe.options.ranks
+    seat = Seat.here(invitation.rank, ranks, invitation.sharers)
+    with contextlib.suppress(IsobatchError, OSError, EOFError):
+        mesh = join(invitation.address, invitation.rank, ranks, QUEUES, invitation.secret)
+        with mesh.talk[0] as leader, contextlib.ExitStack() as stack:
+            try:
+                service = invitation.recipe.service(seat)
+                leader.send(Ready(service.identity, service.engine.scheduler.step_tokens))
+                stack.callback(open_exchange(service, mesh, leader.recv()).close)
+                _obey(service, leader)
+            except MemoryError:
+                leader.send(PlacementError("Out of memory. A lower --kv-tokens or --step-tokens needs less."))
+            except IsobatchError as error:
+                leader.send(error)
+
+
+def _obey(service: Service, leader: Connection) -> None:
+    assert service.party
+    while True:
+        if (turn := leader.recv()) is None:
+            service.party.idle_pass()
+            continue
+        if turn.task:
+            shift = Shift(service, turn.task)
+        leader.send(shift.turn(turn.rows))

@@ -1,0 +1,38 @@
+"""How to make an engine in another process, on any machine."""
+
+import datetime
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from isobatch import machine
+from isobatch.engine.options import EngineOptions
+from isobatch.engine.placing import Seat
+from isobatch.protocol.service import Service
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    location: str
+    """For a folder, its whole path, since a worker has another working directory."""
+    revision: str | None
+    options: EngineOptions
+    date: datetime.date
+    cpus: int
+
+    @classmethod
+    def of(
+        cls, model: str, revision: str | None, options: EngineOptions, date: datetime.date, cpus: int
+    ) -> "Recipe":
+        folder = Path(model).expanduser()
+        return cls(model, str(folder.absolute()) if folder.is_dir() else model, revision, options, date, cpus)
+
+    def service(self, seat: Seat | None = None) -> Service:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        options = replace(
+            self.options, threads=self.options.threads or min(self.cpus, machine.usable_cores())
+        )
+        service = Service(self.location, self.revision, options, self.date, seat)
+        service.model = self.model
+        return service

@@ -1,0 +1,92 @@
+"""Rank 0's orders to the other ranks. They travel apart from the rows, between passes."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from isobatch import machine
+from isobatch.errors import IsobatchError, PeerGone, PlacementError
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 30
+# For a rank that has failed to say why.
+LAST_WORDS_SECONDS = 2
+
+
+class Team:
+    def __init__(self, lines: dict[int, Connection], resources: ExitStack) -> None:
+        self._lines, self._resources = lines, resources
+        self.followers = sorted(lines)
+        self._seconds = machine.deadline()
+        self._closed = False
+        for line in lines.values():
+            resources.callback(line.close)
+
+    def tell(self, rank: int, order: object) -> None:
+        if self._closed:
+            raise PlacementError(
+                "The ranks have stopped, after an error or an interrupt. Load the model again."
+            )
+        try:
+            self._lines[rank].send(order)
+        except OSError as error:
+            raise PeerGone(f"Rank {rank} closed its connection.") from error
+
+    def tell_all(self, order: object) -> None:
+        for rank in self.followers:
+            self.tell(rank, order)
+
+    def hear(self, rank: int) -> Any:
+        if not any(self._lines[rank].poll(part) for part in machine.slices(self._seconds)):
+            raise PlacementError(f"Rank {rank} has not answered for {self._seconds:g} s.")
+        return self._read(rank)
+
+    def hear_loaded(self, rank: int) -> Any:
+        """With no deadline, since a download or a first packing can take any time."""
+        while not self._lines[rank].poll(PATIENCE_SECONDS):
+            log.info("Waiting for rank %d to load the model", rank)
+        return self._read(rank)
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Whatever interrupts this leaves the ranks at different places, so it ends them."""
+        try:
+            yield
+        except PeerGone as error:
+            cause = self._first_cause(error)
+            self.close()
+            raise cause from None
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        self._resources.close()
+
+    def _read(self, rank: int) -> Any:
+        try:
+            message = self._lines[rank].recv()
+        except (OSError, EOFError):
+            message = PlacementError("Its process has ended. It may have been killed, or run out of memory.")
+        if isinstance(message, IsobatchError):
+            del self._lines[rank]
+            raise type(message)(f"Rank {rank} failed. {message}")
+        return message
+
+    def _first_cause(self, seen: PeerGone) -> IsobatchError:
+        """One rank's failure soon becomes every rank's."""
+        deadline = time.monotonic() + LAST_WORDS_SECONDS
+        while self._lines and wait(list(self._lines.values()), max(deadline - time.monotonic(), 0)):
+            try:
+                self._read(next(rank for rank, line in self._lines.items() if line.poll()))
+            except PeerGone:
+                continue
+            except IsobatchError as error:
+                return error
+        return seen

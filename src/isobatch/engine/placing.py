@@ -1,0 +1,119 @@
+"""Whether a model's experts fit in memory, and how much of them to keep there if they do not."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from isobatch import machine
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.engine.options import EngineOptions
+from isobatch.engine.sizing import RESERVE_BYTES
+from isobatch.errors import SetupError, gigabytes
+from isobatch.experts.interface import Experts, share_of
+from isobatch.experts.planner import LEAST_BUFFER
+from isobatch.experts.resident import ResidentExperts
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.interface import GatedWeights, Kernels, Precision
+from isobatch.kernels.memory import EmptyArena
+from isobatch.models.registry import Config
+
+log = logging.getLogger(__name__)
+
+BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
+# Of the spare memory. The rest serves better as KV: more sequences to a step share each read.
+EXPERTS_SHARE = 1 / 3
+
+
+class Seat(NamedTuple):
+    """An engine's place among the ranks, and the memory that it may count on."""
+
+    rank: int
+    ranks: int
+    free: int
+    total: int
+
+    @classmethod
+    def here(cls, rank: int = 0, ranks: int = 1, sharers: int = 1) -> "Seat":
+        """`sharers` ranks are on this machine, and none has begun to load."""
+        total = machine.total_memory()
+        return cls(rank, ranks, min(machine.available_memory(), total) // sharers, total // sharers)
+
+    def fits(self, weights: int) -> bool:
+        """With an eighth as much again for the KV pool."""
+        return weights * 9 // 8 + RESERVE_BYTES <= self.free
+
+
+class Survey(NamedTuple):
+    """What a model would take, packed."""
+
+    dense_bytes: int
+    """All but the routed experts."""
+    expert_bytes: int
+    layers: int
+    experts: int
+    """In each of the layers that have any."""
+
+
+class Placing(NamedTuple):
+    weight_bytes: int
+    budget: int | None = None
+    """For the experts, if they are to stay on disk."""
+
+
+def survey(config: Config, tensors: Tensors, precision: Precision) -> Survey:
+    """Builds the model without packing it."""
+    kernels, found = CpuKernels(precision, 1), list[Sequence[GatedWeights]]()
+    kernels.packer.arena = EmptyArena()
+
+    def note(_: Kernels, weights: Sequence[GatedWeights]) -> Experts:
+        found.append(weights)
+        return ResidentExperts.__new__(ResidentExperts)  # It never runs.
+
+    config.build(tensors, kernels, note)
+    tensors.check_all_taken()
+    dense = sum(map(len, kernels.packer.arena.blocks))
+    if not found:
+        return Survey(dense, 0, 0, 0)
+    return Survey(dense, kernels.expert_form(found[0][0]).bytes, len(found), len(found[0]))
+
+
+def check_ranks(name: str, model: Survey, ranks: int) -> None:
+    if ranks > max(model.experts, 1):
+        has = f"{model.experts} experts in a layer" if model.experts else "no experts to spread"
+        raise SetupError(f"--expert-ranks is {ranks}, but {name} has {has}.")
+
+
+def place(
+    name: str, config: Config, tensors: Tensors, precision: Precision, options: EngineOptions, seat: Seat
+) -> Placing:
+    budget, whole = options.expert_bytes(), tensors.parameters().total() * BYTES_PER_WEIGHT[precision]
+    if budget is None and seat.ranks == 1 and seat.fits(whole):
+        return Placing(whole)
+    model = survey(config, tensors, precision)
+    share = model.expert_bytes * model.layers * len(share_of(model.experts, seat.rank, seat.ranks))
+    if budget is None:
+        budget = _budget_for(model, share, seat)
+    elif not share:
+        log.warning("%s has no experts, so --expert-memory changes nothing.", name)
+    elif budget < model.expert_bytes:
+        raise SetupError(
+            f"--expert-memory is {budget:,} bytes, and one expert of {name} takes {model.expert_bytes:,}."
+        )
+    needed = model.dense_bytes + min(budget, share)
+    if needed > seat.total:
+        kept = f", with {gigabytes(budget)} of its experts in memory" if budget < share else ""
+        each = f" for each of {seat.ranks} ranks" if seat.ranks > 1 else ""
+        raise SetupError(
+            f"{name} needs {gigabytes(needed)} in {precision}{kept}, "
+            f"and this machine has {gigabytes(seat.total)}{each}."
+        )
+    return Placing(needed, budget if budget < share else None)
+
+
+def _budget_for(model: Survey, share: int, seat: Seat) -> int:
+    if seat.fits(model.dense_bytes + share):
+        return share
+    budget = int((seat.free - model.dense_bytes - RESERVE_BYTES) * EXPERTS_SHARE)
+    least = LEAST_BUFFER * model.expert_bytes
+    # With nothing to spare in either case, the simpler one is as likely to work.
+    return share if budget < least and model.dense_bytes + share <= seat.total else max(budget, least)

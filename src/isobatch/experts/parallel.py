@@ -1,0 +1,90 @@
+"""Experts spread over ranks. Each rank has its own tokens, and all take every MoE layer together."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from isobatch.experts.exchange import Exchange
+from isobatch.experts.interface import Share, WorkList
+from isobatch.experts.tiles import overlapped, serial
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.interface import Floats
+from isobatch.step import Ints
+from isobatch.transport.endpoint import reaching_peers
+
+# A tile's rows stay in L2 while an expert's weights stream past them.
+TILE_BYTES = 400 << 10
+LEAST_TILE_ROWS = 48
+# Overlap fetches an expert's weights again for each owner, which fewer rows than this do not repay.
+ROWS_TO_OVERLAP = 12
+
+
+class Party:
+    """This rank's part in the exchanges of all layers. It gets its `exchange` once every rank has loaded."""
+
+    exchange: Exchange
+
+    def __init__(self, kernels: CpuKernels, overlap: str) -> None:
+        self._kernels, self._overlap = kernels, overlap
+        self._layers: list[ParallelExperts] = []
+        self.on_pass: Callable[[], None] = lambda: None
+        """Called as a pass reaches its first exchange, which the other ranks must join."""
+        self.passes = 0
+
+    def layer(self, share: Share) -> "ParallelExperts":
+        self._layers.append(ParallelExperts(self, share))
+        return self._layers[-1]
+
+    def idle_pass(self) -> None:
+        """Runs the others' rows, with none of its own."""
+        rows, choices = self.exchange.rows[:0], np.empty((0, self.exchange.slots), np.int32)
+        for layer in self._layers:
+            layer.submit(rows, choices)
+            layer.result()
+
+    def begin(self, layer: "ParallelExperts", rows: Floats, choices: Ints) -> None:
+        if layer is self._layers[0]:
+            self.on_pass()
+        self.exchange.dispatch(rows, choices)
+
+    def finish(self, layer: "ParallelExperts", rows: int) -> Floats:
+        exchange = self.exchange
+        run_orders(self._kernels, exchange, layer.share, self._overlap)
+        out = self._kernels.empty(rows * exchange.slots, width := exchange.rows.shape[1])
+        exchange.results(out)
+        self.passes += layer is self._layers[-1]
+        return out.reshape(rows, exchange.slots, width)
+
+
+class ParallelExperts:
+    def __init__(self, party: Party, share: Share) -> None:
+        self._party, self.share, self._rows = party, share, 0
+
+    def submit(self, rows: Floats, choices: Ints) -> None:
+        self._rows = len(rows)
+        self._party.begin(self, rows, choices)
+
+    def result(self) -> Floats:
+        return self._party.finish(self, self._rows)
+
+
+def run_orders(kernels: CpuKernels, exchange: Exchange, share: Share, overlap: str) -> Sequence[float]:
+    """Computes what all ranks ask of this one, and sends it back. Gives when each band was ready."""
+    orders, rank = exchange.collect(), exchange.rank
+    if overlap == "auto":
+        # In shared memory the transfer is a copy, which costs a core whenever it is made.
+        overlapping = not exchange.endpoint.shared and orders.counts.mean() >= ROWS_TO_OVERLAP
+    else:
+        overlapping = overlap == "on"
+    height = max(LEAST_TILE_ROWS, TILE_BYTES // (2 * orders.x.shape[1]))
+    entries, tiles, bands = (
+        overlapped(orders.counts, rank, height) if overlapping else serial(orders.counts, rank)
+    )
+    courier, inputs = exchange.courier(orders, bands), kernels.expert_inputs(orders.x)
+    work = WorkList(inputs, orders.rows[entries], orders.places[entries], tiles, exchange.rows)
+    with reaching_peers():
+        share.run(work._replace(courier=courier) if overlapping else work)
+        for band in range(0 if overlapping else len(bands)):
+            courier.ready(band)
+        courier.finish()
+    return courier.ready_times
