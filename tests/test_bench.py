@@ -36,3 +36,16 @@ def test_the_built_in_workloads_beside_transformers(tiny_copy):
     lines = isobatch("bench", "--model", tiny_copy, "--scale", 0.02, "--transformers").stdout.splitlines()
     assert [line.split()[0] for line in lines[-4:]] == ["generate", "read", "docqa", "classify"]
     assert all(line.endswith("x") for line in lines[-4:])
+
+
+def test_the_transport_on_both_links_and_paths():
+    report = json.loads(isobatch("bench", "--transport", "--scale", 0.01, "--json").stdout)
+    both = {(link, path) for link in ("shared memory", "TCP") for path in ("proxy", "direct")}
+    assert {(each["link"], each["path"]) for each in report["latencies"]} == both
+    assert [sorted({rate[name] for rate in report["rates"]}) for name in ("batch", "queues", "peers")] == [
+        [1, 4, 16, 64],
+        [1, 2, 4],
+        [1, 2, 4],
+    ]
+    assert [probe["queue"] for probe in report["probes"]] == ["shared", "reserved"] * 2
+    assert isobatch("bench", "--transport", "--scale", 0.01).stdout.count("TCP") == 2 + 16 + 2

@@ -74,6 +74,30 @@ def test_two_nodes_and_a_killed_worker(ray, table, monkeypatch):
     assert shared.computed_prompt_tokens < 1.01 * alone.computed_prompt_tokens  # No group was split.
 
 
+def test_ranks_as_actors_on_two_nodes(ray, job, monkeypatch):
+    digest, real, seen = job.run(batches.varied_rows(200)).digest, Ledger.sync, {}
+
+    def sync(ledger):
+        real(ledger)
+        if ledger.tally.rows and not seen:
+            actors = ray._private.state.actors().values()
+            seen.update(
+                {
+                    a["Pid"]: a["Address"]["NodeID"]
+                    for a in actors
+                    if a["State"] == "ALIVE" and "Rank" in a["ActorClassName"]
+                }
+            )
+            os.kill(max(seen), signal.SIGKILL)
+
+    monkeypatch.setattr(Ledger, "sync", sync)
+    options = {"expert_ranks": 3, "ray_address": "auto", "expert_overlap": "on"}
+    with pytest.raises(isobatch.IsobatchError, match="Its process has ended"):
+        job.run(overwrite=True, **options)
+    again = job.run(**options)
+    assert len(set(seen.values())) == 2 and again.digest == digest and 0 < again.resumed < 200
+
+
 def test_refusals(ray, table):
     table.write(numbered(3))
     for options, message in (

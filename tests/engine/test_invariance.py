@@ -12,7 +12,8 @@ import isobatch
 from isobatch.engine.request import Request, Sampling
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.variants import usable_variants
-from isobatch.step import pages_for
+from isobatch.layers.block import Block
+from isobatch.step import Step, pages_for
 from support.batches import varied_rows, write_rows
 from support.engines import build_model, engine_of, run_requests
 from support.families import FAMILIES, model_of
@@ -92,13 +93,17 @@ def one_by_one(model, batch):
     spare=st.sampled_from([0, 1, 3, 100]),
     threads=st.sampled_from([1, 2, 5]),
     isa=st.sampled_from(usable_variants()),
+    parts=st.sampled_from([None, None, 1, 5, 16, 5000]),
 )
-def test_a_row_depends_on_nothing_but_itself(family, precision, batch, step_tokens, spare, threads, isa):
+def test_a_row_depends_on_nothing_but_itself(
+    family, precision, batch, step_tokens, spare, threads, isa, parts
+):
     expected = one_by_one(model_of(family, precision), batch)
     pages = max(pages_for(len(request.prompt) + request.max_tokens) for request in batch) + spare
     engine = engine_of(
         model_of(family, precision, threads, isa), pages, step_tokens, frames=3 * spare, slots=3 + spare
     )
+    engine.runner.attention_tokens = parts
     assert run_requests(engine, batch) == expected
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 
@@ -120,6 +125,28 @@ def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(
         ]
         digest.update(np.array(scores, "<f4").tobytes())
     assert digest.hexdigest(8) == FAMILY_GOLDEN.get(family)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_next", "isobatch_stack"])
+def test_attention_in_parts_with_prefixes_shared_inside_the_step(family, monkeypatch):
+    prompts = [STEM[:37], STEM[:37], [*STEM[:21], 2], [*STEM[:35], 1, 1], [7, *STEM[:22]], [7, *STEM[:22]]]
+    batch, model = numbered(Request(0, p, 3, logprobs=1) for p in prompts), model_of(family, "bf16")
+    expected, real, sizes = one_by_one(model, batch), Block.mix, []
+    monkeypatch.setattr(Block, "mix", lambda block, x, *rest: sizes.append(len(x)) or real(block, x, *rest))
+
+    def in_parts(tokens):
+        sizes.clear()
+        (engine := engine_of(model)).runner.attention_tokens = tokens
+        return run_requests(engine, batch)
+
+    for tokens in (1, 2, 7, 16, 40):
+        assert in_parts(tokens) == expected and tokens / 2 < max(sizes) <= tokens
+    # The control: a copy that is made before its source is written.
+    part = Step.part
+    monkeypatch.setattr(
+        Step, "part", lambda s, *rows: part(replace(s, copy_rows=(0,) * len(s.copies)), *rows)
+    )
+    assert in_parts(7) != expected
 
 
 def test_control_one_bit_that_follows_the_batch_is_caught(tiny):

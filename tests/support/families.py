@@ -148,6 +148,10 @@ OWN_CASES = {
     },
 }
 FAMILIES = [case for case in CASES | OWN_CASES if "-" not in case]
+MOE_FAMILIES = [
+    *("granitemoe", "granitemoehybrid", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe"),
+    *("deepseek_v2", "deepseek_v3", "gpt_oss", "isobatch_stack"),
+]
 
 
 def fields_of(case):

@@ -27,11 +27,19 @@ def bench(
     mixers: Annotated[
         bool, Option("--mixers", help="Instead of jobs, time one layer of each mixer against length.")
     ] = False,
+    transport: Annotated[
+        bool, Option("--transport", help="Instead of jobs, time the transport between ranks.")
+    ] = False,
     as_json: options.Json = False,
     *,
     engine: dict[str, Any],
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
+    if transport:
+        if files or model or transformers or mixers:
+            raise SetupError("--transport runs no model, so it takes only --scale and --json.")
+        _bench_transport(scale, as_json)
+        return
     if mixers:
         if files or model or transformers:
             raise SetupError("--mixers times random layers, so it takes no files, --model or --transformers.")
@@ -90,6 +98,31 @@ def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bo
         times = f"{1000 * cost.prefill_seconds:,.0f}", f"{1000 * cost.decode_seconds:.2f}"
         table.append([cost.mixer, f"{cost.tokens:,}", *times, f"{cost.state_bytes / 1024:,.0f}"])
     _print(table)
+
+
+def _bench_transport(scale: float, as_json: bool) -> None:
+    from isobatch.bench.transport import measure_transport
+
+    report = measure_transport(scale)
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+        return
+    latencies = [["link", "path", "issue us", "complete us"]]
+    for one in report.latencies:
+        latencies.append(
+            [one.link, one.path, f"{1e6 * one.issue_seconds:.2f}", f"{1e6 * one.completion_seconds:.2f}"]
+        )
+    rates = [["link", "path", "batch", "queues", "peers", "M messages/s"]]
+    for rate in report.rates:
+        counts = map(str, (rate.batch, rate.queues, rate.peers))
+        rates.append([rate.link, rate.path, *counts, f"{rate.messages_per_second / 1e6:.2f}"])
+    probes = [["link", "probe's queue", "median us", "P99 us", "bulk GB/s"]]
+    for probe in report.probes:
+        times = f"{1e6 * probe.median_seconds:,.0f}", f"{1e6 * probe.p99_seconds:,.0f}"
+        probes.append([probe.link, probe.queue, *times, f"{probe.bulk_bytes_per_second / 1e9:.1f}"])
+    for table in (latencies, rates, probes):
+        _print(table)
+        print()
 
 
 def _print(table: list[list[str]]) -> None:

@@ -68,6 +68,10 @@ class ParallelExperts:
         return self._party.finish(self, self._rows)
 
 
+def tile_rows(width: int) -> int:
+    return max(LEAST_TILE_ROWS, TILE_BYTES // (2 * width))
+
+
 def run_orders(kernels: CpuKernels, exchange: Exchange, share: Share, overlap: str) -> Sequence[float]:
     """Computes what all ranks ask of this one, and sends it back. Gives when each band was ready."""
     orders, rank = exchange.collect(), exchange.rank
@@ -76,7 +80,7 @@ def run_orders(kernels: CpuKernels, exchange: Exchange, share: Share, overlap: s
         overlapping = not exchange.endpoint.shared and orders.counts.mean() >= ROWS_TO_OVERLAP
     else:
         overlapping = overlap == "on"
-    height = max(LEAST_TILE_ROWS, TILE_BYTES // (2 * orders.x.shape[1]))
+    height = tile_rows(orders.x.shape[1])
     entries, tiles, bands = (
         overlapped(orders.counts, rank, height) if overlapping else serial(orders.counts, rank)
     )

@@ -1,0 +1,194 @@
+"""Experts over local processes: the same bits, and failures that end the job and lose nothing."""
+
+import gc
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import isobatch
+from isobatch.bench.random_model import write_random_model
+from isobatch.cluster import leader
+from isobatch.experts.parallel import Party
+from isobatch.jobs.ledger import Ledger
+from support import batches
+from support.batches import choices_by_id, completion, varied_rows, write_rows
+from support.families import fields_of
+from support.servers import Server, until
+from support.tables import numbered
+from support.tiny import edit_tensors
+
+ROWS = [*varied_rows(40), b"{broken", completion("bad", temperature=9), completion("poison", "<|poison|>")]
+MANY = [completion(f"r{i}", f"{i} rows", max_tokens=20, logprobs=1) for i in range(600)]
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def followers(parent=None):
+    """Only that process's own."""
+    done = subprocess.run(
+        ["pgrep", "-P", str(parent or os.getpid()), "-f", "cluster.follower"], capture_output=True
+    )
+    return sorted(map(int, done.stdout.split()))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"expert_ranks": 2, "expert_overlap": "on"},
+        {"expert_ranks": 4, "expert_overlap": "off", "precision": "int8"},
+        {"expert_ranks": 2, "expert_memory": "50KB", "expert_overlap": "on", "precision": "bf16"},
+        {"expert_ranks": 3, "step_tokens": 5, "threads": 2},
+    ],
+    ids=str,
+)
+def test_ranks_share_the_rows_and_give_the_resident_digest(job, monkeypatch, options):
+    alone = job.run(ROWS, precision=options.get("precision", "auto"))
+    real, works = leader.Work.total, []
+    monkeypatch.setattr(leader.Work, "total", lambda parts: real(works.extend(parts) or works))
+    spread = job.run(overwrite=True, **options)
+    assert (spread.digest, spread.fingerprint, spread.failed) == (alone.digest, alone.fingerprint, 3)
+    assert len(works) == options["expert_ranks"] and all(work.prompt_tokens for work in works)
+    assert all(bool(work.expert_bytes_read) == ("expert_memory" in options) for work in works)
+    assert not followers()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_next"])
+def test_shared_experts_dense_layers_biases_and_hybrids(job, tmp_path, family):
+    write_random_model(model := tmp_path / family, fields_of(family))
+    digest = job.run(ROWS, model=model).digest
+    assert job.run(model=model, overwrite=True, expert_ranks=2).digest == digest
+
+
+def test_control_results_in_the_wrong_slots_change_the_digest(job, monkeypatch):
+    digest, real = job.run(ROWS).digest, Party.finish
+    monkeypatch.setattr(Party, "finish", lambda *arguments: real(*arguments)[:, ::-1].copy())
+    assert job.run(overwrite=True, expert_ranks=2).digest != digest
+
+
+def test_a_loaded_model_takes_calls_and_jobs_until_it_is_interrupted(tiny, table, monkeypatch):
+    def answer(llm):
+        return [
+            result.body["choices"] for result in llm.generate(["One", "Two"], max_tokens=9, n=3, logprobs=1)
+        ]
+
+    llm, expected, digest = (
+        isobatch.LLM(tiny, expert_ranks=2),
+        answer(isobatch.LLM(tiny)),
+        table.run(numbered(9)).digest,
+    )
+    for _ in range(2):
+        assert answer(llm) == expected
+        asked = {name: value for name, value in table.options.items() if name != "model"}
+        assert llm.run(table.input, table.output, overwrite=True, **asked).digest == digest
+    verdict = isobatch.verify(table.input, table.output, expert_ranks=2)
+    assert (verdict.recomputed, verdict.wrong) == (9, 0)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Party, "finish", interrupt)
+        answer(llm)
+    with pytest.raises(isobatch.IsobatchError, match="Load the model again"):
+        answer(llm)
+    isobatch.LLM(tiny, expert_ranks=2)
+    gc.collect()
+    assert not followers()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("kill", "Rank 2 failed. Its process has ended"),
+        ("stop", "Rank 2 has not answered for 5 s"),
+        ("disk", "damaged"),
+    ],
+)
+def test_a_failed_rank_ends_the_job_and_it_resumes(job, monkeypatch, tmp_path, fault, message):
+    monkeypatch.setenv("ISOBATCH_CACHE", str(tmp_path / "cache"))
+    digest, real, struck = job.run(MANY).digest, Ledger.sync, []
+    options = {"expert_ranks": 3, "max_running": 16, "expert_memory": "50KB" if fault == "disk" else None}
+
+    def sync(ledger):
+        real(ledger)
+        if ledger.tally.rows and not struck:
+            struck.append(monkeypatch.delenv("ISOBATCH_DEADLINE"))
+            if fault == "disk":  # Rank 2 alone has the last expert.
+                os.truncate(file := next((tmp_path / "cache").glob("*-experts")), file.stat().st_size - 9000)
+            else:
+                os.kill(followers()[-1], signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+
+    monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
+    monkeypatch.setattr(Ledger, "sync", sync)
+    with pytest.raises(isobatch.IsobatchError, match=f"{message}.*Run the same command again"):
+        job.run(overwrite=True, **options)
+    assert not followers()
+    again = job.run(**options)
+    assert again.digest == digest and 0 < again.resumed < len(MANY)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_rank_outlives_the_command(job, how):
+    write_rows(job.input, MANY)
+    command = [*batches.COMMAND, *map(str, job.arguments), "--expert-ranks", "2", "--max-running", "1"]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        until(lambda: job.output.exists() and job.output.stat().st_size)
+        (follower,) = followers(process.pid)
+        (os.killpg if how == signal.SIGINT else os.kill)(process.pid, how)
+        said = process.stderr.read()
+    until(lambda: not alive(follower))
+    assert "Traceback" not in said and ("Interrupted" in said) == (how == signal.SIGINT)
+
+
+def test_a_server_that_loses_a_rank_stops_and_its_batch_carries_on(tmp_path, tiny, job):
+    job.run(MANY)
+    server = Server(tmp_path, tiny).start("--expert-ranks", 2, "--max-running", 2)
+    try:
+        batch = server.submit(MANY)
+        until(lambda: server.batch(batch)["request_counts"]["completed"])
+        os.kill(*followers(server.process.pid), signal.SIGKILL)
+        assert server.process.wait(60) == 1 and "Rank 1 failed" in server.log
+        _, output, errors = server.start("--expert-memory", "100KB").finish(batch)
+    finally:
+        server.stop()
+    assert not errors
+    assert {r["custom_id"]: r["response"]["body"]["choices"] for r in output} == choices_by_id(job.output)
+
+
+def test_a_rank_with_other_weights_is_refused(job, tiny_copy, monkeypatch):
+    real = leader.Recipe.of
+    edit_tensors(tiny_copy, lambda tensors: tensors["model.norm.weight"].fill(2))
+    monkeypatch.setattr(leader.Recipe, "of", lambda _, *rest: real(str(tiny_copy), *rest))
+    with pytest.raises(isobatch.SetupError, match="Rank 1 differs from rank 0 in its weights"):
+        job.run(ROWS, expert_ranks=2)
+    assert not followers()
+
+
+def test_refusals(job, tiny_models):
+    write_rows(job.input, ROWS)
+    for options, message in (
+        ({"expert_ranks": 6}, "has 5 experts in a layer"),
+        ({"expert_ranks": 0}, "from 1 to 256"),
+        ({"expert_ranks": 2, "model": tiny_models["llama"]}, "no experts to spread"),
+        ({"expert_ranks": 2, "workers": 2}, "not both"),
+        ({"expert_ranks": 2, "expert_memory": 9}, "one expert"),
+        ({"expert_overlap": True}, "--expert-overlap is True"),
+    ):
+        with pytest.raises(isobatch.SetupError, match=message):
+            job.run(**options)
+    done = batches.isobatch("audit", "causal", "--model", job.model, "--expert-ranks", 2)
+    assert done.returncode == 2 and "cannot take --expert-ranks" in done.stderr
