@@ -65,7 +65,7 @@ def amount_of(name: str, text: str, example: str, in_bytes: bool) -> int:
 
 
 def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:.3g} MB"
+    return f"{size / 1e9:,.1f} GB" if size >= 999e6 else f"{size / 1e6:.3g} MB"
 
 
 def excerpt(value: object, limit: int = 80) -> str:

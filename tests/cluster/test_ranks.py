@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 
 import isobatch
+from isobatch.bench.measure import measure
 from isobatch.bench.random_model import write_random_model
 from isobatch.cluster import leader
+from isobatch.cluster.rank import Turn
+from isobatch.cluster.team import Team
+from isobatch.engine.options import EngineOptions
 from isobatch.experts.parallel import Party
 from isobatch.jobs.ledger import Ledger
 from support import batches
@@ -135,6 +139,29 @@ def test_a_failed_rank_ends_the_job_and_it_resumes(job, monkeypatch, tmp_path, f
     assert again.digest == digest and 0 < again.resumed < len(MANY)
 
 
+def test_a_rank_that_stops_reading_its_orders(job, monkeypatch):
+    real = Team.tell
+
+    def tell(team, rank, order):
+        if isinstance(order, Turn):
+            os.kill(*followers(), signal.SIGSTOP)
+            order = order._replace(rows=[bytes(1 << 22)])
+        real(team, rank, order)
+
+    monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
+    monkeypatch.setattr(Team, "tell", tell)
+    with pytest.raises(isobatch.IsobatchError, match="Rank 1 has not answered for 5 s"):
+        job.run(ROWS, expert_ranks=2)
+
+
+def test_each_run_of_a_benchmark_finds_every_ranks_cache_empty(job):
+    write_rows(job.input, varied_rows(40))
+    options = EngineOptions(expert_ranks=2, threads=1)
+    once, twice = (measure([job.input], str(job.model), None, options, repeat=repeat) for repeat in (1, 2))
+    assert once.threads == 2
+    assert once.workloads[0].computed_prompt_tokens == twice.workloads[0].computed_prompt_tokens
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_the_command(job, how):
     write_rows(job.input, MANY)
@@ -162,7 +189,9 @@ def test_a_server_that_loses_a_rank_stops_and_its_batch_carries_on(tmp_path, tin
         until(lambda: server.batch(batch)["request_counts"]["completed"])
         os.kill(*followers(server.process.pid), signal.SIGKILL)
         assert server.process.wait(60) == 1 and "Rank 1 failed" in server.log
-        _, output, errors = server.start("--expert-memory", "100KB").finish(batch)
+        _, output, errors = server.start("--expert-memory", "50KB", "--expert-ranks", 2).finish(batch)
+        os.kill(*followers(server.process.pid), signal.SIGKILL)
+        assert server.process.wait(60) == 1  # Though it is idle.
     finally:
         server.stop()
     assert not errors
@@ -190,5 +219,6 @@ def test_refusals(job, tiny_models):
     ):
         with pytest.raises(isobatch.SetupError, match=message):
             job.run(**options)
-    done = batches.isobatch("audit", "causal", "--model", job.model, "--expert-ranks", 2)
-    assert done.returncode == 2 and "cannot take --expert-ranks" in done.stderr
+    for audit in ("causal", "timing"):
+        done = batches.isobatch("audit", audit, "--model", job.model, "--expert-ranks", 2)
+        assert done.returncode == 2 and "cannot take --expert-ranks" in done.stderr

@@ -120,6 +120,24 @@ def test_it_switches_on_when_the_model_does_not_fit(job, monkeypatch, caplog):
     assert summary.digest == digest and summary.expert_bytes_read and "does not fit" in caplog.text
 
 
+def test_without_a_disk_a_tight_fit_is_still_tried(job, monkeypatch, caplog, cache):
+    cache.touch()
+    monkeypatch.setattr(placing, "RESERVE_BYTES", 0)
+    monkeypatch.setattr(machine, "available_memory", lambda: 15 * TINY_EXPERT)
+    assert job.run(ROWS).expert_bytes_read == 0 and "Cannot write the packed experts" in caplog.text
+
+
+def test_the_budget_shrinks_gently_and_leaves_room_for_the_pool_that_was_asked_for():
+    model, share = placing.Survey(10**9, 10**7, 13, 100, 10**6), 13 * 10**9
+
+    def budget(free, kv_tokens=0):
+        return placing._budget_for(model, share, placing.Seat(0, 1, int(free), int(free)), kv_tokens)
+
+    assert budget(15e9) == share and 0.85 * share < budget(14.9e9) < share
+    assert budget(4.5e9) == pytest.approx(1e9, rel=0.01)
+    assert budget(14.9e9, kv_tokens=160_000) < 3.5e9
+
+
 def test_the_file_is_packed_once_and_again_when_it_is_stale(job, tiny_copy, cache, monkeypatch):
     real, packed = ExpertForm.pack, []
     monkeypatch.setattr(ExpertForm, "pack", lambda *arguments: packed.append(real(*arguments)))

@@ -76,17 +76,19 @@ def measure(
     service = open_service(
         model or (sources[0].usual_model() if files else DEFAULT_MODEL), revision, options, DEFAULT_DATE
     )
-    kernels = service.engine.model.kernels
-    report = Report(service.model, kernels.isa, kernels.precision, service.threads)
+    kernels, threads = cast(CpuKernels, service.engine.model.kernels), service.threads * options.ranks
+    if options.ranks > 1:  # The ceiling is that of all their threads.
+        kernels = CpuKernels(kernels.precision, threads)
+    report = Report(service.model, kernels.isa, kernels.precision, threads)
     work = []
     with tempfile.TemporaryDirectory() as folder:
         for file in files or write_workloads(Path(folder), service.engine.model.vocab, scale):
             log.info("Timing %s", file.stem)
-            timing, rows = _time_job(service, file, Path(folder, "out"), repeat)
+            timing, rows = _time_job(service, kernels, file, Path(folder, "out"), repeat)
             report.workloads.append(timing)
             work.append(rows)
     if with_transformers:
-        peer = transformers_peer.TransformersPeer(service.model, revision, kernels.precision, service.threads)
+        peer = transformers_peer.TransformersPeer(service.model, revision, kernels.precision, threads)
         for timing, rows in zip(report.workloads, work, strict=True):
             log.info("Timing %s in transformers", timing.name)
             times = []
@@ -103,12 +105,13 @@ def unique_tokens(prompts: Iterable[list[int]]) -> int:
     return sum(len(b) - shared_length(a, b) for a, b in pairwise([[], *sorted(prompts)]))
 
 
-def _time_job(service: Service, file: Path, output: Path, repeat: int) -> tuple[Timing, Rows]:
+def _time_job(
+    service: Service, kernels: CpuKernels, file: Path, output: Path, repeat: int
+) -> tuple[Timing, Rows]:
     job = Job(input=place_of(file), model=service.model, overwrite=True, progress=False)
-    kernels = cast(CpuKernels, service.engine.model.kernels)
     times, peak = [], kernels.peak_rate(seconds=0.04, trials=5)
     for _ in range(repeat):
-        service.engine.clear()
+        service.clear()
         summary = run_job(job, place_of(output), lambda *_: crew_of(service))
         if summary.failed:
             raise SetupError(f"{summary.failed:,} rows of {file.name} failed, so it cannot be timed.")

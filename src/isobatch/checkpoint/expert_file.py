@@ -30,6 +30,10 @@ VERSION = 1
 ELSEWHERE = "ISOBATCH_CACHE names another folder."
 
 
+class CannotPack(SetupError):
+    """The cache's folder will not take the file."""
+
+
 class _Trailer(msgspec.Struct):
     version: int
     key: str
@@ -59,7 +63,7 @@ class ExpertFile:
                     try:
                         self._pack(form, experts, digest, threads)
                     except OSError as error:
-                        raise SetupError(
+                        raise CannotPack(
                             f"Cannot write the packed experts to {self.path.parent}: {error.strerror}. "
                             + ELSEWHERE
                         ) from error
@@ -107,7 +111,7 @@ class ExpertFile:
         for old in (self.path, draft_of(self.path)):
             old.unlink(missing_ok=True)
         if size > (free := shutil.disk_usage(self.path.parent).free):
-            raise SetupError(
+            raise CannotPack(
                 f"The packed experts need {gigabytes(size)}, and {self.path.parent} has {gigabytes(free)} "
                 f"free. {ELSEWHERE}"
             )

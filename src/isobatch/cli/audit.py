@@ -8,6 +8,7 @@ import typer
 from typer import Exit, Option
 
 from isobatch.cli import options
+from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, count_of, excerpt, need_extra
 
 audit = typer.Typer(
@@ -18,6 +19,12 @@ audit = typer.Typer(
 STATUS = {"passed": 0, "found": 3, "undecided": 4}
 PARTS = ["prefix", "architecture", "speculation"]
 ENGINES = ["isobatch", "transformers"]
+
+
+def _one_process(engine: dict[str, Any]) -> EngineOptions:
+    if (settings := EngineOptions(**engine)).ranks > 1:
+        raise SetupError("An audit runs its models in one process, so it cannot take --expert-ranks.")
+    return settings
 
 
 def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> None:
@@ -44,9 +51,8 @@ def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> No
         count_of("seed", seed, 0)
         from isobatch.audit.isolation import report, text
         from isobatch.checkpoint.files import ModelFiles
-        from isobatch.engine.options import EngineOptions
 
-        settings = EngineOptions(**engine)
+        settings = _one_process(engine)
         found = report.audit(kind, ModelFiles(model, revision), runner, settings, tokens, seed)
         lines = "\n".join(map(options.printable, text.lines_of(found)))
         print(json.dumps(asdict(found), indent=2) if as_json else lines)
@@ -86,13 +92,12 @@ def timing(
     need_extra("The timing audit", "audit", "fastapi", "scipy")
     from isobatch.audit.timing.report import audit_timing
     from isobatch.audit.timing.text import lines_of
-    from isobatch.engine.options import EngineOptions
     from isobatch.server.settings import Settings
 
     settings = Settings(
         model=model or "",
         revision=revision,
-        engine=EngineOptions(**engine),
+        engine=_one_process(engine),
         pace=pace,
         pace_prompt=pace_prompt,
     )

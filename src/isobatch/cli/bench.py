@@ -36,13 +36,15 @@ def bench(
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
     if transport:
-        if files or model or transformers or mixers:
+        if files or model or transformers or mixers or engine or repeat > 1:
             raise SetupError("--transport runs no model, so it takes only --scale and --json.")
         _bench_transport(scale, as_json)
         return
     if mixers:
-        if files or model or transformers:
-            raise SetupError("--mixers times random layers, so it takes no files, --model or --transformers.")
+        if files or model or transformers or any(name.startswith("expert") for name in engine):
+            raise SetupError(
+                "--mixers times random layers, so it takes no files, --model, --transformers or options for experts."
+            )
         _bench_mixers(engine, scale, repeat, as_json)
         return
     from isobatch.bench.measure import measure

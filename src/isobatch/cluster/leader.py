@@ -3,7 +3,7 @@
 import datetime
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,13 +12,13 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.cluster.blocks import blocks_of
 from isobatch.cluster.launch import launch_here, launch_on_ray
-from isobatch.cluster.rank import Ready, Report, Shift, Turn, open_exchange, weight_of
+from isobatch.cluster.rank import Order, Ready, Report, Shift, Turn, open_exchange, weight_of
 from isobatch.cluster.recipe import Recipe
 from isobatch.cluster.team import Team
 from isobatch.engine.loading import precision_of
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import check_ranks, survey
-from isobatch.errors import SetupError
+from isobatch.errors import PlacementError, SetupError
 from isobatch.jobs.crew import Crew, LocalCrew, Work
 from isobatch.jobs.forecast import RowRate
 from isobatch.jobs.ledger import Ledger
@@ -86,11 +86,20 @@ class Leader(Service):
     def call_passes(self, calling: bool) -> None:
         """Whether the others need an order for each pass. In a job, each turn is that order."""
         assert self.party
-        self.party.on_pass = partial(self.team.tell_all, None) if calling else lambda: None
+        self.party.on_pass = partial(self.team.tell_all, Order.PASS) if calling else lambda: None
 
     def step(self) -> Iterator[Answer]:
         with self.team.in_step():
             yield from super().step()
+
+    def clear(self) -> None:
+        super().clear()
+        with suppress(PlacementError):  # The next pass reports it.
+            self.team.tell_all(Order.CLEAR)
+
+    def watch(self) -> None:
+        with self.team.in_step():
+            self.team.watch()
 
     def close(self) -> None:
         self.team.close()
@@ -107,7 +116,7 @@ class RankCrew(LocalCrew):
         news: Task | None = task
         leader.call_passes(False)
         try:
-            with team.in_step(), leader.cleared_on_error():
+            with leader.cleared_on_error(), team.in_step():
                 while any(hands := self._deal(blocks, reports)) or any(report.busy for report in reports):
                     for rank in team.followers:
                         team.tell(rank, Turn(hands[rank], news))

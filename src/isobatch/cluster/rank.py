@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import deque
 from dataclasses import dataclass
+from enum import Enum, auto
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -39,8 +40,14 @@ class Ready(NamedTuple):
     step_tokens: int
 
 
+class Order(Enum):
+    PASS = auto()
+    """Join a pass in which only rank 0 has tokens."""
+    CLEAR = auto()
+
+
 class Turn(NamedTuple):
-    """An order to take one step of a job. The order None is for a pass in which only rank 0 has tokens."""
+    """An order to take one step of a job."""
 
     rows: list[Row]
     task: Task | None
@@ -111,9 +118,11 @@ def follow(invitation: Invitation) -> None:
 def _obey(service: Service, leader: Connection) -> None:
     assert service.party
     while True:
-        if (turn := leader.recv()) is None:
+        if (order := leader.recv()) is Order.PASS:
             service.party.idle_pass()
-            continue
-        if turn.task:
-            shift = Shift(service, turn.task)
-        leader.send(shift.turn(turn.rows))
+        elif order is Order.CLEAR:
+            service.clear()
+        else:
+            if order.task:
+                shift = Shift(service, order.task)
+            leader.send(shift.turn(order.rows))

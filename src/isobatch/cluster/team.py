@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import os
+import socket
+import struct
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -26,6 +29,7 @@ class Team:
         self._closed = False
         for line in lines.values():
             resources.callback(line.close)
+            _limit_waits(line, self._seconds / 2)  # A message that stops part way waits twice.
 
     def tell(self, rank: int, order: object) -> None:
         if self._closed:
@@ -34,6 +38,8 @@ class Team:
             )
         try:
             self._lines[rank].send(order)
+        except BlockingIOError as error:
+            raise self._silence(rank) from error
         except OSError as error:
             raise PeerGone(f"Rank {rank} closed its connection.") from error
 
@@ -43,7 +49,7 @@ class Team:
 
     def hear(self, rank: int) -> Any:
         if not any(self._lines[rank].poll(part) for part in machine.slices(self._seconds)):
-            raise PlacementError(f"Rank {rank} has not answered for {self._seconds:g} s.")
+            raise self._silence(rank)
         return self._read(rank)
 
     def hear_loaded(self, rank: int) -> Any:
@@ -51,6 +57,12 @@ class Team:
         while not self._lines[rank].poll(PATIENCE_SECONDS):
             log.info("Waiting for rank %d to load the model", rank)
         return self._read(rank)
+
+    def watch(self) -> None:
+        """Between jobs, a rank speaks only to fail."""
+        for rank, line in list(self._lines.items()):
+            if not self._closed and line.poll():
+                self._read(rank)
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -69,9 +81,14 @@ class Team:
         self._closed = True
         self._resources.close()
 
+    def _silence(self, rank: int) -> PlacementError:
+        return PlacementError(f"Rank {rank} has not answered for {self._seconds:g} s.")
+
     def _read(self, rank: int) -> Any:
         try:
             message = self._lines[rank].recv()
+        except BlockingIOError as error:
+            raise self._silence(rank) from error
         except (OSError, EOFError):
             message = PlacementError("Its process has ended. It may have been killed, or run out of memory.")
         if isinstance(message, IsobatchError):
@@ -90,3 +107,12 @@ class Team:
             except IsobatchError as error:
                 return error
         return seen
+
+
+def _limit_waits(line: Connection, seconds: float) -> None:
+    with socket.socket(fileno=os.dup(line.fileno())) as same:
+        same.setblocking(True)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            same.setsockopt(
+                socket.SOL_SOCKET, option, struct.pack("ll", *divmod(max(round(1e6 * seconds), 1), 10**6))
+            )

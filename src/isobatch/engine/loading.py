@@ -4,12 +4,13 @@ import logging
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import cast
 
 from isobatch import machine
+from isobatch.checkpoint.expert_file import CannotPack
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.packed_cache import CacheEntry, PackedCache
 from isobatch.checkpoint.tensors import Tensors
@@ -18,7 +19,6 @@ from isobatch.engine.cost import OffloadedCost, StepCost, rough_cost
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import Seat, place
-from isobatch.errors import SetupError, gigabytes
 from isobatch.experts.interface import Experts, Placement, share_of
 from isobatch.experts.offloaded import Offload
 from isobatch.experts.parallel import Party
@@ -31,6 +31,7 @@ from isobatch.models.registry import Config, Model
 log = logging.getLogger(__name__)
 
 LOADING_THREADS = 16
+UNLIMITED = 1 << 62
 # When experts go to disk for want of memory, the KV pool takes what is left, up to this.
 SPARE_KV_TOKENS = 1 << 20
 
@@ -48,8 +49,17 @@ def load_engine(
     files: ModelFiles, config: Config, options: EngineOptions, seat: Seat | None = None
 ) -> Loaded:
     seat = seat or Seat.here()
-    if seat.ranks != options.ranks:
-        raise SetupError("This runs in one process, so it cannot take --expert-ranks.")
+    assert seat.ranks == options.ranks
+    try:
+        return _load(files, config, options, seat)
+    except CannotPack as error:
+        if options.expert_memory is not None:
+            raise
+        log.warning("%s Trying to hold them all in memory instead.", error)
+    return _load(files, config, replace(options, expert_memory=UNLIMITED), seat)
+
+
+def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat) -> Loaded:
     tensors = Tensors(files.name, files.weight_files())
     precision = precision_of(tensors, options)
     weight_bytes, budget = place(files.name, config, tensors, precision, options, seat)
@@ -90,23 +100,20 @@ def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
 def _offloaded_engine(
     model: Model, options: EngineOptions, cost: StepCost, free: int, offload: Offload
 ) -> Engine:
-    workspace = max(sizing.WORKSPACE_BYTES, offload.budget // 2)
+    workspace = max(sizing.WORKSPACE_BYTES, min(offload.budget, free - sizing.RESERVE_BYTES) // 2)
     most_tokens = min(options.step_tokens or sys.maxsize, sizing.most_step_tokens(model, workspace))
     layers, experts, slots = sizing.expert_shape(model)
     plan = offload.start(slots, sum(work.weights for work in model.works) / layers, most_tokens)
+    step_tokens = most_tokens if options.step_tokens else plan.step_tokens
+    free -= max(step_tokens * sizing.token_workspace(model) - sizing.WORKSPACE_BYTES, 0)
     if options.expert_memory is None:
-        log.info(
-            "The model does not fit in memory. Its experts will stream through %s.", gigabytes(offload.budget)
-        )
-        capacity = sizing.capacity_for(
-            model, options, free - workspace - sizing.RESERVE_BYTES, SPARE_KV_TOKENS
-        )
+        capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, SPARE_KV_TOKENS)
     else:
         capacity = sizing.capacity_for(model, options, sizing.usual_room(free))
     engine = Engine(
         model,
         capacity,
-        most_tokens if options.step_tokens else plan.step_tokens,
+        step_tokens,
         options.max_running or sys.maxsize,
         OffloadedCost(cost, offload.read_seconds, slots / experts),
     )

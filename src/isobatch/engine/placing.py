@@ -7,7 +7,7 @@ from typing import NamedTuple
 from isobatch import machine
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.options import EngineOptions
-from isobatch.engine.sizing import RESERVE_BYTES
+from isobatch.engine.sizing import RESERVE_BYTES, footprint
 from isobatch.errors import SetupError, gigabytes
 from isobatch.experts.interface import Experts, share_of
 from isobatch.experts.planner import LEAST_BUFFER
@@ -16,12 +16,11 @@ from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights, Kernels, Precision
 from isobatch.kernels.memory import EmptyArena
 from isobatch.models.registry import Config
+from isobatch.step import pages_for
 
 log = logging.getLogger(__name__)
 
 BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
-# Of the spare memory. The rest serves better as KV: more sequences to a step share each read.
-EXPERTS_SHARE = 1 / 3
 
 
 class Seat(NamedTuple):
@@ -39,8 +38,8 @@ class Seat(NamedTuple):
         return cls(rank, ranks, min(machine.available_memory(), total) // sharers, total // sharers)
 
     def fits(self, weights: int) -> bool:
-        """With an eighth as much again for the KV pool."""
-        return weights * 9 // 8 + RESERVE_BYTES <= self.free
+        """With a little more for the KV pool."""
+        return weights * 33 // 32 + RESERVE_BYTES <= self.free
 
 
 class Survey(NamedTuple):
@@ -52,6 +51,7 @@ class Survey(NamedTuple):
     layers: int
     experts: int
     """In each of the layers that have any."""
+    page_bytes: int
 
 
 class Placing(NamedTuple):
@@ -69,12 +69,12 @@ def survey(config: Config, tensors: Tensors, precision: Precision) -> Survey:
         found.append(weights)
         return ResidentExperts.__new__(ResidentExperts)  # It never runs.
 
-    config.build(tensors, kernels, note)
+    page_bytes = footprint(config.build(tensors, kernels, note)).page_bytes
     tensors.check_all_taken()
     dense = sum(map(len, kernels.packer.arena.blocks))
     if not found:
-        return Survey(dense, 0, 0, 0)
-    return Survey(dense, kernels.expert_form(found[0][0]).bytes, len(found), len(found[0]))
+        return Survey(dense, 0, 0, 0, page_bytes)
+    return Survey(dense, kernels.expert_form(found[0][0]).bytes, len(found), len(found[0]), page_bytes)
 
 
 def check_ranks(name: str, model: Survey, ranks: int) -> None:
@@ -92,7 +92,7 @@ def place(
     model = survey(config, tensors, precision)
     share = model.expert_bytes * model.layers * len(share_of(model.experts, seat.rank, seat.ranks))
     if budget is None:
-        budget = _budget_for(model, share, seat)
+        budget = _budget_for(model, share, seat, options.kv_tokens or 0)
     elif not share:
         log.warning("%s has no experts, so --expert-memory changes nothing.", name)
     elif budget < model.expert_bytes:
@@ -107,13 +107,22 @@ def place(
             f"{name} needs {gigabytes(needed)} in {precision}{kept}, "
             f"and this machine has {gigabytes(seat.total)}{each}."
         )
+    if options.expert_memory is None and budget < share:
+        log.info(
+            "%s does not fit in memory, so its experts will stream from disk, with --expert-memory %s.",
+            name,
+            gigabytes(budget).replace(" ", ""),
+        )
     return Placing(needed, budget if budget < share else None)
 
 
-def _budget_for(model: Survey, share: int, seat: Seat) -> int:
+def _budget_for(model: Survey, share: int, seat: Seat, kv_tokens: int) -> int:
     if seat.fits(model.dense_bytes + share):
         return share
-    budget = int((seat.free - model.dense_bytes - RESERVE_BYTES) * EXPERTS_SHARE)
+    # The more must be read, the better memory serves as KV, since more sequences then share each read.
+    spare = seat.free - model.dense_bytes - RESERVE_BYTES
+    pool = min(max(share - spare, 0) + share // 8, 2 * spare // 3)
+    budget = spare - max(pool, pages_for(kv_tokens) * model.page_bytes)
     least = LEAST_BUFFER * model.expert_bytes
     # With nothing to spare in either case, the simpler one is as likely to work.
     return share if budget < least and model.dense_bytes + share <= seat.total else max(budget, least)

@@ -32,8 +32,11 @@ def best_step_tokens(model: Model) -> int:
 
 
 def most_step_tokens(model: Model, workspace: int = WORKSPACE_BYTES) -> int:
-    floats = max(work.floats for work in model.works)
-    return max(256, workspace // (4 * (floats + 4 * model.width)))
+    return max(256, workspace // token_workspace(model))
+
+
+def token_workspace(model: Model) -> int:
+    return 4 * (max(work.floats for work in model.works) + 4 * model.width)
 
 
 def expert_shape(model: Model) -> tuple[int, int, int]:

@@ -166,8 +166,11 @@ class Service:
         self._running.clear()
         self.engine.clear()
 
+    def watch(self) -> None:
+        """Raises PlacementError if another process that works for it has failed."""
+
     def close(self) -> None:
-        """Ends any other processes that work for it."""
+        """Ends any such processes."""
 
     @contextmanager
     def cleared_on_error(self) -> Iterator[None]:

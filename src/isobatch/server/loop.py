@@ -13,6 +13,8 @@ from isobatch.protocol.service import Service
 from isobatch.server.faults import report, shutting_down
 from isobatch.server.ticket import Ticket
 
+WATCH_SECONDS = 1
+
 
 class Occupancy(NamedTuple):
     running: int = 0
@@ -60,14 +62,20 @@ class EngineLoop:
     def _run(self) -> None:
         while not self._stopping:
             if not self._service.busy:
-                self._obey(self._orders.get())
+                self._obey(self._next_order())
             self._obey(self._turn)
+
+    def _next_order(self) -> Callable[[], None]:
+        try:
+            return self._orders.get(timeout=WATCH_SECONDS)
+        except queue.Empty:
+            return self._service.watch
 
     def _obey(self, order: Callable[[], None]) -> None:
         try:
             order()
         except PlacementError as error:
-            self.failure, self.refusing = error, True
+            self.failure, self.refusing = self.failure or error, True
             self._fail_all(shutting_down())
         except Exception as error:
             self._fail_all(report("running the model", error))
