@@ -43,7 +43,8 @@ def bench(
     if mixers:
         if files or model or transformers or any(name.startswith("expert") for name in engine):
             raise SetupError(
-                "--mixers times random layers, so it takes no files, --model, --transformers or options for experts."
+                "--mixers times random layers, so it takes no files, --model, --transformers "
+                "or options for experts."
             )
         _bench_mixers(engine, scale, repeat, as_json)
         return
