@@ -140,7 +140,8 @@ class Rank:
         done.set()
         watcher.join()
         del self.share.run
-        (start, before), total = samples[0], native.bytes_received
+        samples.append((time.monotonic(), total := native.bytes_received))
+        start, before = samples[0]
         arrived = [(at - start, (size - before) / (total - before)) for at, size in samples]
         return {"arrived": arrived, "compute_end": self.swap(ends[-1]) - start}
 
@@ -193,7 +194,7 @@ def plot(traces: dict[str, dict], path: Path) -> None:
     for panel, (way, trace) in zip(panels, traces.items(), strict=True):
         times, shares = np.array(trace["arrived"]).T
         panel.axvspan(0, 1000 * trace["compute_end"], color="0.88", label="The sender computes")
-        panel.plot(1000 * times, 100 * shares, label="Results received, %")
+        panel.plot(1000 * times, 100 * shares, label="Results that have arrived whole, %")
         panel.set(ylabel=way, yticks=[0, 100])
     panels[0].legend(loc="upper left")
     panels[-1].set(xlabel="Milliseconds", xlim=0)
