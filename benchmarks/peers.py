@@ -83,7 +83,7 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    slots = args.batch or 32
+    pool = ThreadPoolExecutor(slots := args.batch or 32)  # Not waited for, so that patience can run out.
     server = subprocess.Popen(
         [
             "llama-server",
@@ -119,8 +119,7 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
 
     def run(bodies: list[dict]) -> list[str]:
         order = sorted(range(len(bodies)), key=lambda i: bodies[i]["prompt"])
-        with ThreadPoolExecutor(slots) as pool:
-            texts = dict(zip(order, pool.map(complete, [bodies[i] for i in order]), strict=True))
+        texts = dict(zip(order, pool.map(complete, [bodies[i] for i in order]), strict=True))
         return [texts[i] for i in range(len(bodies))]
 
     try:
@@ -132,7 +131,7 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
                 time.sleep(0.5)
         yield run
     finally:
-        server.terminate()
+        server.kill()
         server.wait()
 
 
