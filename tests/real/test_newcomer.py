@@ -1,6 +1,7 @@
 """The README's job, from a wheel in an environment that holds nothing else, outside the checkout."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,9 +24,8 @@ def test_the_example_runs_from_a_wheel_within_its_memory(tmp_path):
     def call(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
-    call(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", CHECKOUT)
     call(sys.executable, "-m", "venv", "env")
-    call("env/bin/pip", "install", "--quiet", *tmp_path.glob("isobatch-*.whl"))
+    call("env/bin/pip", "install", "--quiet", os.environ.get("ISOBATCH_WHEEL", CHECKOUT))
     assert "torch" not in call("env/bin/pip", "freeze")
 
     job = ["run", CHECKOUT / "examples/requests.jsonl", "-o", "results.jsonl", "--summary", "summary.json"]
