@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pytest
 
@@ -26,7 +27,9 @@ def undisturbed(job):
 
 def start(job):
     command = [*COMMAND, *map(str, job.arguments), "--max-running", "3"]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    # A shell's background jobs inherit an ignored SIGINT.
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible)
 
 
 def wait_for_size(process, path, size):
