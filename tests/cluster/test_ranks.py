@@ -18,7 +18,7 @@ from isobatch.engine.options import EngineOptions
 from isobatch.experts.parallel import Party
 from isobatch.jobs.ledger import Ledger
 from support import batches
-from support.batches import choices_by_id, completion, varied_rows, write_rows
+from support.batches import choices_by_id, completion, heed_interrupts, varied_rows, write_rows
 from support.families import fields_of
 from support.servers import Server, until
 from support.tables import numbered
@@ -171,7 +171,7 @@ def test_no_rank_outlives_the_command(job, how):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_interrupts,
     ) as process:
         until(lambda: job.output.exists() and job.output.stat().st_size)
         (follower,) = followers(process.pid)

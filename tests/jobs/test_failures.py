@@ -5,13 +5,12 @@ import random
 import signal
 import subprocess
 import time
-from functools import partial
 
 import pytest
 
 import isobatch as api
 from isobatch.engine.runner import Runner
-from support.batches import COMMAND, isobatch, limit_files, read_records, varied_rows
+from support.batches import COMMAND, heed_interrupts, isobatch, limit_files, read_records, varied_rows
 
 ROWS = varied_rows(400)
 
@@ -27,9 +26,7 @@ def undisturbed(job):
 
 def start(job):
     command = [*COMMAND, *map(str, job.arguments), "--max-running", "3"]
-    # A shell's background jobs inherit an ignored SIGINT.
-    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible)
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts)
 
 
 def wait_for_size(process, path, size):

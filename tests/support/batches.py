@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import signal
 import subprocess
 import sys
 
@@ -72,6 +73,11 @@ def error_of(record):
 
 def choices_by_id(path):
     return {r["custom_id"]: r["response"]["body"]["choices"] for r in read_records(path) if not error_of(r)}
+
+
+def heed_interrupts():
+    """For `preexec_fn`. A shell's background jobs inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def limit_files(size):
