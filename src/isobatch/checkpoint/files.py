@@ -13,6 +13,7 @@ from isobatch.errors import SetupError, excerpt, first_line
 T = TypeVar("T")
 Fields = dict[str, Any]
 
+OTHER = "Name another with --model"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -39,7 +40,7 @@ class ModelFiles:
                 raise SetupError(f"{name} is a folder, and --revision applies only to models on the Hub.")
             self.folder = folder
         else:
-            self.folder = _download(name, revision, SMALL_FILES, progress=False)
+            self.folder = download(name, revision, SMALL_FILES, progress=False)
             self.commit = self.folder.name
 
     def text(self, file: str) -> str | None:
@@ -82,7 +83,7 @@ class ModelFiles:
                     f"The index of {self.name} names {excerpt(name)}, which is outside its folder."
                 )
         if self.commit and not all((self.folder / name).exists() for name in names):
-            _download(self.name, self.commit, names, progress=True)
+            download(self.name, self.commit, names, progress=True)
         for name in names:
             if not (self.folder / name).exists():
                 raise SetupError(f"{self.name} has no {name}. Weights must be in safetensors files.")
@@ -116,7 +117,7 @@ def _folder(name: str) -> Path | None:
     return None
 
 
-def _download(name: str, revision: str | None, files: list[str], progress: bool) -> Path:
+def download(name: str, revision: str | None, files: list[str], progress: bool, advice: str = OTHER) -> Path:
     # Imported here because it is slow, and a local model does not need it.
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -139,10 +140,10 @@ def _download(name: str, revision: str | None, files: list[str], progress: bool)
         raise SetupError(f"{name} has no revision {excerpt(revision)}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(
-            f"The model {excerpt(name)} is neither a folder nor on the Hub. Name another with --model."
+            f"The model {excerpt(name)} is neither a folder nor on the Hub. {advice}."
         ) from error
     except Exception as error:  # The Hub's client lets the errors of its HTTP library through.
         raise SetupError(
             f"The model {excerpt(name)} is not a folder, and could not be downloaded. "
-            f"Name another with --model, or try again. The Hub's client says: {first_line(error)}"
+            f"{advice}, or try again. The Hub's client says: {first_line(error)}"
         ) from error

@@ -8,6 +8,7 @@ import typer
 from typer import Exit, Option
 
 from isobatch.cli import options
+from isobatch.cli.audit_graph import graph
 from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, count_of, excerpt, need_extra
 
@@ -17,6 +18,7 @@ audit = typer.Typer(
     help="Test that nothing leaks. Exit status: 0 passed; 3 found something; 4 cannot decide.",
 )
 STATUS = {"passed": 0, "found": 3, "undecided": 4}
+audit.command()(graph)
 PARTS = ["prefix", "architecture", "speculation"]
 ENGINES = ["isobatch", "transformers"]
 
