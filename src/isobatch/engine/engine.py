@@ -13,6 +13,7 @@ from isobatch.engine.sampling import Reading, read_logits
 from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.engine.sizing import expert_shape
+from isobatch.kernels.interface import Array, Floats
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
 from isobatch.step import PAGE_TOKENS, Capacity, Ints
@@ -111,7 +112,14 @@ class Engine:
         step, places = plan.step(), plan.outputs()
         readings: list[Reading] = []
         routes: list[Ints] = []
-        for logits in self.runner.run(step, routes if self.counts_load else None):
+        wanted = {layer for sequence, _ in plan.chunks for layer in sequence.request.hidden}
+        hidden: dict[int, Floats] = {}
+
+        def keep(layer: int, x: Array) -> None:
+            if layer in wanted:
+                hidden[layer] = self.model.kernels.floats(self.runner.outputs_in(step, layer, x))
+
+        for logits in self.runner.run(step, routes if self.counts_load else None, keep if wanted else None):
             done = len(readings)
             readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
         self._count(plan, int(step.positions.sum()), len(places))
@@ -120,9 +128,11 @@ class Engine:
             self._count_load(places, np.stack(routes, axis=1))
 
         updates = []
-        for (sequence, at), reading in zip(places, readings, strict=True):
+        for row, ((sequence, at), reading) in enumerate(zip(places, readings, strict=True)):
             if sequence.request.id not in self._sequences:
                 continue
+            if layers := sequence.request.hidden:
+                sequence.hidden.append(np.stack([hidden[layer][row] for layer in layers]))
             if reading.score and at + 1 < len(sequence.tokens):
                 sequence.prompt_scores.append(reading.score)
                 continue
@@ -180,5 +190,6 @@ def _update(sequence: Sequence, reading: Reading, finish: Finish | None) -> Upda
         finish,
         sequence.prompt_scores,
         cached,
-        load=sequence.load,
+        np.stack(sequence.hidden) if finish and sequence.hidden else None,
+        sequence.load,
     )

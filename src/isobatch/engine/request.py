@@ -51,6 +51,8 @@ class Request:
     """The first of the prompt's tokens that is scored. The cache can stand in for most of those before it."""
     candidates: Sequence[int] = ()
     """Tokens to score as the one after the prompt, whichever is drawn. The request then ends."""
+    hidden: Sequence[int] = ()
+    """Layers whose output is wanted at each position that has logits. It comes as the update's `vector`."""
     constraint: Constraint | None = None
     causal: bool = True
     """False for an encoder's text, which runs whole in one step, shares nothing and gives a vector."""
@@ -85,5 +87,6 @@ class Update(NamedTuple):
     """For the prompt's tokens from `score_from` on, if the request asked."""
     cached_tokens: int
     vector: NDArray[np.float32] | None = None
+    """An encoder's result, or hidden states as [positions, layers, width]."""
     load: NDArray[np.int32] | None = None
     """`Sequence.load`, if the engine counts it."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
+
 from isobatch.engine.diagonal import Grid
 from isobatch.kernels.interface import Array
 from isobatch.layers.interface import Context, Visit
@@ -43,6 +45,11 @@ class Runner:
             return iter([model.pool(x, step)])
         rows = max(1, LOGIT_BYTES // (4 * model.vocab))
         return (model.head(x[first : first + rows]) for first in range(0, len(x), rows))
+
+    def outputs_in(self, step: Step, layer: int, x: Array) -> Array:
+        """A copy of the rows of `step.outputs`, from what a visitor is shown."""
+        narrowed = layer == len(self._states) - 1 and not self.grid
+        return self._model.kernels.take(x, np.arange(len(x), dtype=np.int32) if narrowed else step.outputs)
 
     def _layers(self, step: Step, x: Array, routes: list[Ints] | None, visit: Visit | None) -> Array:
         model, kernels = self._model, self._model.kernels

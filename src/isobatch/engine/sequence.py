@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from isobatch.engine.request import Request, Score
 from isobatch.step import Ints
 
@@ -21,6 +24,7 @@ class Sequence:
     marks: list[int] = field(default_factory=list)
     """The lengths at which its recurrent state is to be kept as a snapshot."""
     prompt_scores: list[Score] = field(default_factory=list)
+    hidden: list[NDArray[np.float32]] = field(default_factory=list)
     cached_tokens: int | None = None
     """Prompt tokens found in the cache when it was first admitted."""
     load: Ints | None = None
