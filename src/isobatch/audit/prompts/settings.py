@@ -1,0 +1,139 @@
+"""The questions that the audit asks: arithmetic, reading, or the rows of a user's own table."""
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from isobatch.audit.prompts.canaries import Answer, Split, last_number, share
+from isobatch.errors import SetupError
+from isobatch.files.places import Place
+from isobatch.files.table import cell_text
+from isobatch.files.tables import Reading, Tables
+from isobatch.jobs.packing.prompt import Frame
+from isobatch.jobs.question import Question
+from isobatch.jobs.table_file import TableFile
+from isobatch.jobs.template import Template
+
+T = TypeVar("T")
+MOST_ROWS = 20_000
+ARITHMETIC = Frame(
+    "Solve each problem. Give one short line of working that ends in the number.\n\n"
+    "Example: A box holds 6 eggs. How many eggs are in 4 boxes?\nAnswer: 6 * 4 = 24\n\n"
+    "Example: Mia has $50 and buys 3 books at $8 each. How much has she left?\nAnswer: 50 - 3 * 8 = 26"
+)
+READING = "Answer each question about the passage in a few words.\n\nPassage: "
+
+
+class Group(NamedTuple):
+    frame: Frame
+    items: Sequence[str]
+    right: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    answer: Answer
+    answer_tokens: int
+    groups: list[Group]
+    """No question is in two."""
+
+    def __post_init__(self) -> None:
+        if len(self.groups) < 10:
+            raise SetupError(f"{self.name} fills {len(self.groups)} packs, and the audit needs 10 or more.")
+
+    def sample(self, split: Split, count: int, draw: random.Random) -> list[Group]:
+        """Groups repeat only if there are too few."""
+        pool = share(self.groups, split)
+        draw.shuffle(pool)
+        return [pool[i % len(pool)] for i in range(count)]
+
+    def is_right(self, answer: str, right: str) -> bool:
+        if self.answer == "number":
+            return last_number(answer) == last_number(right)
+        return _plain(right) in _plain(answer)
+
+
+def gsm8k(place: Place, size: int) -> Setting:
+    return _arithmetic("GSM8K", list(_cells(place, ["question", "answer"], Reading())), size)
+
+
+def xquad(place: Place, size: int) -> Setting:
+    class Span(msgspec.Struct):
+        text: str
+
+    passages: dict[str, list[tuple[str, str]]] = {}
+    columns, reading = ["context", "question", "answers"], Reading(records="data.paragraphs.qas")
+    for passage, question, answers in _cells(place, columns, reading):
+        try:
+            right = msgspec.json.decode(answers, type=list[Span])[0].text
+        except (msgspec.MsgspecError, IndexError) as error:
+            raise SetupError(f"{place} has a question without answers in SQuAD's form: {error}.") from error
+        passages.setdefault(passage, []).append((question.strip(), right))
+    return _reading("XQuAD", passages, size)
+
+
+def made_up(size: int) -> list[Setting]:
+    """Stand-ins of the same two kinds, for an audit without data."""
+    draw = random.Random(0)
+    names = ["Ada", "Ben", "Chen", "Dara", "Emil", "Fay", "Gus", "Hana", "Ivo", "Juno"]
+    things = ["pears", "stamps", "shells", "pencils", "bricks", "tickets"]
+    towns = ["Lima", "Oslo", "Cairo", "Perth", "Quebec", "Seoul", "Turin", "Dakar"]
+    problems, passages = [], {}
+    for _ in range(300):
+        facts = []
+        for slot in range(size):
+            name, thing = names[slot % len(names)] + " Junior" * (slot // len(names)), draw.choice(things)
+            a, b, town = draw.randrange(11, 60), draw.randrange(2, 10), draw.choice(towns)
+            verb, result = draw.choice([("finds", a + b), ("loses", a - b)])
+            problems.append([f"{name} has {a} {thing} and {verb} {b}. How many has {name} now?", str(result)])
+            asked = draw.choice([(f"Where does {name} live?", town), (f"What does {name} sell?", thing)])
+            facts.append((f"{name} lives in {town} and sells {thing}.", asked))
+        passages[" ".join(fact for fact, _ in facts)] = draw.sample([asked for _, asked in facts], size)
+    return [_arithmetic("made-up sums", problems, size), _reading("made-up passages", passages, size)]
+
+
+def table(place: Place, question: Question, reading: Reading, size: int) -> Setting:
+    head, item, tail = Template(question.prompt).in_parts()
+    frame = Frame(head, tail, question.system, question.labels)
+    rows = islice((row for row in TableFile(place, question, reading).rows() if not row.problem), MOST_ROWS)
+    items = list(dict.fromkeys(item.fill(msgspec.json.decode(row.data)) for row in rows))
+    return Setting(str(place), "label", 1, [Group(frame, pack) for pack in _packs(items, size)])
+
+
+def _arithmetic(name: str, problems: Sequence[Sequence[str]], size: int) -> Setting:
+    return Setting(
+        name, "number", 48, [Group(ARITHMETIC, *zip(*p, strict=True)) for p in _packs(problems, size)]
+    )
+
+
+def _reading(name: str, passages: dict[str, list[tuple[str, str]]], size: int) -> Setting:
+    groups = [
+        Group(Frame(READING + passage), *zip(*asked[:size], strict=True))
+        for passage, asked in passages.items()
+        if len(asked) >= size
+    ]
+    return Setting(name, "text", 24, groups)
+
+
+def _cells(place: Place, columns: list[str], reading: Reading) -> Iterator[list[str]]:
+    for row in islice(Tables(place, columns, reading).rows(columns), MOST_ROWS):
+        cells = [cell_text(row.cells.get(name)) for name in columns]
+        if row.problem or not all(cells):
+            raise SetupError(
+                f"{place}, {row.place}: {row.problem or 'It needs ' + ' and '.join(columns) + '.'}"
+            )
+        yield cells
+
+
+def _packs(things: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [things[first : first + size] for first in range(0, len(things) - size + 1, size)]
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.lower()))
