@@ -35,7 +35,7 @@ def job_of(input: PathLike, model: PathLike | None, revision: str | None, option
     if unknown := options.keys() - JOB:
         raise SetupError(f"{min(unknown)} is not an option of a job. They are {', '.join(JOB)}.")
     seed, limit, summary = options.pop("seed", 0), options.pop("limit", None), options.pop("summary", None)
-    for name in ("prompt_file", "schema"):
+    for name in ("prompt_file", "schema", "guard"):
         read = options.get(name)
         if (
             summary

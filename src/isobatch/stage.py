@@ -26,6 +26,8 @@ class Stage:
         asked = question.question_of(arguments.take(options, question.OPTIONS))
         if asked is None:
             raise SetupError("A stage needs a prompt.")
+        if asked.pack:
+            raise SetupError("A stage cannot pack rows, since Ray chooses its batches. Use isobatch.run.")
         self._question = asked
         self._task = TableTask(asked, arguments.seed_of(options.pop("seed", 0)))
         revision, date = options.pop("revision", None), arguments.date_of(options.pop("date", None))

@@ -55,6 +55,23 @@ def run(
     no_thinking: Annotated[
         bool, Option("--no-thinking", help="Have a reasoning model answer at once.")
     ] = False,
+    pack: Annotated[
+        int | None,
+        _value("N", "With --labels, put N rows in a prompt. This is outside the same-bits promise."),
+    ] = None,
+    rounds: Annotated[
+        int | None, _value("K", "Orders in which a pack is asked, for a vote. Default: 5.")
+    ] = None,
+    confidence: Annotated[
+        float | None, _value("P", "A packed answer is confident above this probability. Default: 0.8.")
+    ] = None,
+    no_early_stop: Annotated[
+        bool, Option("--no-early-stop", help="Keep asking rows that were confident twice.")
+    ] = False,
+    guard: Annotated[
+        str | None,
+        _value("PROBE", "Run the rows of a pack alone if this probe from `audit prompts` flags it."),
+    ] = None,
     output_column: Annotated[str | None, _value("NAME", "The answer's column. Default: output.")] = None,
     encoding: Annotated[str | None, _value("NAME", "The input's encoding, such as shift_jis.")] = None,
     delimiter: Annotated[str | None, _value("C", "What separates the cells of a CSV file.")] = None,
@@ -89,9 +106,9 @@ def run(
     Exit status: 0 all rows succeeded; 3 some rows failed; 2 refused before starting; 1 anything else.
     """
     keywords = dict(locals())  # The API's keywords are these parameters.
-    for name in ("input", "output", "no_thinking", "dry_run", "engine"):
+    for name in ("input", "output", "no_thinking", "no_early_stop", "dry_run", "engine"):
         del keywords[name]
-    keywords |= engine | {"thinking": not no_thinking}
+    keywords |= engine | {"thinking": not no_thinking, "early_stop": not no_early_stop}
     try:
         from isobatch import api
         from isobatch.files.places import place_of
@@ -107,6 +124,7 @@ def run(
     counts = {
         "failed": totals.failed,
         "reached their token limit": totals.truncated,
+        "flagged and run alone": totals.flagged,
         "resumed": totals.resumed,
     }
     notes = "".join(f", {count:,} {name}" for name, count in counts.items() if count)

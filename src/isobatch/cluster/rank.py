@@ -13,8 +13,8 @@ from isobatch.engine.placing import Seat
 from isobatch.engine.sizing import expert_shape
 from isobatch.errors import IsobatchError, PlacementError
 from isobatch.experts.exchange import QUEUES, Exchange
-from isobatch.jobs.answerer import Answerer
 from isobatch.jobs.crew import FEED_SECONDS, Work, work_so_far
+from isobatch.jobs.packing.answerer import answerer_of
 from isobatch.jobs.rows import Row, Task
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
@@ -66,7 +66,11 @@ class Shift:
     """One rank's rows in one job. Each turn makes exactly one pass, so that all ranks keep in step."""
 
     def __init__(self, service: Service, task: Task) -> None:
-        self._service, self._answerer, self._before = service, Answerer(service, task), work_so_far(service)
+        self._service, self._answerer, self._before = (
+            service,
+            answerer_of(service, task),
+            work_so_far(service),
+        )
         self._queue: deque[Row] = deque()
 
     def turn(self, rows: list[Row]) -> Report:
@@ -74,18 +78,18 @@ class Shift:
         assert party
         self._queue += rows
         deadline, passes = time.monotonic() + FEED_SECONDS, party.passes
-        while self._queue and service.hungry and time.monotonic() < deadline:
+        while self._queue and self._answerer.hungry and time.monotonic() < deadline:
             if record := self._answerer.submit(row := self._queue.popleft()):
                 records.append((row.line, record))
         records += self._answerer.step()
         if party.passes == passes:
             party.idle_pass()
-        busy = service.busy or bool(self._queue)
+        busy = self._answerer.busy or bool(self._queue)
         return Report(records, sum(map(weight_of, self._queue)), busy, work_so_far(service, self._before))
 
 
 def weight_of(row: Row) -> int:
-    return ROW_BYTES + len(row.data)
+    return ROW_BYTES + len(row.data) + len(row.pack) * (row.data == b"0")
 
 
 def open_exchange(service: Service, mesh: Mesh, step_tokens: int) -> Endpoint:

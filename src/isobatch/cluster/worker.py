@@ -5,8 +5,8 @@ from typing import Any
 
 from isobatch.cluster.recipe import Recipe
 from isobatch.errors import IsobatchError, PlacementError, SetupError
-from isobatch.jobs.answerer import Answerer
 from isobatch.jobs.crew import Facts, LocalCrew, work_so_far
+from isobatch.jobs.packing.answerer import answerer_of
 from isobatch.jobs.rows import Task
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
@@ -43,7 +43,7 @@ class Worker:
             return self._service
         before = work_so_far(self._service)
         try:
-            records = list(Answerer(self._service, self._task).answer(pickle.loads(data)))
+            records = list(answerer_of(self._service, self._task).answer(pickle.loads(data)))
         except PlacementError as error:
             return str(error)
         return records, work_so_far(self._service, before)

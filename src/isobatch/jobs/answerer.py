@@ -15,6 +15,14 @@ class Answerer:
         self._task = task
         self.open: dict[Hashable, Row] = {}
 
+    @property
+    def busy(self) -> bool:
+        return self._service.busy
+
+    @property
+    def hungry(self) -> bool:
+        return self._service.hungry
+
     def submit(self, row: Row) -> Json | None:
         """The record of a row that fails at once. A later step gives any other's."""
         if row.problem:
@@ -37,10 +45,10 @@ class Answerer:
         waiting = iter(rows)
         with self._service.cleared_on_error():
             while True:
-                while self._service.hungry and (row := next(waiting, None)):
+                while self.hungry and (row := next(waiting, None)):
                     if record := self.submit(row):
                         yield row.line, record
-                if not self._service.busy:
+                if not self.busy:
                     return
                 yield from self.step()
 

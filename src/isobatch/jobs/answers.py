@@ -28,6 +28,8 @@ class Answers:
         others: list[tuple[str, Any]] = [("finish_reason", "string"), ("error", "string")]
         if question.labels:
             others.append(("probabilities", dict.fromkeys(question.labels, "number")))
+        if question.guard:
+            others.append(("flagged", "boolean"))
         self._fields: Json = {}
         if question.expand:
             schema = json.loads(question.schema or "{}")
@@ -49,7 +51,13 @@ class Answers:
         if self._question.embed:
             return [np.frombuffer(base64.b64decode(output), "<f4"), finish, None]
         if self._question.labels:
-            return [output, finish, None, answer["probabilities"]]
+            return [
+                output,
+                finish,
+                None,
+                answer["probabilities"],
+                *([answer["flagged"]] if self._question.guard else []),
+            ]
         fields = _fields_of(output) if self._fields and finish == "stop" else {}
         return [output, finish, None, *map(fields.get, self._fields)]
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from isobatch.jobs.answerer import Answerer
-from isobatch.jobs.forecast import Forecast
+from isobatch.jobs.forecast import Forecast, RowRate
 from isobatch.jobs.ledger import Ledger
+from isobatch.jobs.packing.answerer import PackAnswerer, answerer_of
 from isobatch.jobs.progress import REFRESH_SECONDS, Progress
 from isobatch.jobs.rows import Task
 from isobatch.protocol.responses import Json
@@ -74,15 +75,15 @@ class LocalCrew:
 
     def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> Work:
         service, before = self._service, work_so_far(self._service)
-        answerer, forecast, reported = (
-            Answerer(service, task),
-            Forecast(service.engine, ledger),
-            float("-inf"),
-        )
+        answerer, reported = answerer_of(service, task), float("-inf")
+        forecast, rate = Forecast(service.engine, ledger), RowRate(ledger)
         with service.cleared_on_error():
             while self._feed(ledger, answerer):
                 if progress and time.monotonic() > reported + REFRESH_SECONDS:
-                    progress.status, reported = forecast.status(len(answerer.open)), time.monotonic()
+                    # The engine does not hold a pack's later rounds, so only finished rows tell the pace.
+                    packs = isinstance(answerer, PackAnswerer)
+                    progress.status = rate.status() if packs else forecast.status(len(answerer.open))
+                    reported = time.monotonic()
                 for line, record in answerer.step():
                     ledger.write(line, record)
                 ledger.sync()
@@ -93,9 +94,9 @@ class LocalCrew:
         if not ledger.scanned:
             ledger.scan(SCAN_SECONDS)
         waiting, deadline = ledger.waiting(), time.monotonic() + FEED_SECONDS
-        while self._service.hungry and (row := next(waiting, None)):
+        while answerer.hungry and (row := next(waiting, None)):
             if record := answerer.submit(row):
                 ledger.write(row.line, record)
             if time.monotonic() > deadline:
                 return True
-        return self._service.busy or not ledger.scanned
+        return answerer.busy or not ledger.scanned

@@ -23,7 +23,8 @@ CREATE TABLE rows (
     line INTEGER PRIMARY KEY, place TEXT, key TEXT, repeats INTEGER, record_offset INTEGER,
     record_size INTEGER, name TEXT UNIQUE, copies INTEGER DEFAULT 0
 );
-CREATE TABLE requests (line INTEGER PRIMARY KEY, custom_id TEXT, data BLOB, problem BLOB);
+CREATE TABLE requests (line INTEGER PRIMARY KEY, custom_id TEXT, data BLOB, problem BLOB, pack INTEGER);
+CREATE TABLE packs (pack INTEGER PRIMARY KEY, members BLOB);
 """
 
 
@@ -49,7 +50,8 @@ class Index:
         """Rows with one id are `numbered`, or else all but the first are refused."""
         self._db = sqlite3.connect("")
         self._db.executescript(SCHEMA)
-        self._numbered = numbered
+        self.numbered = numbered
+        self._added = self._read = (0, b"")  # The latest pack, with the line of its first row.
         self.rows = 0
 
     def close(self) -> None:
@@ -58,7 +60,7 @@ class Index:
     def add(self, row: Row) -> Row:
         """Returns the row as it was stored."""
         first, repeats = self._find("name = ?", row.custom_id), None
-        if first and self._numbered:
+        if first and self.numbered:
             update = "UPDATE rows SET copies = copies + 1 WHERE line = ?"
             self._db.execute(update, (first.line,))
             (copy,) = self._db.execute("SELECT copies FROM rows WHERE line = ?", (first.line,)).fetchone()
@@ -72,18 +74,23 @@ class Index:
             (row.line, row.place, row.key, repeats, name),
         )
         stored = row.problem and msgspec.json.encode([str(row.problem), row.problem.param, row.problem.code])
-        self._db.execute(
-            "INSERT INTO requests VALUES (?, ?, ?, ?)", (row.line, row.custom_id, row.data, stored)
-        )
+        if row.pack and row.pack is not self._added[1]:
+            self._added = row.line, row.pack
+            self._db.execute("INSERT INTO packs VALUES (?, ?)", self._added)
+        request = row.line, row.custom_id, row.data, stored, self._added[0] if row.pack else None
+        self._db.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", request)
         self.rows += 1
         return row
 
     def row(self, line: int) -> Row:
-        query = (
-            "SELECT place, custom_id, key, data, problem FROM rows JOIN requests USING (line) WHERE line = ?"
+        query = "SELECT place, custom_id, key, data, problem, pack FROM rows JOIN requests USING (line)"
+        *fields, problem, pack = self._db.execute(f"{query} WHERE line = ?", (line,)).fetchone()
+        if pack and pack != self._read[0]:
+            self._read = self._db.execute("SELECT * FROM packs WHERE pack = ?", (pack,)).fetchone()
+        return Row(line, *fields)._replace(
+            problem=problem and RequestError(*msgspec.json.decode(problem)),
+            pack=self._read[1] if pack else b"",
         )
-        place, custom_id, key, data, problem = self._db.execute(query, (line,)).fetchone()
-        return Row(line, place, custom_id, key, data, problem and RequestError(*msgspec.json.decode(problem)))
 
     def by_line(self, line: int) -> Entry | None:
         return self._find("line = ?", line)

@@ -33,6 +33,10 @@ from isobatch.protocol.service import OUT_OF_PAGES, hash_of
 log = logging.getLogger(__name__)
 
 RESUMABLE = "Finished rows are saved. Run the same command again to carry on."
+PACKED = (
+    "--pack lies outside the same-bits promise: a row's label depends on the rows that share its prompt, "
+    "and their text can steer it. The same job still gives the same results."
+)
 # These failures follow from how the job was started, not from the row, so a resume tries again.
 RETRIED = (OUT_OF_PAGES, MODEL_MISMATCH)
 
@@ -89,6 +93,8 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None], Crew]) ->
         crew = hire(model, job.revision or (began.get("revision") if began.get("model") == model else None))
         facts = crew.prepare(task)
         loaded = time.perf_counter()
+        if job.question and job.question.pack:
+            log.warning(PACKED)
         manifest = _begin(job, ledger, model, facts, earlier)
         progress = Progress() if job.progress else None
         try:
@@ -202,6 +208,7 @@ def _summary(
         fingerprint=manifest.fingerprint,
         digest=tally.digest,
         expert_bytes_read=work.expert_bytes_read,
+        flagged=tally.flagged,
     )
 
 

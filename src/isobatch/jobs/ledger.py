@@ -68,6 +68,7 @@ class Ledger:
         """
         log.info("Checking the results in %s against %s", self.store.name, self.source.name)
         self.scan_all()
+        repacked = 0
         for offset, size, outcome in self._earlier_records():
             entry = self._index.named_by(outcome)
             if entry and entry.key == outcome.key:
@@ -76,11 +77,15 @@ class Ledger:
                     self._index.set_record(entry.line, offset, size)
                     self._planner.drop(entry.line)
                     self.tally.add(outcome)
+            elif outcome.error_code is None and entry and self.source.is_table:
+                repacked += 1  # Its own cells are the same, or it would not have been found.
             elif outcome.error_code is None:
                 advice = START_OVER if entry or not self._limit else "Run without --limit to keep it."
                 raise SetupError(
                     f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {advice}"
                 )
+        if repacked:
+            log.warning(f"{repacked:,} rows now share a prompt with other rows than before, and run again.")
         self.resumed = self.tally.rows
 
     def begin(self) -> None:

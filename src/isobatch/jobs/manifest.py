@@ -20,6 +20,7 @@ HASHED = {
     "config": "the model's config",
     "tokenizer": "the tokeniser",
     "template": "the chat template",
+    "guard": "the probe",
 }
 
 

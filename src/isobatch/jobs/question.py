@@ -13,10 +13,14 @@ from isobatch.errors import SetupError, excerpt
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
 from isobatch.files.shard import BAD_TEXT, MAX_LINE, Shard
+from isobatch.jobs.packing.probe import Probe
 from isobatch.jobs.template import Template
 from isobatch.protocol.bodies import Stop
+from isobatch.protocol.service import hash_of
 
 MAX_LABELS = 1024
+MAX_PACK = 256
+PACKING = ("rounds", "confidence", "early_stop", "guard")
 Label = Annotated[str, Meta(min_length=1, max_length=1024)]
 # These shape the output, and no result.
 LAYOUT = ("output_column", "expand")
@@ -44,10 +48,17 @@ class Question(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     thinking: bool = True
     output_column: Label = "output"
     expand: bool = False
+    pack: Annotated[int, Meta(ge=1, le=MAX_PACK)] | None = None
+    rounds: Annotated[int, Meta(ge=1, le=99)] = 5
+    confidence: Annotated[float, Meta(ge=0, le=1)] = 0.8
+    early_stop: bool = True
+    guard: str | None = None
+    """A probe's JSON text, so that the manifest has all that `verify` needs."""
 
     def parts(self) -> dict[str, Any]:
         """Its share of the fingerprint."""
         fields = msgspec.json.decode(msgspec.json.encode(self))
+        fields |= {"guard": hash_of(self.guard)} if self.guard else {}
         return {name: value for name, value in fields.items() if name not in LAYOUT}
 
 
@@ -68,6 +79,9 @@ def question_of(options: Mapping[str, Any]) -> Question | None:
         given["stop"] = [given["stop"]]
     if "schema" in given:
         given["schema"] = _schema_text(given["schema"])
+    if "guard" in given:
+        probe = Probe.of(_read(given["guard"]), str(given["guard"]))
+        given["guard"] = msgspec.json.encode(probe).decode()
     try:
         question = msgspec.convert({"prompt": ""} | given, Question)
         asked = msgspec.json.decode(msgspec.json.encode(question)).keys() - {"prompt"}
@@ -85,6 +99,10 @@ def question_of(options: Mapping[str, Any]) -> Question | None:
     for kind, unused in UNUSED.items():
         if kind in asked and (extra := asked.intersection(unused)):
             raise SetupError(f"{_flag(kind)} cannot be combined with {_flag(min(extra))}.")
+    if question.pack and not question.labels:
+        raise SetupError("--pack needs --labels, since its rounds vote on a label.")
+    if not question.pack and (extra := asked.intersection(PACKING)):
+        raise SetupError(f"{_flag(min(extra))} needs --pack.")
     if question.expand and not question.schema:
         raise SetupError("--expand needs --schema.")
     if "labels" in given and not len(set(question.labels)) == len(question.labels) > 1:
@@ -120,4 +138,4 @@ def _read(location: Any) -> str:
 
 
 def _flag(name: str) -> str:
-    return "--no-thinking" if name == "thinking" else f"--{name.replace('_', '-')}"
+    return f"--{'no-' * (name in ('thinking', 'early_stop'))}{name.replace('_', '-')}"

@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
     truncated: bool = False
     place: str | None = None
     """Where a table's row was."""
+    flagged: bool = False
 
     @property
     def digest(self) -> str:
@@ -96,6 +97,7 @@ def outcome_of(record: Json) -> Outcome:
         completion_tokens=0 if embeds else int(body["usage"]["completion_tokens"]),
         truncated=not embeds and any(choice["finish_reason"] == "length" for choice in body["choices"]),
         place=body.get("place"),
+        flagged=not embeds and any(choice.get("flagged") for choice in body["choices"]),
     )
 
 

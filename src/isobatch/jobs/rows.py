@@ -25,6 +25,8 @@ class Row(NamedTuple):
     """Why it is not a request at all."""
     outline: object = None
     """Enough of a body for the planner."""
+    pack: bytes = b""
+    """The data of all the rows that share its prompt, if any do."""
 
 
 class Source(Protocol):

@@ -31,6 +31,7 @@ class Summary:
     fingerprint: str
     digest: str
     expert_bytes_read: int = 0
+    flagged: int = 0
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Tally:
     succeeded: int = 0
     failed: int = 0
     truncated: int = 0
+    flagged: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     _hashes: int = 0
@@ -57,6 +59,7 @@ class Tally:
         self.succeeded += outcome.error_code is None
         self.failed += outcome.error_code is not None
         self.truncated += outcome.truncated
+        self.flagged += outcome.flagged
         self.prompt_tokens += outcome.prompt_tokens
         self.completion_tokens += outcome.completion_tokens
         self._hashes += int(outcome.digest, 16)

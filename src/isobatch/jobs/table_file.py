@@ -10,6 +10,8 @@ from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.places import Place
 from isobatch.files.table import cell_text
 from isobatch.files.tables import Reading, Tables
+from isobatch.jobs.packing.probe import Probe
+from isobatch.jobs.packing.rows import packed
 from isobatch.jobs.question import Question
 from isobatch.jobs.rows import Row
 from isobatch.jobs.template import Template
@@ -33,8 +35,8 @@ def wrong_kind(model: str, language: Language) -> SetupError:
 class TableTask:
     def __init__(self, question: Question, seed: int) -> None:
         self.template = Template(question.prompt)
-        self._question = question
-        self._seed = seed
+        self.question = question
+        self.seed = seed
         self._format = ResponseFormat("text")
         if question.schema:
             self._format = ResponseFormat("json_schema", NamedSchema(schema=json.loads(question.schema)))
@@ -49,44 +51,46 @@ class TableTask:
         if problem:
             return Row(line, place, None, hash_of(problem), problem=RequestError(problem, code="invalid_row"))
         answer = (
-            0
-            if self._question.labels or self._question.embed
-            else self._question.max_tokens or LONGEST_ANSWER
+            0 if self.question.labels or self.question.embed else self.question.max_tokens or LONGEST_ANSWER
         )
         key, outline = hash_of(texts), {"prompt": self.template.fill(texts), "max_tokens": answer}
         return Row(line, place, key, key, msgspec.json.encode(texts), outline=outline)
 
     def check(self, service: Service) -> None:
-        if service.language.embeds != self._question.embed:
+        if service.language.embeds != self.question.embed:
             raise wrong_kind(service.model, service.language)
         try:
             service.check(self._body(self.template.fill(["a"] * len(self.template.columns))))
         except RequestError as error:
             raise SetupError(str(error).replace("response_format", "The schema", 1)) from error
+        if self.question.guard:
+            Probe.of(self.question.guard).check(service, self.question.prompt)
 
     def request(self, row: Row, language: Language) -> tuple[Body, int]:
-        cells = msgspec.json.decode(row.data)
+        return self.request_of(msgspec.json.decode(row.data), language)
+
+    def request_of(self, cells: list[str], language: Language) -> tuple[Body, int]:
         text = self.template.fill(cells)
-        cut = self._question.truncate and not self._question.embed
-        return self._cut(cells, language) if cut else self._body(text), seed_for(self._seed, text)
+        cut = self.question.truncate and not self.question.embed
+        return self._cut(cells, language) if cut else self._body(text), seed_for(self.seed, text)
 
     def result(self, row: Row, outcome: Json | RequestError) -> Json | RequestError:
         if isinstance(outcome, RequestError):
             hint = " --truncate cuts the cells to fit." * (
-                outcome.code == TOO_LONG and not self._question.truncate
+                outcome.code == TOO_LONG and not self.question.truncate
             )
             return RequestError(f"{outcome}{hint}", outcome.param, outcome.code, outcome.status)
-        if self._question.embed:
+        if self.question.embed:
             answer = {"output": outcome["data"][0]["embedding"], "finish_reason": "stop"}
         else:
             (choice,) = outcome["choices"]
             answer = {"output": choice["message"]["content"], "finish_reason": choice["finish_reason"]}
-            answer |= {"probabilities": choice["probabilities"]} if self._question.labels else {}
+            answer |= {name: choice[name] for name in ("probabilities", "flagged") if name in choice}
         usage = {name: outcome["usage"].get(name, 0) for name in ("prompt_tokens", "completion_tokens")}
         return {"place": row.place, "choices": [answer], "usage": usage}
 
     def _body(self, text: str) -> Body:
-        question = self._question
+        question = self.question
         if question.embed:
             cut = -1 if question.truncate else None
             return EmbeddingBody(input=text, encoding_format="base64", truncate_prompt_tokens=cut)
@@ -121,7 +125,7 @@ class TableTask:
         low, high = 0, max(map(len, cells))
         if room(whole := within(high)):
             return whole
-        fixed = self._question.max_tokens or self._question.labels
+        fixed = self.question.max_tokens or self.question.labels
         needed = 1 if fixed else min(LONGEST_ANSWER, language.context // 4)
         while high - low > 1:
             middle = (low + high) // 2
@@ -140,5 +144,7 @@ class TableFile:
         self.constrained = question.schema is not None
 
     def rows(self) -> Iterator[Row]:
-        for line, row in enumerate(self.tables.rows(self._task.template.columns), 1):
-            yield self._task.row(line, row.place, row.cells, row.problem)
+        task, size = self._task, self._task.question.pack
+        read = enumerate(self.tables.rows(task.template.columns), 1)
+        rows = (task.row(line, row.place, row.cells, row.problem) for line, row in read)
+        return packed(rows, size) if size else rows

@@ -1,5 +1,6 @@
 """A prompt with places for cells. Cells are put in once and never read again, so they cannot be syntax."""
 
+import copy
 import re
 from collections.abc import Sequence
 
@@ -31,6 +32,14 @@ class Template:
             )
         self.columns = list(dict.fromkeys(names))
         self._slots = [self.columns.index(name) for name in names]
+
+    def in_parts(self) -> tuple[str, "Template", str]:
+        """The lines before the first cell's, the template of those up to the last cell's, and the rest."""
+        item = copy.copy(self)
+        head, _, opening = self._texts[0].rpartition("\n")
+        closing, _, tail = self._texts[-1].partition("\n")
+        item._texts = [opening, *self._texts[1:-1], closing]
+        return head.strip(), item, tail.strip()
 
     def fill(self, cells: Sequence[str]) -> str:
         """`cells` are in the order of `columns`."""

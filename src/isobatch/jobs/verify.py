@@ -19,11 +19,11 @@ from isobatch.errors import SetupError, excerpt
 from isobatch.files.places import Place, reason
 from isobatch.files.tables import Reading
 from isobatch.jobs import records
-from isobatch.jobs.answerer import Answerer
 from isobatch.jobs.export import write_table
 from isobatch.jobs.index import Entry, Index
 from isobatch.jobs.job import Job, explained, fingerprint_parts, store_of
 from isobatch.jobs.manifest import Manifest, read_manifest
+from isobatch.jobs.packing.answerer import answerer_of
 from isobatch.jobs.question import Question
 from isobatch.jobs.rows import Task
 from isobatch.jobs.store import Store
@@ -146,7 +146,7 @@ def _recompute(
     if not stored or stored.error_code == OUT_OF_PAGES:  # That follows from a setting which may differ here.
         return
     service.engine.clear()
-    ((_, record),) = Answerer(service, task).answer([index.row(entry.line)])
+    ((_, record),) = answerer_of(service, task).answer([index.row(entry.line)])
     fresh = records.outcome_of(record)
     if fresh.error_code == OUT_OF_PAGES:
         raise SetupError(f"{_name(index, entry)} does not fit the KV pool. Raise --kv-tokens.")
@@ -157,7 +157,7 @@ def _recompute(
 
 def _name(index: Index, entry: Entry) -> str:
     row = index.row(entry.line)
-    named = row.custom_id and not row.custom_id.startswith(row.key)
+    named = row.custom_id and not index.numbered
     return f"Input {entry.place}" + (f" ({excerpt(row.custom_id)})" if named else "")
 
 

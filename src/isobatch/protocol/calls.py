@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ from blake3 import blake3
 from isobatch.engine.request import Request
 from isobatch.errors import RequestError
 from isobatch.models.encoder import Encoder
-from isobatch.protocol.bodies import ChatBody, EmbeddingBody, RowBody, TextBody
+from isobatch.protocol.bodies import ChatBody, EmbeddingBody, TextBody
 from isobatch.protocol.choice import Choice, Origin, Part, choices_of
 from isobatch.protocol.grammars import grammar_of
 from isobatch.protocol.guide import Guides
+from isobatch.protocol.labels import LabelTree
 from isobatch.protocol.language import Language
-from isobatch.protocol.prompts import Prompt, labels_of
+from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.responses import Json, choices_and_usage
 
 
@@ -52,9 +53,8 @@ def text_call(
     )
 
 
-def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language) -> Call:
-    tree = labels_of(body, language)
-    asked = blake3(msgspec.msgpack.encode([origin.lane, prompt.tokens, body.labels])).digest()
+def label_call(tree: LabelTree, prompt: list[int], origin: Origin) -> Call:
+    asked = blake3(msgspec.msgpack.encode([origin.lane, prompt, list(tree.children.items())])).digest()
 
     def respond(parts: list[Part]) -> Json:
         probabilities = tree.probabilities([part.scores[0] for part in parts])
@@ -63,13 +63,13 @@ def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language
             "choices": [
                 {"message": {"content": best}, "probabilities": probabilities, "finish_reason": "stop"}
             ],
-            "usage": {"prompt_tokens": len(prompt.tokens), "completion_tokens": 0},
+            "usage": {"prompt_tokens": len(prompt), "completion_tokens": 0},
         }
 
     requests = (
         Request(
             (asked, node),
-            [*prompt.tokens, *node],
+            [*prompt, *node],
             0,
             candidates=children,
             tenant=origin.tenant,
@@ -79,6 +79,21 @@ def label_call(body: RowBody, prompt: Prompt, origin: Origin, language: Language
         for node, children in tree.children.items()
     )
     return Call("chat.completion", [Part(request) for request in requests], respond)
+
+
+def hidden_call(prompt: list[int], first: int, layers: Sequence[int], origin: Origin) -> Call:
+    """The response's `hidden` has the layers' output for each of the prompt's tokens from `first` on."""
+    request = Request(
+        object(),  # It is never shared, since its result is large.
+        prompt,
+        0,
+        score_prompt=True,
+        score_from=first + 1,
+        hidden=layers,
+        tenant=origin.tenant,
+        background=origin.background,
+    )
+    return Call("list", [Part(request)], lambda parts: {"hidden": parts[0].vector})
 
 
 def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, model: Encoder) -> Call:

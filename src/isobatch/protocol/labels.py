@@ -25,6 +25,7 @@ _RESOLUTION = Decimal("6e-8")
 class LabelTree:
     def __init__(self, labels: Sequence[str], paths: Sequence[Path]) -> None:
         self._labels: dict[Path, str] = {}
+        self.paths = dict(zip(labels, paths, strict=True))
         self.children: dict[Path, list[int]] = {}
         """Parents come before their children."""
         for label, path in zip(labels, paths, strict=True):

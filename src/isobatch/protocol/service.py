@@ -22,7 +22,7 @@ from isobatch.protocol.calls import Call, embedding_call, label_call, text_call
 from isobatch.protocol.choice import Origin, Part
 from isobatch.protocol.guide import Guides
 from isobatch.protocol.language import load_language
-from isobatch.protocol.prompts import prompts_of
+from isobatch.protocol.prompts import labels_of, prompts_of
 from isobatch.protocol.responses import Json
 
 OUT_OF_PAGES = "kv_pool_too_small"
@@ -104,7 +104,7 @@ class Service:
             assert isinstance(self.engine.model, Encoder)
             return embedding_call(body, prompts, origin, self.engine.model)
         if isinstance(body, RowBody) and body.labels:
-            return label_call(body, prompts[0], origin, self.language)
+            return label_call(labels_of(body, self.language), prompts[0].tokens, origin)
         return text_call(body, prompts, origin, self.language, self._guides)
 
     def start(self, key: Hashable, name: str, call: Call) -> None:

@@ -1,0 +1,119 @@
+"""One pack, from its first prompt to a response for each of its rows."""
+
+from collections.abc import Callable, Sequence
+
+from isobatch.errors import RequestError
+from isobatch.jobs.packing.probe import Probe, hidden_states
+from isobatch.jobs.packing.prompt import Frame, marker
+from isobatch.jobs.packing.voting import Ballot, Vote
+from isobatch.jobs.question import Question
+from isobatch.protocol.calls import Call, label_call
+from isobatch.protocol.choice import Origin
+from isobatch.protocol.labels import LabelTree, label_tree
+from isobatch.protocol.language import Language
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import OUT_OF_PAGES
+from isobatch.protocol.talks import Talk
+
+Outcomes = list[Json | RequestError]
+
+
+class Reply:
+    """A packed prompt, and its reply so far. The model only ever chooses among the labels."""
+
+    def __init__(self, frame: Frame, items: Sequence[str], language: Language) -> None:
+        self._tree: LabelTree = label_tree(frame.labels, language.tokenizer, True)
+        self._markers = [marker(slot, language) for slot in range(len(items))]
+        longest = sum(map(len, self._markers)) + len(items) * self._tree.depth
+        self.prompt = frame.packed(items, language, longest)
+        self.tokens: list[int] = []
+
+    def answers(self) -> Talk[list[tuple[str, float]]]:
+        """Each item's label, with its probability. The prefix cache holds all but a few tokens of a call."""
+        answers = []
+        for opening in self._markers:
+            self.tokens += opening
+            (choice,) = (yield label_call(self._tree, self.prompt + self.tokens, Origin(None, 0)))["choices"]
+            label = choice["message"]["content"]
+            self.tokens += self._tree.paths[label]
+            answers.append((label, choice["probabilities"][label]))
+        return answers
+
+
+class Pack:
+    def __init__(
+        self,
+        question: Question,
+        frame: Frame,
+        probe: Probe | None,
+        language: Language,
+        items: Sequence[str],
+        alone: Callable[[int], Call],
+        seed: object,
+    ) -> None:
+        """`alone` gives the call that an item would be in a job without packing."""
+        self._frame, self._probe, self._language = frame, probe, language
+        self._items, self._alone, self._confidence = items, alone, question.confidence
+        self._vote = Vote(len(items), question.rounds, question.early_stop, seed)
+        self._sent = {"prompt_tokens": 0, "completion_tokens": 0}
+        self._flagged = False
+
+    def outcomes(self) -> Talk[Outcomes]:
+        size, ballots = len(self._items), self._vote.ballots
+        try:
+            for number, order in enumerate(self._vote.orders() if size > 1 else ()):
+                yield from self._round(order, None if number else self._probe)
+        except RequestError as error:
+            return [error] * size
+        outcomes: Outcomes = []
+        for item in range(size):
+            try:
+                response = self._voted(item) if ballots.get(item) else (yield self._alone(item))
+            except RequestError as error:
+                outcomes.append(error)
+                continue
+            if self._probe:
+                response["choices"][0]["flagged"] = self._flagged
+            outcomes.append(response)
+        self._share_usage([outcome["usage"] for outcome in outcomes if isinstance(outcome, dict)])
+        return outcomes
+
+    def _round(self, order: list[int], probe: Probe | None) -> Talk[None]:
+        """A prompt that is too long, or that fails, is halved. An item that ends up by itself leaves."""
+        try:
+            yield from self._ask(order, probe)
+        except RequestError as error:
+            if error.code == OUT_OF_PAGES:  # The pool's size must not change an answer.
+                raise
+            for half in (order[: len(order) // 2], order[len(order) // 2 :]):
+                if len(half) == 1:
+                    self._vote.ballots.pop(half[0], None)
+                elif half and not self._flagged:
+                    yield from self._round(half, probe)
+
+    def _ask(self, order: list[int], probe: Probe | None) -> Talk[None]:
+        items = [self._items[item] for item in order]
+        reply = Reply(self._frame, items, self._language)
+        self._sent["prompt_tokens"] += len(reply.prompt)
+        if probe:
+            states = yield from hidden_states(self._frame, items, reply.prompt, [probe.layer], self._language)
+            if probe.score(states[:, 0]) > probe.threshold:
+                self._flagged = True
+                self._vote.ballots.clear()
+                return
+        answers = yield from reply.answers()
+        self._sent["completion_tokens"] += len(reply.tokens)
+        for item, (label, probability) in zip(order, answers, strict=True):
+            self._vote.ballots[item].append(Ballot(label, probability > self._confidence))
+
+    def _voted(self, item: int) -> Json:
+        label, shares = self._vote.result(item)
+        probabilities = dict.fromkeys(self._frame.labels, 0.0) | shares
+        choice = {"message": {"content": label}, "probabilities": probabilities, "finish_reason": "stop"}
+        return {"choices": [choice], "usage": dict.fromkeys(self._sent, 0)}
+
+    def _share_usage(self, usages: list[Json]) -> None:
+        """So that the rows' tokens add up to those that were sent, in all rounds."""
+        for name, total in self._sent.items():
+            for number, usage in enumerate(usages):
+                usage[name] += (total + number) // len(usages)

@@ -1,0 +1,77 @@
+"""A linear probe for instructions aimed at other items, after Yue and Yao (Findings of ACL 2025)."""
+
+import logging
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from isobatch.errors import SetupError
+from isobatch.jobs.packing.prompt import Frame
+from isobatch.kernels.interface import Floats
+from isobatch.protocol.calls import hidden_call
+from isobatch.protocol.choice import Origin
+from isobatch.protocol.language import Language
+from isobatch.protocol.service import Service
+from isobatch.protocol.talks import Talk
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+# The parts of a model's identity that its hidden states follow.
+MODEL = ("weights", "config", "tokenizer", "template", "precision")
+Number = Annotated[float, Meta(ge=-1e30, le=1e30)]
+
+
+class _Versioned(msgspec.Struct):
+    isobatch_probe: int
+
+
+class Probe(msgspec.Struct, kw_only=True):
+    isobatch_probe: int = VERSION
+    model: str
+    identity: dict[str, Any]
+    prompt: str | None
+    """The template of the table that it was trained on, if any."""
+    layer: Annotated[int, Meta(ge=0)]
+    threshold: Number
+    weights: list[Number]
+
+    @classmethod
+    def of(cls, text: str, name: str = "The probe") -> Self:
+        try:
+            if (version := msgspec.json.decode(text, type=_Versioned).isobatch_probe) != VERSION:
+                raise SetupError(f"{name} has version {version}, and this isobatch reads {VERSION}.")
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise SetupError(
+                f"{name} is not a probe that `isobatch audit prompts` wrote: {error}."
+            ) from error
+
+    def check(self, service: Service, prompt: str) -> None:
+        model = service.engine.model
+        unlike = [name for name in MODEL if self.identity.get(name) != service.identity[name]]
+        if unlike or len(self.weights) != model.width or self.layer >= len(model.works):
+            raise SetupError(
+                f"The probe is for {self.model} in {self.identity.get('precision')}, and this job differs in "
+                f"its {', '.join(unlike) or 'sizes'}. Train one with `isobatch audit prompts`."
+            )
+        if self.prompt != prompt:
+            log.warning("The probe was trained on other prompts than this job's, and may be less accurate.")
+
+    def score(self, states: Floats) -> float:
+        """The highest of any token. Each sum runs in order along the width, so no CPU can change a bit."""
+        weights = np.array(self.weights)
+        parts = np.array_split(states, -(-len(states) // 256))
+        return max(float(np.add.accumulate(part * weights, axis=1)[:, -1].max()) for part in parts)
+
+
+def hidden_states(
+    frame: Frame, items: Sequence[str], prompt: list[int], layers: Sequence[int], language: Language
+) -> Talk[Floats]:
+    """[tokens of the items, layers, width]."""
+    span = frame.item_span(items, prompt, language)
+    states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers, Origin(None, 0)))["hidden"]
+    return states

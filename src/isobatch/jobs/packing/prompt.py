@@ -1,0 +1,56 @@
+"""The text of a packed prompt, and the form of its reply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from isobatch.engine.prefix_tree import shared_length
+from isobatch.protocol.bodies import Message, RowBody
+from isobatch.protocol.language import Language
+from isobatch.protocol.prompts import prompts_of
+from isobatch.protocol.thinking import SWITCHES
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What is said once for all the items."""
+
+    head: str = ""
+    tail: str = ""
+    system: str | None = None
+    labels: tuple[str, ...] = ()
+
+    def packed(self, items: Sequence[str], language: Language, reply_tokens: int = 1) -> list[int]:
+        """Raises RequestError if the prompt and its reply do not fit the context."""
+        answer = f"one of: {', '.join(self.labels)}" if self.labels else "its answer"
+        form = f'Reply with one line for each item, in order: "Item N:" and {answer}.'
+        return self.tokens([self.head, *_numbered(items), self.tail, form], language, reply_tokens)
+
+    def item_span(self, items: Sequence[str], prompt: list[int], language: Language) -> range:
+        """The positions in `prompt` that hold the items, and the token after them."""
+        start = shared_length(prompt, self.packed([""], language))
+        longer = self.packed([*items, ""], language, 0) if len(prompt) + 16 < language.context else prompt
+        return range(start, min(shared_length(prompt, longer) + 1, len(prompt)))
+
+    def tokens(self, paragraphs: Sequence[str], language: Language, reply_tokens: int) -> list[int]:
+        system = [] if self.system is None else [Message("system", self.system)]
+        text = "\n\n".join(filter(None, paragraphs)) + ("" if language.template.source else "\n\n")
+        body = RowBody(
+            messages=[*system, Message("user", text)],
+            max_tokens=reply_tokens,
+            longest_answer=reply_tokens,
+            chat_template_kwargs=dict.fromkeys(SWITCHES, False),
+        )
+        return prompts_of(body, language)[0].tokens
+
+
+def marker(slot: int, language: Language) -> list[int]:
+    """What the reply says before an answer. The engine writes it, so no item can forge or skip one."""
+    return encode(f"\nItem {slot + 1}:" if slot else "Item 1:", language)
+
+
+def encode(text: str, language: Language) -> list[int]:
+    return language.tokenizer.encode_chat(language.tokenizer.shield(text), language.context)
+
+
+def _numbered(items: Sequence[str]) -> list[str]:
+    return [f"Item {number}:\n{item}" for number, item in enumerate(items, 1)]
