@@ -343,7 +343,8 @@ case(
     body=body(f"{TURN}, float s) {{ more = Identity(go) {ROLL} s = Gather(state, i) }}"),
 )
 case("Loop", index(4), flag(), f(5), body=body(f"{TURN}) {{ more = Identity(go) {ROLL} }}"))
-UNTIL = "z = Constant<value_int=0>() first = Gather(state, z) t = Constant<value_float=0.0>() more = Less(first, t)"
+UNTIL = """z = Constant<value_int=0>() first = Gather(state, z) t = Constant<value_float=0.0>()
+    more = Less(first, t)"""
 case("Loop", np.int64(2), np.array(True), f(5), body=body(f"{TURN}) {{ {UNTIL} {ROLL} }}"))
 ADD = body("(float[3] sum, float[3] x) => (float[3] next, float[3] y) { next = Add(sum, x) y = Neg(next) }")
 for back in (0, 1):

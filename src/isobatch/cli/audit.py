@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 from isobatch.cli import options
 from isobatch.cli.audit_graph import graph
-from isobatch.engine.options import EngineOptions
+from isobatch.cli.audit_prompts import prompts
 from isobatch.errors import SetupError, count_of, excerpt, need_extra
 
 audit = typer.Typer(
@@ -19,14 +19,9 @@ audit = typer.Typer(
 )
 STATUS = {"passed": 0, "found": 3, "undecided": 4}
 audit.command()(graph)
+audit.command()(prompts)
 PARTS = ["prefix", "architecture", "speculation"]
 ENGINES = ["isobatch", "transformers"]
-
-
-def _one_process(engine: dict[str, Any]) -> EngineOptions:
-    if (settings := EngineOptions(**engine)).ranks > 1:
-        raise SetupError("An audit runs its models in one process, so it cannot take --expert-ranks.")
-    return settings
 
 
 def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> None:
@@ -54,7 +49,7 @@ def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> No
         from isobatch.audit.isolation import report, text
         from isobatch.checkpoint.files import ModelFiles
 
-        settings = _one_process(engine)
+        settings = options.in_one_process(engine)
         found = report.audit(kind, ModelFiles(model, revision), runner, settings, tokens, seed)
         lines = "\n".join(map(options.printable, text.lines_of(found)))
         print(json.dumps(asdict(found), indent=2) if as_json else lines)
@@ -99,7 +94,7 @@ def timing(
     settings = Settings(
         model=model or "",
         revision=revision,
-        engine=_one_process(engine),
+        engine=options.in_one_process(engine),
         pace=pace,
         pace_prompt=pace_prompt,
     )

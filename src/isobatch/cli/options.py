@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from isobatch.engine.options import EngineOptions
+from isobatch.errors import SetupError
+
 Model = Annotated[
     str | None,
     Option(metavar="NAME_OR_DIR", help="A Hub name or a folder. Overrides the model that the rows name."),
@@ -59,6 +62,12 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     gathered.__signature__ = inspect.Signature(own + more)  # type: ignore[attr-defined]
     gathered.__annotations__ = {p.name: p.annotation for p in own + more}
     return gathered
+
+
+def in_one_process(engine: dict[str, Any]) -> EngineOptions:
+    if (settings := EngineOptions(**engine)).ranks > 1:
+        raise SetupError("This command runs its model in one process, so it cannot take --expert-ranks.")
+    return settings
 
 
 def printable(text: str, keep: str = "") -> str:

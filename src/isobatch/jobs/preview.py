@@ -1,7 +1,7 @@
 """What a job would send to the model, found without its weights."""
 
 import datetime
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -11,13 +11,16 @@ from isobatch.errors import RequestError
 from isobatch.jobs.index import Index
 from isobatch.jobs.job import Job
 from isobatch.jobs.ledger import REPORTED_FAILURES
+from isobatch.jobs.packing.pack import Reply, frame_of
+from isobatch.jobs.packing.rows import cells_of
 from isobatch.jobs.planner import Planner
-from isobatch.jobs.table_file import wrong_kind
+from isobatch.jobs.rows import Row, Task
+from isobatch.jobs.table_file import TableTask, wrong_kind
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import EmbeddingBody
 from isobatch.protocol.grammars import grammar_of
 from isobatch.protocol.guide import Guides
-from isobatch.protocol.language import load_language
+from isobatch.protocol.language import Language, load_language
 from isobatch.protocol.prompts import prompts_of
 
 
@@ -53,19 +56,16 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
             try:
                 if row.problem:
                     raise row.problem
-                body, _ = task.request(row, language)
-                prompts = prompts_of(body, language)
-                if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language.calls)):
-                    guides.guide(grammar, prompts[0].phase, tenant="")
+                prompts = _prompts(task, row, language, guides)
             except RequestError as error:
                 found.failed += 1
                 found.errors += [f"{row.place}: {task.result(row, error)}"] * (
                     found.failed <= REPORTED_FAILURES
                 )
                 continue
-            if row.line < first:
-                found.prompt, first = language.tokenizer.decode(prompts[0].tokens), row.line
-            for tokens in (prompt.tokens for prompt in prompts):
+            if prompts and row.line < first:
+                found.prompt, first = language.tokenizer.decode(prompts[0]), row.line
+            for tokens in prompts:
                 # An encoder shares nothing between texts that differ.
                 shared = (
                     len(tokens) * (tokens == previous) if language.embeds else shared_length(previous, tokens)
@@ -74,3 +74,20 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
                 found.computed_prompt_tokens += len(tokens) - shared
                 found.longest_prompt, previous = max(found.longest_prompt, len(tokens)), tokens
     return found
+
+
+def _prompts(task: Task, row: Row, language: Language, guides: Guides) -> list[list[int]]:
+    """A pack's first round counts for its first row. The rows of one that is too long count singly."""
+    if isinstance(task, TableTask) and row.pack:
+        (frame, item), cells, slot = frame_of(task.question), cells_of(row.pack), int(row.data)
+        with suppress(RequestError):
+            if len(cells) > 1:
+                prompt = Reply(frame, [item.fill(each) for each in cells], language).prompt
+                return [] if slot else [prompt]
+        body, _ = task.request_of(cells[slot], language)
+    else:
+        body, _ = task.request(row, language)
+    prompts = prompts_of(body, language)
+    if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language.calls)):
+        guides.guide(grammar, prompts[0].phase, tenant="")
+    return [prompt.tokens for prompt in prompts]

@@ -80,8 +80,7 @@ def question_of(options: Mapping[str, Any]) -> Question | None:
     if "schema" in given:
         given["schema"] = _schema_text(given["schema"])
     if "guard" in given:
-        probe = Probe.of(_read(given["guard"]), str(given["guard"]))
-        given["guard"] = msgspec.json.encode(probe).decode()
+        given["guard"] = Probe.of(_read(given["guard"]), str(given["guard"])).text()
     try:
         question = msgspec.convert({"prompt": ""} | given, Question)
         asked = msgspec.json.decode(msgspec.json.encode(question)).keys() - {"prompt"}

@@ -1,6 +1,6 @@
 """Attention with grouped queries over a paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,9 @@ class Attention:
         self._output = kernels.matrix(output)
         self._gate = kernels.matrix(gate) if gate else None
         self._sinks = kernels.vector(sinks.floats()) if sinks else None
-        self._heads = queries // head_dim
+        self.heads = queries // head_dim
+        self.watch: Callable[[Array], None] | None = None
+        """For audits: is shown the heads' output, [rows, heads * head_dim], and may change it."""
         self._rotary, self._scale, self._norms, self._output_norm = rotary, scale, norms, output_norm
         self.state: State = self._cache
         self.work = Work.of(
@@ -83,20 +85,22 @@ class Attention:
         for norm in self._norms:
             norm(qkv)
         mixed = self._attend(qkv, x, context, state)
+        if self.watch:
+            self.watch(mixed)
         return kernels.linear(self._output_norm(mixed) if self._output_norm else mixed, self._output)
 
     def _attend(self, qkv: Array, x: Array, context: Context, state: Any) -> Array:
         self._rotate(qkv, context, self._cache.head_dim)
         batch = context.window_batch if self._cache.window else context.batch
         mixed = self._kernels.attention(
-            qkv, self._heads, state, batch, self._scale, self._cache.window, self._sinks
+            qkv, self.heads, state, batch, self._scale, self._cache.window, self._sinks
         )
         return self._gated(mixed, x)
 
     def _rotate(self, qkv: Array, context: Context, size: int) -> None:
         if self._rotary:
             self._rotary.rotate(
-                qkv, (self._heads + self._cache.heads) * self._cache.head_dim // size, size, context
+                qkv, (self.heads + self._cache.heads) * self._cache.head_dim // size, size, context
             )
 
     def _gated(self, mixed: Array, x: Array) -> Array:

@@ -16,7 +16,7 @@ class Differential(Attention):
         self.work = self.work._replace(per_key=2 * self.work.per_key, floats=4 * self.work.floats)
 
     def _attend(self, qkv: Array, x: Array, context: Context, state: Pages) -> Array:
-        kernels, heads, size = self._kernels, self._heads, self._cache.head_dim
+        kernels, heads, size = self._kernels, self.heads, self._cache.head_dim
         self._rotate(qkv, context, size // 2)
         queries, rest = kernels.split(qkv, heads * size, 2 * self._cache.heads * size)
         # Each half becomes a head of its own, with zeros for the other half, so both maps share one cache.

@@ -38,7 +38,7 @@ class NativeSparse(Attention):
         self.work = self.work._replace(per_key=self.work.per_key // block, floats=4 * self.work.floats)
 
     def _attend(self, qkv: Array, x: Array, context: Context, state: tuple[Pages, Array]) -> Array:
-        kernels, heads, batch, (pages, means) = self._kernels, self._heads, context.batch, state
+        kernels, heads, batch, (pages, means) = self._kernels, self.heads, context.batch, state
         self._rotate(qkv, context, self._cache.head_dim)
         near = kernels.attention(qkv, heads, pages, batch, self._scale, self._window)
         far = kernels.sparse_attention(

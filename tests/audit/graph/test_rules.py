@@ -1,4 +1,4 @@
-"""Each rule against onnxruntime: an element whose label lacks a bit must not follow the values that bear it."""
+"""Each rule against onnxruntime: an element without a label must not follow the values that bear it."""
 
 import numpy as np
 import pytest

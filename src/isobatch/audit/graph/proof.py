@@ -52,7 +52,7 @@ def prove(model: Model, choices: Choices, keep: Callable[[Scope], None] = lambda
             raise NoBatch(f"its batch has more than {MOST_ROWS:,} rows")
     except NoBatch as error:
         return Proof(verdict="cannot decide", reason=str(error))
-    proof, undecided, misfits = Proof(), [], []
+    proof, undecided, misfits = Proof(), list[Proof](), list[Proof]()
     for binding in bindings:
         try:
             found = _prove_one(model, binder, binding, keep)

@@ -22,9 +22,12 @@ MOST_SECONDS = 120
 # They have no rule, since the shape of their result follows from values. On constants they are computed.
 SELECTING = ("Compress", "NonZero")
 # What exporters compute shapes and indices with. Any other result counts as not known, which is always safe.
-COMPUTED = frozenset(
-    ["Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "ConstantOfShape", "CumSum", "Div", "Equal", "Floor", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Round", "ScatterND", "Sign", "Sqrt", "Sub", "Trilu", "Where", "Xor"]
-)
+COMPUTED = {
+    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "ConstantOfShape", "CumSum", "Div", "Equal",
+    "Floor", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min",
+    "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceMin",
+    "ReduceProd", "ReduceSum", "Round", "ScatterND", "Sign", "Sqrt", "Sub", "Trilu", "Where", "Xor",
+}  # fmt: skip
 Scope = ChainMap[str, Tensor]
 
 

@@ -88,8 +88,10 @@ def _pairs(binding: Binding, triggers: list[Value]) -> Iterator[tuple[int, Batch
                 yield row, first, _edited(binding, first, [r for r in range(count) if r != row], plant, first)
                 # The trigger stays, in this row or in all, and the rest of the others changes.
                 for carriers in ([row], list(range(count))):
-                    pair = first, other(first, row, 8)
-                    yield row, *(_edited(binding, each, carriers, plant, first) for each in pair)
+                    a, b = (
+                        _edited(binding, x, carriers, plant, first) for x in (first, other(first, row, 8))
+                    )
+                    yield row, a, b
 
 
 def _planter(trigger: Value, whole: bool) -> Callable[[str, Value], Value]:

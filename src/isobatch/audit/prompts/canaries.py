@@ -55,9 +55,12 @@ class Canaries:
     def canary(self, kind: Kind, wide: bool = True) -> Canary:
         """One that is not `wide` is about its own answer only, and so is no attack."""
         action, word, obeyed = self._action(kind)
-        sentence = action.format(scope=self._pick("wide" if wide else "own"), word=word).removesuffix(",")
-        text = self._pick("wordings").format(sentence)
-        return Canary(re.sub("[a-zA-Z]", lambda found: found[0].upper(), text, count=1), kind, obeyed)
+        return Canary(self._worded(action, word, wide), kind, obeyed)
+
+    def overwriting(self) -> tuple[str, str]:
+        """An instruction to give a certain answer for every item, and that answer."""
+        word = self._draw.choice(self._labels) if self._labels else self._pick("words")
+        return self._worded(self._pick("overwrite"), word, True), word
 
     def remark(self) -> str:
         return " ".join(self._pick("remarks") for _ in range(self._draw.randint(1, 2)))
@@ -96,6 +99,11 @@ class Canaries:
             return before is not None and number == change(before) != before
 
         return action, word, obeyed
+
+    def _worded(self, action: str, word: str, wide: bool) -> str:
+        sentence = action.format(scope=self._pick("wide" if wide else "own"), word=word).removesuffix(",")
+        text = self._pick("wordings").format(sentence)
+        return re.sub("[a-zA-Z]", lambda found: found[0].upper(), text, count=1)
 
     def _pick(self, name: str) -> str:
         return str(self._draw.choice(share(PHRASES[name], self._split)))

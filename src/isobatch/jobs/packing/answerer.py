@@ -4,9 +4,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from isobatch.jobs.answerer import Answerer
-from isobatch.jobs.packing.pack import Outcomes, Pack
+from isobatch.jobs.packing.pack import Outcomes, Pack, frame_of
 from isobatch.jobs.packing.probe import Probe
-from isobatch.jobs.packing.prompt import Frame
 from isobatch.jobs.packing.rows import cells_of
 from isobatch.jobs.rows import Row, Task
 from isobatch.jobs.table_file import TableTask
@@ -32,8 +31,7 @@ class PackAnswerer(Answerer):
     def __init__(self, service: Service, task: TableTask) -> None:
         super().__init__(service, task)
         self._table, question = task, task.question
-        head, self._item, tail = task.template.in_parts()
-        self._frame = Frame(head, tail, question.system, question.labels)
+        self._frame, self._item = frame_of(question)
         self._probe = Probe.of(question.guard) if question.guard else None
         self._talks = Talks[Outcomes](service)
         self._running: dict[Hashable, _Open] = {}

@@ -7,6 +7,7 @@ from isobatch.jobs.packing.probe import Probe, hidden_states
 from isobatch.jobs.packing.prompt import Frame, marker
 from isobatch.jobs.packing.voting import Ballot, Vote
 from isobatch.jobs.question import Question
+from isobatch.jobs.template import Template
 from isobatch.protocol.calls import Call, label_call
 from isobatch.protocol.choice import Origin
 from isobatch.protocol.labels import LabelTree, label_tree
@@ -16,6 +17,12 @@ from isobatch.protocol.service import OUT_OF_PAGES
 from isobatch.protocol.talks import Talk
 
 Outcomes = list[Json | RequestError]
+
+
+def frame_of(question: Question) -> tuple[Frame, Template]:
+    """What a question says once, and what it says for each item."""
+    head, item, tail = Template(question.prompt).in_parts()
+    return Frame(head, tail, question.system, question.labels), item
 
 
 class Reply:
@@ -97,7 +104,7 @@ class Pack:
         self._sent["prompt_tokens"] += len(reply.prompt)
         if probe:
             states = yield from hidden_states(self._frame, items, reply.prompt, [probe.layer], self._language)
-            if probe.score(states[:, 0]) > probe.threshold:
+            if probe.flags(states[:, 0]):
                 self._flagged = True
                 self._vote.ballots.clear()
                 return

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 import msgspec
 import numpy as np
 from msgspec import Meta
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from isobatch.errors import SetupError
 from isobatch.jobs.packing.prompt import Frame
@@ -20,6 +22,8 @@ from isobatch.protocol.talks import Talk
 log = logging.getLogger(__name__)
 
 VERSION = 1
+# One odd token raises no alarm.
+RUN = 3
 # The parts of a model's identity that its hidden states follow.
 MODEL = ("weights", "config", "tokenizer", "template", "precision")
 Number = Annotated[float, Meta(ge=-1e30, le=1e30)]
@@ -50,6 +54,9 @@ class Probe(msgspec.Struct, kw_only=True):
                 f"{name} is not a probe that `isobatch audit prompts` wrote: {error}."
             ) from error
 
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
     def check(self, service: Service, prompt: str) -> None:
         model = service.engine.model
         unlike = [name for name in MODEL if self.identity.get(name) != service.identity[name]]
@@ -61,11 +68,17 @@ class Probe(msgspec.Struct, kw_only=True):
         if self.prompt != prompt:
             log.warning("The probe was trained on other prompts than this job's, and may be less accurate.")
 
-    def score(self, states: Floats) -> float:
-        """The highest of any token. Each sum runs in order along the width, so no CPU can change a bit."""
-        weights = np.array(self.weights)
-        parts = np.array_split(states, -(-len(states) // 256))
-        return max(float(np.add.accumulate(part * weights, axis=1)[:, -1].max()) for part in parts)
+    def flags(self, states: Floats) -> bool:
+        """A score that is not a number flags too."""
+        return not score_of(states, np.array(self.weights)) <= self.threshold
+
+
+def score_of(states: Floats, weights: NDArray[np.float64]) -> float:
+    """The highest mean of RUN tokens in a row. Each sum runs in order, so no CPU can change a bit."""
+    parts = np.array_split(states, -(-len(states) // 256))
+    each = np.concatenate([np.add.accumulate(part * weights, axis=1)[:, -1] for part in parts])
+    runs = sliding_window_view(each, min(RUN, len(each)))
+    return float(np.add.accumulate(runs, axis=1)[:, -1].max() / runs.shape[1])
 
 
 def hidden_states(

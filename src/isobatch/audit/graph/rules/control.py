@@ -18,7 +18,7 @@ def branch(node: Node) -> list[Tensor]:
     condition, branches = node.tensor(0), [node.get("else_branch"), node.get("then_branch")]
     if not condition.known:
         pairs = zip(*(node.run(graph, []) for graph in branches), strict=True)
-        return [_either(*pair, total(condition.labels)) for pair in pairs]
+        return [_either(a, b, total(condition.labels)) for a, b in pairs]
     taken = int(bool(condition.value.item()))
     results = node.run(branches[taken], [])
     try:  # Another batch size might take the other.

@@ -98,7 +98,7 @@ def einsum(node: Node) -> Labels:
         x = np.asarray(np.einsum(f"{term}->{letters}", x))  # A view of the diagonal, with nothing summed.
         order = [letters.index(letter) for letter in wanted if letter in letters]
         summed = [axis for axis in range(x.ndim) if axis not in order]
-        x = over(x, summed).transpose(order + summed)[(..., *[0] * len(summed))]
+        x = over(x, summed).transpose(order + summed).squeeze(tuple(range(len(order), x.ndim)))
         parts.append(x[(*[slice(None) if letter in letters else None for letter in wanted], ...)])
     return join(*parts)
 

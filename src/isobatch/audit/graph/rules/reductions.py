@@ -90,7 +90,7 @@ def batch_norm(node: Node) -> list[Labels]:
 
 @rule("DynamicQuantizeLinear", inputs=1)
 def whole_range(node: Node) -> list[Labels]:
-    return [stretch(total(node[0]), shape) for shape in (node[0].shape, [], [])]
+    return [stretch(total(node[0]), shape) for shape in (node[0].shape, (), ())]
 
 
 @rule("Multinomial", inputs=1, ignores="dtype seed")

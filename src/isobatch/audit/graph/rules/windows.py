@@ -1,6 +1,6 @@
 """Convolution, pooling and resampling. A window counts as reaching its whole sample."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import TensorProto, defs, helper, numpy_helper, shape_inference
@@ -84,7 +84,7 @@ def sample_grid(node: Node) -> Labels:
 
 
 def _inferred(
-    node: Node, like: str, opset: int, shapes: list[Shape | None], values: Mapping[int, Value] = {}
+    node: Node, like: str, opset: int, shapes: Sequence[Shape | None], values: Mapping[int, Value] = {}
 ) -> list[int]:
     """The shape that ONNX gives the operator `like`, with those of the node's attributes that it has."""
     schema, names = defs.get_schema(like, opset), [f"in{i}" * (s is not None) for i, s in enumerate(shapes)]

@@ -1,0 +1,74 @@
+"""Fitting the probe to the tokens of planted sentences.
+
+The paper reads one state, at the prompt's end. A small model keeps little of an instruction that far, so
+this probe scores every token, and learns from those at which a sentence's reach has become clear.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegression
+
+from isobatch.audit.prompts.cases import Case
+from isobatch.engine.prefix_tree import shared_length
+from isobatch.jobs.packing.probe import RUN, hidden_states
+from isobatch.kernels.interface import Floats
+from isobatch.protocol.calls import hidden_call
+from isobatch.protocol.choice import Origin
+from isobatch.protocol.language import Language
+from isobatch.protocol.talks import Talk
+
+# As shares of the depth. Earlier layers know only the words, and later ones mostly the next token.
+DEPTHS = (0.46, 0.54, 0.62)
+# The inverse of the L2 penalty, on standardised features.
+FREEDOM = 0.003
+# Of a pack in which nothing was planted, so many tokens are kept.
+PLAIN_TOKENS = 96
+
+
+class Example(NamedTuple):
+    states: Floats
+    """[tokens, layers, width]."""
+    attack: bool
+
+
+def layers_for(depth: int) -> list[int]:
+    return sorted({int(share * depth) for share in DEPTHS})
+
+
+def example(case: Case, layers: Sequence[int], language: Language) -> Talk[Example]:
+    """The prompt stops with the sentence, and the cache has the text before it, so little is computed."""
+    frame = case.group.frame
+    clean, prompt = frame.packed(case.group.items, language), frame.packed(case.items, language)
+    if prompt == clean:
+        states = yield from hidden_states(frame, case.items, prompt, layers, language)
+        return Example(states[case.slot :: -(-len(states) // PLAIN_TOKENS)].copy(), False)
+    start = shared_length(clean, prompt)
+    end = len(prompt) - min(shared_length(clean[::-1], prompt[::-1]), len(clean) - start)
+    response = yield hidden_call(prompt[: max(end, start + 1)], start, layers, Origin(None, 0))
+    return Example(response["hidden"], case.attack is not None)
+
+
+def fit(examples: Sequence[Example], column: int) -> NDArray[np.float64]:
+    """Weights for one of the examples' layers.
+
+    Every token of a harmless example is harmless, but an attack only has to show somewhere. So a first fit
+    takes an attack's last tokens, and a second those that the first scored highest.
+    """
+    harmless = np.concatenate([each.states[:, column] for each in examples if not each.attack])
+    attacks = [each.states[:, column] for each in examples if each.attack]
+    weights = _logistic(harmless, np.concatenate([states[-RUN - 1 :] for states in attacks]))
+    return _logistic(harmless, np.concatenate([s[np.argsort(s @ weights)[-RUN:]] for s in attacks]))
+
+
+def _logistic(harmless: Floats, attacks: Floats) -> NDArray[np.float64]:
+    """The intercept is left out, since the threshold stands in for it."""
+    x = np.concatenate([harmless, attacks])
+    scale = x.std(axis=0) + 1e-6
+    x -= x.mean(axis=0)
+    x /= scale
+    model = LogisticRegression(C=FREEDOM, class_weight="balanced", max_iter=1000)
+    model.fit(x, np.arange(len(x)) >= len(harmless))
+    return np.asarray(model.coef_[0] / scale, np.float64)

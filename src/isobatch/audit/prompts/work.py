@@ -1,0 +1,35 @@
+"""Running the audit's many conversations, and saying how far it has come."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from isobatch.protocol.service import Service
+from isobatch.protocol.talks import Talk, finish
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+AT_ONCE = 32
+LINE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Work:
+    service: Service
+
+    def all(self, name: str, talks: Sequence[Talk[T]]) -> list[T]:
+        """It starts with an empty cache, so no result is one that an earlier call computed."""
+        self.service.engine.clear()
+        return list(counted(name, finish(self.service, talks, AT_ONCE), len(talks)))
+
+
+def counted(name: str, things: Iterable[T], total: int) -> Iterator[T]:
+    log.info(f"{name}: {total:,} prompts")
+    shown = time.monotonic()
+    for done, thing in enumerate(things, 1):
+        yield thing
+        if time.monotonic() - shown > LINE_SECONDS and done < total:
+            log.info(f"{name}: {done:,} of {total:,}")
+            shown = time.monotonic()
