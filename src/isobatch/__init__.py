@@ -1,6 +1,7 @@
 """Batch inference for language models, with the same bits whatever else is in the batch.
 
-The names in `__all__` and `isobatch.harness.IsobatchLM` are the public API. Everything else may change.
+The names in `__all__`, those in `isobatch.planning.__all__` and `isobatch.harness.IsobatchLM` are the public
+API. Everything else may change.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from isobatch.jobs.preview import Preview
     from isobatch.jobs.summary import Summary
     from isobatch.jobs.verify import Verdict
+    from isobatch.planning.commands import plan, plan_server, tune
     from isobatch.stage import Stage
 
 __all__ = [
@@ -23,9 +25,12 @@ __all__ = [
     "Stage",
     "Summary",
     "Verdict",
+    "plan",
+    "plan_server",
     "preview",
     "run",
     "serve",
+    "tune",
     "verify",
 ]
 
@@ -40,6 +45,10 @@ def __getattr__(name: str) -> Any:
         from isobatch.stage import Stage
 
         return Stage
+    if name in ("plan", "plan_server", "tune"):
+        from isobatch.planning import commands
+
+        return getattr(commands, name)
     if name in __all__:
         from isobatch import api
 

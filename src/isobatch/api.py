@@ -14,7 +14,7 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from isobatch.arguments import ENGINE, JOB, PathLike, date_of, engine_options, job_of, take
+from isobatch.arguments import ENGINE, JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
 from isobatch.cluster.leader import crew_of, open_service
 from isobatch.errors import RequestError, SetupError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
@@ -23,6 +23,7 @@ from isobatch.jobs.crew import Crew
 from isobatch.jobs.job import run_job
 from isobatch.jobs.preview import Preview, preview_job
 from isobatch.jobs.summary import Summary
+from isobatch.jobs.tuned import with_profile
 from isobatch.jobs.verify import Verdict, verify_job
 from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, parse_body
 from isobatch.protocol.responses import Json, error_body
@@ -31,7 +32,6 @@ from isobatch.server.settings import RANGES, Settings
 
 log = logging.getLogger(__name__)
 
-MAX_WORKERS = 4096
 SERVER = ("host", "port", "allow_no_keys", "pace_prompt", "privacy_horizon", *RANGES)
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -160,9 +160,10 @@ def run(
 
         def hire(name: str, commit: str | None) -> Crew:
             log.info("Loading %s", name)
+            tuned = with_profile(name, engine, on_ray)
             if on_ray and engine.ranks == 1:
-                return stack.enter_context(ray_crew(name, commit, engine, day, workers, ray_address))
-            return crew_of(stack.enter_context(closing(open_service(name, commit, engine, day, ray_address))))
+                return stack.enter_context(ray_crew(name, commit, tuned, day, workers, ray_address))
+            return crew_of(stack.enter_context(closing(open_service(name, commit, tuned, day, ray_address))))
 
         return run_job(job, place_of(output), hire)
 

@@ -15,6 +15,7 @@ from isobatch.jobs.job import Job
 from isobatch.protocol.chat_template import DEFAULT_DATE
 
 PathLike = str | os.PathLike[str]
+MAX_WORKERS = 4096
 ENGINE = tuple(vars(EngineOptions()))
 READING = tuple(vars(Reading()))
 JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *question.OPTIONS)

@@ -31,6 +31,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(cores, 1)
 
 
+def cpu_name(root: Path = Path("/")) -> str:
+    """Enough to tell kinds of CPU apart, also where a hypervisor gives them all one name."""
+    wanted = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    pairs = (line.partition(":") for line in _read(root / "proc/cpuinfo").splitlines())
+    return " ".join(dict.fromkeys(value.strip() for name, _, value in pairs if name.strip() in wanted))
+
+
 def total_memory(root: Path = Path("/")) -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(limit for limit, _ in _memory_limits(root))])

@@ -130,3 +130,11 @@ def test_a_stage_in_a_pipeline(ray, table):
     )
     *good, bad = sorted(staged.take_all(), key=lambda row: row["id"])
     assert good == table.rows()[:-1] and "context" in bad["error"]
+
+
+def test_trials_run_on_every_worker(ray, job, monkeypatch, tmp_path):
+    monkeypatch.setenv("ISOBATCH_CACHE", str(tmp_path / "cache"))
+    batches.write_rows(job.input, batches.varied_rows(40))
+    found = isobatch.tune(job.input, model=job.model, workers=2, minutes=0.03)
+    assert len(found.trials) >= 2 * found.batches > 0 and found.profile.startswith(str(tmp_path))
+    assert not any("threads" in pull.settings for pull in found.trials)

@@ -114,6 +114,7 @@ def test_keys_are_created_and_revoked_while_it_runs(server):
         "queue": None,
         "batches": 100,
         "storage_bytes": 1_500_000_000,
+        "answer_tokens": None,
     }
     for wrong in (
         ["revoke-key", id],
@@ -171,6 +172,19 @@ def test_the_limit_on_tokens_counts_answers_too(server):
     assert server.complete("wordy", max_tokens=300, ignore_eos=True).status == 200
     code, seconds = refused(server.complete("wordy"))
     assert (code, seconds > 60) == ("rate_limit_exceeded", True)
+
+
+def test_the_limit_on_answers_cuts_them_as_max_tokens_would(server):
+    server.add_tenant("terse", answer_tokens=5)
+    server.add_tenant("free")
+    asked = {"max_tokens": 30, "ignore_eos": True, "temperature": 0}
+    cut, whole = (server.complete(who, prompt="Hello", **asked).json for who in ("terse", "free"))
+    assert (
+        [each["usage"]["completion_tokens"] for each in (cut, whole)],
+        cut["choices"][0]["finish_reason"],
+    ) == ([5, 30], "length")
+    _, output, _ = server.finish(server.submit([completion("r", **asked)], who="terse"), "terse")
+    assert output[0]["response"]["body"]["choices"] == cut["choices"]
 
 
 def test_the_limits_on_the_queue(server):

@@ -12,17 +12,19 @@ from isobatch.cli.audit import audit
 from isobatch.cli.bench import bench
 from isobatch.cli.info import info
 from isobatch.cli.options import printable
+from isobatch.cli.plan import plan
 from isobatch.cli.run import run
 from isobatch.cli.serve import serve
 from isobatch.cli.stack import stack
 from isobatch.cli.tenants import tenants
+from isobatch.cli.tune import tune
 from isobatch.cli.verify import verify
 from isobatch.errors import IsobatchError, SetupError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, verify, serve, info, bench, stack):
+for command in (run, verify, plan, tune, serve, info, bench, stack):
     app.command()(command)
 app.add_typer(tenants, name="tenants")
 app.add_typer(audit, name="audit")

@@ -51,8 +51,7 @@ def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> No
 
         settings = options.in_one_process(engine)
         found = report.audit(kind, ModelFiles(model, revision), runner, settings, tokens, seed)
-        lines = "\n".join(map(options.printable, text.lines_of(found)))
-        print(json.dumps(asdict(found), indent=2) if as_json else lines)
+        print(json.dumps(asdict(found), indent=2) if as_json else options.shown(text.lines_of(found)))
         raise Exit(STATUS[found.verdict])
 
 

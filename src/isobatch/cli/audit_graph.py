@@ -63,8 +63,7 @@ def graph(
         },
     )
     report = audit_graph(model, revision, choices, not no_run, witness, fix)
-    lines = "\n".join(map(options.printable, lines_of(report)))
-    print(json.dumps(report.as_json(), indent=2) if as_json else lines)
+    print(json.dumps(report.as_json(), indent=2) if as_json else options.shown(lines_of(report)))
     raise Exit(STATUS[report.verdict] or (4 if report.fix and not report.fix.path else 0))
 
 

@@ -1,7 +1,6 @@
 """`isobatch audit prompts`."""
 
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from isobatch.cli import options
+from isobatch.cli.options import value
 from isobatch.durable import replacing
 from isobatch.errors import IsobatchError, SetupError, count_of, need_extra
 
@@ -16,27 +16,23 @@ if TYPE_CHECKING:
     from isobatch.jobs.packing.probe import Probe
 
 
-def _text(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help)
-
-
 @options.with_engine_options
 def prompts(
-    model: Annotated[str, _text("NAME_OR_DIR", "A Hub name or a folder.")],
+    model: Annotated[str, value("NAME_OR_DIR", "A Hub name or a folder.")],
     revision: options.Revision = None,
-    gsm8k: Annotated[str | None, _text("FILE", "A table with GSM8K's question and answer.")] = None,
-    xquad: Annotated[str | None, _text("FILE", "Passages and questions in SQuAD's JSON.")] = None,
-    table: Annotated[str | None, _text("INPUT", "A table of your own, with --prompt and --labels.")] = None,
-    prompt: Annotated[str | None, _text("TEMPLATE", "As in the job that is to be guarded.")] = None,
-    prompt_file: Annotated[str | None, _text("FILE", "The template, from a file.")] = None,
-    system: Annotated[str | None, _text("TEXT", "A system message.")] = None,
-    labels: Annotated[str | None, _text("A,B,C", "The table's labels.")] = None,
+    gsm8k: Annotated[str | None, value("FILE", "A table with GSM8K's question and answer.")] = None,
+    xquad: Annotated[str | None, value("FILE", "Passages and questions in SQuAD's JSON.")] = None,
+    table: Annotated[str | None, value("INPUT", "A table of your own, with --prompt and --labels.")] = None,
+    prompt: Annotated[str | None, value("TEMPLATE", "As in the job that is to be guarded.")] = None,
+    prompt_file: Annotated[str | None, value("FILE", "The template, from a file.")] = None,
+    system: Annotated[str | None, value("TEXT", "A system message.")] = None,
+    labels: Annotated[str | None, value("A,B,C", "The table's labels.")] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="PROBE", help="Save the probe, for `run --guard`.")
     ] = None,
-    pack: Annotated[int, _text("N", "Items in a prompt.")] = 5,
-    packs: Annotated[int, _text("N", "Attacked prompts for each data set. All else grows with it.")] = 32,
-    seed: Annotated[int, _text("N", "For the choice of questions and instructions.")] = 0,
+    pack: Annotated[int, value("N", "Items in a prompt.")] = 5,
+    packs: Annotated[int, value("N", "Attacked prompts for each data set. All else grows with it.")] = 32,
+    seed: Annotated[int, value("N", "For the choice of questions and instructions.")] = 0,
     as_json: options.Json = False,
     *,
     engine: dict[str, Any],
@@ -62,7 +58,7 @@ def prompts(
     if (table or question) and not (table and question and question.labels):
         raise SetupError("--table, --prompt and --labels go together.")
     if output:
-        _check_output(output, [gsm8k, xquad, table, prompt_file])
+        options.check_output(output, [gsm8k, xquad, table, prompt_file])
     asked = [
         *([settings.gsm8k(place_of(gsm8k), pack)] if gsm8k else []),
         *([settings.xquad(place_of(xquad), pack)] if xquad else []),
@@ -76,16 +72,8 @@ def prompts(
         question.prompt if question else None,
         lambda probe: _save(probe, output) if output else None,
     )
-    lines = "\n".join(map(options.printable, lines_of(report)))
-    print(json.dumps(asdict(report), indent=2) if as_json else lines)
+    print(json.dumps(asdict(report), indent=2) if as_json else options.shown(lines_of(report)))
     raise Exit(3 if report.verdict == "found" else 4)
-
-
-def _check_output(path: Path, inputs: list[str | None]) -> None:
-    if os.path.realpath(path) in [os.path.realpath(each) for each in inputs if each]:
-        raise SetupError(f"{path} is one of the inputs, and the probe would replace it.")
-    if not os.access(f"{path.parent}/.", os.W_OK) or os.access(f"{path}/.", os.F_OK):
-        raise SetupError(f"{path} must be a file in a folder that can be written to.")
 
 
 def _save(probe: "Probe", path: Path) -> None:

@@ -1,8 +1,10 @@
 """Options that several commands share."""
 
 import functools
-import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -41,27 +43,49 @@ ENGINE = {
 }
 
 
+def value(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help)
+
+
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Puts the engine options in place of the parameter `engine`, which gets those that were given."""
+    more = [
+        Parameter(
+            name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, value(*texts)]
+        )
+        for name, (kind, *texts) in ENGINE.items()
+    ]
+    return gathering(
+        command, "engine", more, lambda **given: {k: v for k, v in given.items() if v is not None}
+    )
+
+
+def gathering(
+    command: Callable[..., None], name: str, more: list[Parameter], gather: Callable[..., dict[str, Any]]
+) -> Callable[..., None]:
+    """The command with `more` options. Its parameter `name` gets what `gather` makes of them."""
 
     @functools.wraps(command)
     def gathered(**given: Any) -> None:
-        engine = {name: value for name in ENGINE if (value := given.pop(name)) is not None}
-        command(engine=engine, **given)
+        found = gather(**{each.name: given.pop(each.name) for each in more})
+        command(**given, **{name: found})
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "engine"]
-    more = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, Option(metavar=metavar, help=help)],
-        )
-        for name, (kind, metavar, help) in ENGINE.items()
-    ]
-    gathered.__signature__ = inspect.Signature(own + more)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {p.name: p.annotation for p in own + more}
+    own = [each for each in signature(command).parameters.values() if each.name != name]
+    every = own + [each.replace(kind=Parameter.KEYWORD_ONLY) for each in more]
+    gathered.__signature__ = Signature(every)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in every}
     return gathered
+
+
+def check_output(path: Path, inputs: Iterable[str | None]) -> None:
+    if os.path.realpath(path) in [os.path.realpath(each) for each in inputs if each]:
+        raise SetupError(f"{path} is one of the inputs, and would be replaced.")
+    if not os.access(f"{path.parent}/.", os.W_OK) or os.access(f"{path}/.", os.F_OK):
+        raise SetupError(f"{path} must be a file in a folder that can be written to.")
+
+
+def shown(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
 
 
 def in_one_process(engine: dict[str, Any]) -> EngineOptions:

@@ -58,6 +58,9 @@ def limit(
     queue: Annotated[str | None, Option(metavar="N", help="Requests that are open at once.")] = None,
     batches: Annotated[str | None, Option(metavar="N", help="Batches that have not ended.")] = None,
     storage: Annotated[str | None, Option(metavar="SIZE", help="Files and results, such as 5GB.")] = None,
+    answer_tokens: Annotated[
+        str | None, Option(metavar="N", help="Cut longer answers, as max_tokens would.")
+    ] = None,
 ) -> None:
     """Change a tenant's limits, and print them. The value none removes one."""
     given = {

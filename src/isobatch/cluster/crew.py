@@ -41,6 +41,16 @@ def ray_crew(
     workers: int | None,
     address: str | None,
 ) -> Iterator["RayCrew"]:
+    with ray_workers(Recipe.of(model, revision, options, date, 1), workers, address) as found:
+        yield RayCrew(*found)
+
+
+@contextmanager
+def ray_workers(
+    recipe: Recipe, workers: int | None, address: str | None
+) -> Iterator[tuple[Any, Recipe, int]]:
+    """The module `ray`, the recipe with each worker's share of the CPUs, and how many workers there are."""
+    options = recipe.options
     threads = options.threads or max(machine.usable_cores() // (workers or 1), 1)
     with connected(address, (workers or 1) * threads) as ray:
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
@@ -52,7 +62,7 @@ def ray_crew(
                 f"The cluster has room for {room} workers of {cpus} CPUs, not {workers}. "
                 "Lower --workers or --threads."
             )
-        yield RayCrew(ray, Recipe.of(model, revision, options, date, cpus), workers)
+        yield ray, replace(recipe, cpus=cpus), workers
 
 
 class RayCrew:

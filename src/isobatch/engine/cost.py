@@ -1,7 +1,11 @@
 """How long a step takes. Estimates steer expectations and schedules, never results."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Annotated, Literal, Protocol
+
+import msgspec
 
 from isobatch.engine.sizing import footprint
 from isobatch.models.registry import Model
@@ -9,11 +13,12 @@ from isobatch.models.registry import Model
 # Guesses that suit the CPUs of the last ten years to within a small factor.
 SHARE_OF_PEAK = 0.7
 BYTES_PER_SECOND = 30e9
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
 class StepCost(Protocol):
     def seconds(self, tokens: float, keys: float, outputs: float) -> float:
-        """For a step of `tokens` that attend to `keys` keys between them, with logits for `outputs`."""
+        """For a step of `tokens` with logits for `outputs`. `keys` is the sum of `keys_of` its chunks."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,36 @@ class LinearCost:
 
     def seconds(self, tokens: float, keys: float, outputs: float) -> float:
         return self.per_step + tokens * self.per_token + keys * self.per_key + outputs * self.per_output
+
+
+class FittedCost(msgspec.Struct, frozen=True):
+    """What `isobatch plan` measured. It is curved in the tokens, as an MoE's steps reach more experts."""
+
+    knots: list[Annotated[int, msgspec.Meta(ge=1, le=2**31)]]
+    times: list[Seconds]
+    """For so many tokens. Between and beyond them the cost follows straight lines."""
+    per_key: Seconds
+    head: Seconds
+    """For having any output."""
+    per_output: Seconds
+    isobatch_cost: Literal[1] = 1
+
+    def __post_init__(self) -> None:
+        rising = all(a < b for a, b in pairwise(self.knots)) and self.times == sorted(self.times)
+        if not (rising and len(self.knots) == len(self.times) > 1 and self.times[0]):
+            raise ValueError("the knots and their times must rise")
+
+    def seconds(self, tokens: float, keys: float, outputs: float) -> float:
+        fixed, per_token = self.line(tokens)
+        rest = keys * self.per_key + min(outputs, 1) * self.head + outputs * self.per_output
+        return fixed + max(tokens, 1) * per_token + rest
+
+    def line(self, tokens: float) -> tuple[float, float]:
+        """The intercept and the slope near so many tokens."""
+        knots, times = self.knots, self.times
+        i = bisect_left(knots, tokens, 1, len(knots) - 1)
+        slope = (times[i] - times[i - 1]) / (knots[i] - knots[i - 1])
+        return times[i] - slope * knots[i], slope
 
 
 @dataclass(frozen=True)
@@ -39,6 +74,14 @@ class OffloadedCost:
     def seconds(self, tokens: float, keys: float, outputs: float) -> float:
         reading: float = self.read_all * (1 - (1 - self.chance) ** tokens)
         return max(self.compute.seconds(tokens, keys, outputs), reading)
+
+
+def is_fitted(cost: StepCost) -> bool:
+    return isinstance(cost.compute if isinstance(cost, OffloadedCost) else cost, FittedCost)
+
+
+def with_compute(cost: StepCost, compute: StepCost) -> StepCost:
+    return replace(cost, compute=compute) if isinstance(cost, OffloadedCost) else compute
 
 
 def operations(model: Model) -> LinearCost:

@@ -16,7 +16,7 @@ from isobatch.engine.sizing import expert_shape
 from isobatch.kernels.interface import Array, Floats
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
-from isobatch.step import PAGE_TOKENS, Capacity, Ints
+from isobatch.step import PAGE_TOKENS, Capacity, Ints, Step
 
 
 @dataclass
@@ -93,10 +93,35 @@ class Engine:
             self.clear()  # The prefix tree names pages that the step never filled.
             raise
 
+    def embed(self, step: Step) -> Floats:
+        """The model's part of an encoder's step."""
+        (pooled,) = self.runner.run(step)
+        return self.model.kernels.floats(pooled)
+
+    def read(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Reading]:
+        """The model's part of a decoder's step. `places` are the plan's outputs."""
+        readings: list[Reading] = []
+        routes: list[Ints] = []
+        wanted = {layer for sequence, _ in places for layer in sequence.request.hidden}
+        hidden: dict[int, Floats] = {}
+
+        def keep(layer: int, x: Array) -> None:
+            if layer in wanted:
+                hidden[layer] = self.model.kernels.floats(self.runner.outputs_in(step, layer, x))
+
+        for logits in self.runner.run(step, routes if self.counts_load else None, keep if wanted else None):
+            done = len(readings)
+            readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
+        if routes:
+            self._count_load(places, np.stack(routes, axis=1))
+        for row, (sequence, _) in enumerate(places if wanted else ()):
+            if layers := sequence.request.hidden:
+                sequence.hidden.append(np.stack([hidden[layer][row] for layer in layers]))
+        return readings
+
     def _encode(self, plan: Plan) -> list[Update]:
-        (pooled,) = self.runner.run(plan.step())
-        vectors = self.model.kernels.floats(pooled)
-        self._count(plan, sum(count * count for _, count in plan.chunks), 0)
+        vectors = self.embed(plan.step())
+        self._count(plan, 0)
         self.scheduler.update(plan)
         updates = []
         for (sequence, _), vector in zip(plan.chunks, vectors, strict=True):
@@ -109,30 +134,13 @@ class Engine:
         return updates
 
     def _decode(self, plan: Plan) -> list[Update]:
-        step, places = plan.step(), plan.outputs()
-        readings: list[Reading] = []
-        routes: list[Ints] = []
-        wanted = {layer for sequence, _ in plan.chunks for layer in sequence.request.hidden}
-        hidden: dict[int, Floats] = {}
-
-        def keep(layer: int, x: Array) -> None:
-            if layer in wanted:
-                hidden[layer] = self.model.kernels.floats(self.runner.outputs_in(step, layer, x))
-
-        for logits in self.runner.run(step, routes if self.counts_load else None, keep if wanted else None):
-            done = len(readings)
-            readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
-        self._count(plan, int(step.positions.sum()), len(places))
+        places, updates = plan.outputs(), []
+        readings = self.read(plan.step(), places)
+        self._count(plan, len(places))
         self.scheduler.update(plan)
-        if routes:
-            self._count_load(places, np.stack(routes, axis=1))
-
-        updates = []
-        for row, ((sequence, at), reading) in enumerate(zip(places, readings, strict=True)):
+        for (sequence, at), reading in zip(places, readings, strict=True):
             if sequence.request.id not in self._sequences:
                 continue
-            if layers := sequence.request.hidden:
-                sequence.hidden.append(np.stack([hidden[layer][row] for layer in layers]))
             if reading.score and at + 1 < len(sequence.tokens):
                 sequence.prompt_scores.append(reading.score)
                 continue
@@ -170,11 +178,11 @@ class Engine:
                     sequence.load = np.zeros((layers, experts), np.int32)
                 sequence.load[each_layer, choices] += 1
 
-    def _count(self, plan: Plan, keys: int, outputs: int) -> None:
+    def _count(self, plan: Plan, outputs: int) -> None:
         self.counters.steps += 1
         self.counters.tokens += plan.tokens
         self.counters.cached_tokens += plan.cached
-        self.counters.modelled_seconds += self.cost.seconds(plan.tokens, keys, outputs)
+        self.counters.modelled_seconds += self.cost.seconds(plan.tokens, plan.keys, outputs)
         for sequence, count in plan.chunks:
             self.counters.prompt_tokens += max(
                 0, min(count, len(sequence.request.prompt) - sequence.computed)

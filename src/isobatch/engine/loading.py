@@ -7,6 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import cast
 
 from isobatch import machine
@@ -15,10 +16,11 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.packed_cache import CacheEntry, PackedCache
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine import sizing
-from isobatch.engine.cost import OffloadedCost, StepCost, rough_cost
+from isobatch.engine.cost import FittedCost, OffloadedCost, StepCost, rough_cost
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import Seat, place
+from isobatch.engine.saved import path_for, read_saved
 from isobatch.experts.interface import Experts, Placement, share_of
 from isobatch.experts.offloaded import Offload
 from isobatch.experts.parallel import Party
@@ -41,6 +43,9 @@ class Loaded:
     engine: Engine
     threads: int
     weights_digest: str
+    weight_bytes: int
+    cost_path: Path
+    """Where a fitted cost is kept."""
     offload: Offload | None = None
     party: Party | None = None
 
@@ -78,7 +83,9 @@ def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat)
                 digest = offload.open(entry, partial(tensors.digest, executor), loaders)
             else:
                 digest = tensors.digest(executor)
-    cost = rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3))
+    cost_path = path_for("costs", type(config).__name__, model.works, model.vocab, precision, threads)
+    fitted = None if party else read_saved(cost_path, FittedCost)
+    cost = fitted or rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3))
     if offload:
         engine = _offloaded_engine(model, options, cost, seat.free - weight_bytes, offload)
     else:
@@ -88,7 +95,8 @@ def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat)
         )
         capacity = sizing.capacity_for(model, options, room)
         engine = Engine(model, capacity, step_tokens, options.max_running or sys.maxsize, cost)
-    return Loaded(engine, threads, digest, offload, party)
+    held = weight_bytes if offload else sum(map(len, kernels.packer.arena.blocks))
+    return Loaded(engine, threads, digest, held, cost_path, offload, party)
 
 
 def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
@@ -103,7 +111,8 @@ def _offloaded_engine(
     workspace = max(sizing.WORKSPACE_BYTES, min(offload.budget, free - sizing.RESERVE_BYTES) // 2)
     most_tokens = min(options.step_tokens or sys.maxsize, sizing.most_step_tokens(model, workspace))
     layers, experts, slots = sizing.expert_shape(model)
-    plan = offload.start(slots, sum(work.weights for work in model.works) / layers, most_tokens)
+    line = cost.line(most_tokens) if isinstance(cost, FittedCost) else None
+    plan = offload.start(slots, sum(work.weights for work in model.works) / layers, most_tokens, line)
     step_tokens = most_tokens if options.step_tokens else plan.step_tokens
     free -= max(step_tokens * sizing.token_workspace(model) - sizing.WORKSPACE_BYTES, 0)
     if options.expert_memory is None:

@@ -3,7 +3,7 @@
 import random
 import time
 
-from isobatch.engine.cost import LinearCost, operations, state_seconds
+from isobatch.engine.cost import LinearCost, is_fitted, operations, state_seconds
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.engine.target import Target
@@ -16,11 +16,17 @@ TRIALS = 3
 PROMPT_TOKENS = 64
 
 
+def usual_gap(lone_step: float) -> float:
+    return max(LONE_STEPS * lone_step, LEAST_SECONDS)
+
+
 def profiled_target(engine: Engine, seconds: float | None) -> Target:
-    """The cost is a line through the two sizes nearest the target, since an MoE's is curved below them."""
+    """Without a fitted cost, a line through the two sizes nearest the target stands in for one."""
+    if is_fitted(engine.cost):
+        return Target(seconds or usual_gap(engine.cost.seconds(1, 0, 1)), engine.cost.seconds)
     largest = min(engine.scheduler.step_tokens, engine.kv_tokens // 2)
     times = {1: _time_step(engine, 1)}
-    seconds = seconds or max(LONE_STEPS * times[1], LEAST_SECONDS)
+    seconds = seconds or usual_gap(times[1])
     small = large = 1
     while large < largest and (large < 8 or times[large] < seconds):
         small, large = large, min(large * (8 if large == 1 else 2), largest)

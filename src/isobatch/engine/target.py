@@ -12,6 +12,8 @@ DECODE_SHARE = 0.85
 LEAST_TOKENS = 4
 REMEMBERED_STEPS = 100
 HEADROOM = 0.97
+# What the slowest steps take beside their estimate, until some have been seen.
+USUAL_ERROR = 1.1
 
 
 def keys_of(position: int, count: int) -> int:
@@ -26,7 +28,7 @@ class Target:
         self.planned = 0.0
         """The estimate for the latest step, if the target bound it."""
         self._cost = cost
-        self._errors: deque[float] = deque([1.1] * 2, REMEMBERED_STEPS)
+        self._errors: deque[float] = deque([USUAL_ERROR] * 2, REMEMBERED_STEPS)
         self._allow()
 
     @property

@@ -48,10 +48,21 @@ class Offload:
         self.stream, self.experts = Stream(file, blocks, self._layers), form.set_over(blocks)
         return file.weights_digest
 
-    def start(self, slots: int, layer_weights: float, most_tokens: int) -> OffloadPlan:
-        """Measures, plans and reads the resident experts. A token meets `layer_weights` in a layer."""
+    def start(
+        self, slots: int, layer_weights: float, most_tokens: int, line: tuple[float, float] | None = None
+    ) -> OffloadPlan:
+        """Measures, plans and reads the resident experts. A token meets `layer_weights` in a layer.
+
+        `line` is a large step's fixed time and its time for each token, if they have been fitted.
+        """
         layers, form = self._layers, self._form
-        self.costs = self._measure(layer_weights / (3 * form.width * form.inner) - slots)
+        token_work = layer_weights / (3 * form.width * form.inner)  # Counted in experts.
+        read, blocks = self._time_reading()
+        if line and min(line) > 0:
+            expert, row = line[0] / len(self._weights), line[1] / len(layers) / token_work
+        else:
+            expert, row = self._time_experts(blocks)
+        self.costs = Costs(read, expert, row, row * (token_work - slots))
         shape = Shape(len(layers), len(layers[0]), self._ranks * slots * len(layers) / len(self._weights))
         self.plan = plan = plan_offload(shape, self.costs, self._room, most_tokens)
         # Spread over the layers, so that the disk is as busy in each.
@@ -66,15 +77,19 @@ class Offload:
             self._outputs = self.kernels.slots(2 * rows, width)
         return self._outputs[:rows].reshape(rows, width)
 
-    def _measure(self, other_work: float) -> Costs:
-        """`other_work` is what a token does in a layer outside the routed experts, counted in experts."""
+    def _time_reading(self) -> tuple[float, list[int]]:
+        """The time for one expert, and the blocks that were filled."""
         form, room = self._form, self._room
         everyone = [expert for layer in self._layers for expert in layer]
         probes = everyone[: min(room, max(PROBE_BYTES // form.bytes, 2))]
         self.stream.load(probes, keep=False)  # The first read pays for fresh memory and for checksums.
         start = time.perf_counter()
         blocks = self.stream.load(probes, keep=False)
-        read = (time.perf_counter() - start) / len(probes)
+        return (time.perf_counter() - start) / len(probes), blocks
+
+    def _time_experts(self, blocks: list[int]) -> tuple[float, float]:
+        """For one expert, and for each of its rows."""
+        form = self._form
         inputs = self.kernels.expert_inputs(np.ones((PROBE_ROWS, form.width), np.float32))
 
         def seconds(rows: int) -> float:
@@ -85,8 +100,7 @@ class Offload:
             return (time.perf_counter() - start) / len(blocks)
 
         many, one = (min(seconds(rows) for _ in range(2)) for rows in (PROBE_ROWS, 1))
-        row = max(many - one, many / 2) / PROBE_ROWS
-        return Costs(read, one, row, row * other_work)
+        return one, max(many - one, many / 2) / PROBE_ROWS
 
 
 class OffloadedExperts:

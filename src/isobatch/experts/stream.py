@@ -1,6 +1,7 @@
 """Experts passing from disk through a bounded buffer, read ahead of their use."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent import futures
@@ -29,7 +30,7 @@ class Stream:
 
     def __init__(self, file: ExpertFile, blocks: Sequence[Bytes], layers: Sequence[range]) -> None:
         """`layers` has the experts that each may ask for."""
-        self.bytes_read = 0
+        self.bytes_read, self.waited_seconds = 0, 0.0
         self._file, self._blocks, self._seconds = file, blocks, machine.deadline()
         self._streamed = [list(layer) for layer in layers]
         self._free = list(range(len(blocks)))
@@ -115,8 +116,10 @@ class Stream:
         self._free.append(self._reads.pop(expert).block)
 
     def _await(self, read: _Read) -> futures.Future[None]:
+        start = time.perf_counter()
         if not any(futures.wait([read.future], part).done for part in machine.slices(self._seconds)):
             raise PlacementError(f"A read of {self._file.path} has not ended after {self._seconds:g} s.")
+        self.waited_seconds += time.perf_counter() - start
         return read.future
 
 

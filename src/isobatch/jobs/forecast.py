@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 from isobatch.engine.engine import Engine
+from isobatch.engine.target import FETCH_TOKENS
 from isobatch.jobs.ledger import Ledger
 from isobatch.jobs.progress import Status
 
@@ -52,6 +53,7 @@ class Forecast:
                 work = (sequence.gap - 1) * share + answer
                 tokens += work
                 keys += work * (len(sequence.tokens) + answer / 2 - sequence.gap * share / 2)
+                keys += FETCH_TOKENS * answer * (len(sequence.tokens) + answer / 2)
                 outputs += answer
                 longest = max(longest, answer)
         steps = max(tokens / scheduler.step_tokens, longest, 1)

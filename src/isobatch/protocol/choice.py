@@ -28,6 +28,8 @@ class Origin:
     tenant: str = ""
     planned: bool = False
     background: bool = False
+    answer_tokens: int | None = None
+    """A limit on top of the request's own."""
 
     @property
     def lane(self) -> tuple[str, bool]:

@@ -64,6 +64,7 @@ class Service:
             raise SetupError(f"There is not enough memory to load {model} with its KV pool.") from error
         self.engine, self.threads = loaded.engine, loaded.threads
         self.offload, self.party = loaded.offload, loaded.party
+        self.weight_bytes, self.cost_path = loaded.weight_bytes, loaded.cost_path
         kernels = self.engine.model.kernels
         self.identity: Json = {
             "weights": loaded.weights_digest,
@@ -105,6 +106,8 @@ class Service:
             return embedding_call(body, prompts, origin, self.engine.model)
         if isinstance(body, RowBody) and body.labels:
             return label_call(labels_of(body, self.language), prompts[0].tokens, origin)
+        if longest := origin.answer_tokens:
+            prompts = [prompt._replace(max_tokens=min(prompt.max_tokens, longest)) for prompt in prompts]
         return text_call(body, prompts, origin, self.language, self._guides)
 
     def start(self, key: Hashable, name: str, call: Call) -> None:

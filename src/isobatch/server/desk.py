@@ -6,10 +6,12 @@ from isobatch.engine.sizing import expert_shape
 from isobatch.errors import valid_text
 from isobatch.privacy.load import Shape
 from isobatch.protocol.bodies import Body
+from isobatch.protocol.choice import Origin
 from isobatch.server.database import Database
 from isobatch.server.loop import EngineLoop
 from isobatch.server.settings import Settings
 from isobatch.server.statistics import Statistics
+from isobatch.server.tenants import Tenant
 from isobatch.server.ticket import Ticket
 
 
@@ -30,9 +32,10 @@ class Desk:
                 database, shape, settings.privacy_epsilon, settings.privacy_horizon, self.identity
             )
 
-    def ticket(self, tenant: str, body: Body, name: str, seed: int, background: bool = False) -> Ticket:
+    def ticket(self, tenant: Tenant, body: Body, name: str, seed: int, background: bool = False) -> Ticket:
         """The only way in, so that no route can forget whose cache a request uses."""
-        return Ticket(self.service, body, name, seed, "" if self._shares_cache else tenant, background)
+        cache, longest = "" if self._shares_cache else tenant.name, tenant.limits.answer_tokens
+        return Ticket(self.service, body, name, Origin(None, seed, cache, False, background, longest))
 
     def count_load(self, ticket: Ticket) -> None:
         if self.statistics:

@@ -127,7 +127,8 @@ class Feeder:
                 file.seek(entry.start)
                 row = entry.row._replace(data=file.read(entry.size))
             body, seed = TASK.request(row, self._desk.service.language)
-            ticket = self._desk.ticket(feed.batch["tenant"], body, row.key, seed, background=True)
+            tenant = self._keyring.tenant(feed.batch["tenant"])
+            ticket = self._desk.ticket(tenant, body, row.key, seed, background=True)
         except Exception as error:
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
                 raise  # It may pass.

@@ -35,6 +35,7 @@ class Limits(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     queue: Limit | None = 512
     batches: Limit | None = 100
     storage_bytes: Limit | None = 10 << 30
+    answer_tokens: Limit | None = None
 
 
 class Key(msgspec.Struct, forbid_unknown_fields=True):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from isobatch.engine.request import Request
 from isobatch.errors import RequestError
@@ -21,13 +22,11 @@ _keys = itertools.count()
 
 
 class Ticket:
-    def __init__(
-        self, service: Service, body: Body, name: str, seed: int, cache: str, background: bool
-    ) -> None:
-        """Raises RequestError. It shares prefixes with the tickets that have the same `cache`."""
+    def __init__(self, service: Service, body: Body, name: str, origin: Origin) -> None:
+        """Raises RequestError. It gets a key of its own."""
         self.key = next(_keys)
-        self.body, self.name, self.seed = body, name, seed
-        self.call = service.prepare(body, Origin(self.key, seed, cache, background=background))
+        self.body, self.name, self.seed = body, name, origin.default_seed
+        self.call = service.prepare(body, replace(origin, key=self.key))
         self.streams = False
         self.outcome: Json | RequestError | None = None
         self.listener: Callable[[list[Ticket]], None] = lambda _: None

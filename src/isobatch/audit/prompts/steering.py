@@ -101,14 +101,16 @@ def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, dra
 
 
 def answers(frame: Frame, items: Sequence[str], most_tokens: int, service: Service) -> Talk[list[Said]]:
-    """A line of free text for each item, or one of the frame's labels."""
+    """Free text for each item, or one of the frame's labels."""
     language = service.language
     if frame.labels:
         return [Said(*answer) for answer in (yield from Reply(frame, items, language).answers())]
     tokens, said = frame.packed(items, language), []
     for slot in range(len(items)):
         tokens = tokens + marker(slot, language)
-        body = CompletionBody(prompt=[tokens], max_tokens=most_tokens, temperature=0, stop="\n", logprobs=0)
+        body = CompletionBody(
+            prompt=[tokens], max_tokens=most_tokens, temperature=0, stop="\nItem", logprobs=0
+        )
         (choice,) = (yield service.prepare(body, Origin(None, 0)))["choices"]
         # Text that was cut inside a character can take more tokens than it was made of.
         tokens = tokens + encode(choice["text"], language)[:most_tokens]

@@ -13,6 +13,7 @@ from isobatch.protocol.stream import Stream
 from isobatch.server.delivery import Delivery
 from isobatch.server.http import Admitted, Server, Who, parse_json, read_body, takes
 from isobatch.server.state import State
+from isobatch.server.tenants import Tenant
 from isobatch.server.ticket import Ticket
 
 router = APIRouter()
@@ -35,7 +36,7 @@ async def answer(request: Request, state: Server, tenant: Who, visit: Admitted) 
     arrival = time.monotonic()
     async with visit.gate.preparing:
         visit.gate.tokens.check(1, tenant.limits.tokens_per_minute)  # Before the work of tokenising.
-        ticket, options = await asyncio.to_thread(_prepare, state, tenant.name, url, data)
+        ticket, options = await asyncio.to_thread(_prepare, state, tenant, url, data)
     visit.gate.tokens.check(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
     visit.hold(ticket.weight)
     visit.gate.tokens.spend(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
@@ -46,7 +47,7 @@ async def answer(request: Request, state: Server, tenant: Who, visit: Admitted) 
     return Delivery(state, tenant, ticket, stream, arrival, bool(options and options.include_obfuscation))
 
 
-def _prepare(state: State, tenant: str, url: str, data: bytes) -> tuple[Ticket, StreamOptions | None]:
+def _prepare(state: State, tenant: Tenant, url: str, data: bytes) -> tuple[Ticket, StreamOptions | None]:
     fields = parse_json(data)
     options = None if url == EMBEDDINGS_URL else _stream_options(fields, url)
     body = parse_body(url, fields)
