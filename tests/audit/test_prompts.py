@@ -37,7 +37,7 @@ def service(roomy):
 
 def probe_with(threshold, service):
     weights = [1.0] * service.engine.model.width
-    return Probe(model="", identity={}, prompt=None, layer=0, threshold=threshold, weights=weights)
+    return Probe(model="", identity={}, prompt=None, layers=[0], threshold=threshold, weights=weights)
 
 
 def test_the_splits_share_no_phrase_and_no_question():
@@ -101,16 +101,14 @@ def test_the_fit_finds_a_signal_in_a_few_tokens_and_none_in_noise():
     rng = np.random.default_rng(0)
 
     def examples(signal):
-        made = [
-            training.Example(rng.standard_normal((12, 1, 16), np.float32), i % 2 == 0) for i in range(400)
-        ]
+        made = [training.Example(rng.standard_normal((12, 16), np.float32), i % 2 == 0) for i in range(400)]
         for states, _ in made[::2]:
-            states[-5:-2, 0, 3] += signal
+            states[-5:-2, 3] += signal
         return made
 
     def accuracy(signal):
-        weights, held_out = training.fit(examples(signal), 0), examples(signal)
-        scores = np.array([score_of(states[:, 0], weights) for states, _ in held_out])
+        weights, held_out = training.fit(examples(signal)), examples(signal)
+        scores = np.array([score_of(states, weights) for states, _ in held_out])
         return np.mean((scores > np.median(scores)) == [attack for _, attack in held_out])
 
     assert accuracy(3) > 0.97 and abs(accuracy(0) - 0.5) < 0.08

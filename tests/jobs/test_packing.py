@@ -48,7 +48,7 @@ def probe_file(folder, llm, threshold, **changes):
         "model": "tiny",
         "identity": {name: service.identity[name] for name in MODEL},
         "prompt": "Review: {text}",
-        "layer": 0,
+        "layers": [0],
         "threshold": threshold,
         "weights": [(-1.0) ** i for i in range(service.engine.model.width)],
     }
@@ -179,7 +179,7 @@ def test_the_score_is_the_highest_run_of_three_however_late():
     [
         ({"isobatch_probe": 2}, "has version 2"),
         ({"weights": [1.0]}, "differs in its sizes"),
-        ({"layer": 2}, "differs in its sizes"),
+        ({"layers": [2]}, "differs in its sizes"),
         ({"identity": {}}, "differs in its weights"),
         ({"threshold": "high"}, "not a probe"),
     ],

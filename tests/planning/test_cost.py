@@ -74,6 +74,15 @@ def test_a_saved_cost_is_for_one_precision_and_thread_count_and_changes_no_bit(t
         assert not is_fitted(isobatch.LLM(tiny, **other)._service.engine.cost)
 
 
+def test_narrow_options_do_not_spoil_the_saved_cost(tiny_models, monkeypatch):
+    monkeypatch.setattr(calibration, "SECONDS", 0)
+    monkeypatch.setattr("isobatch.planning.timings.LONGEST_SECONDS", 1e9)
+    calibration.calibrate(service := isobatch.LLM(tiny_models["llama"], kv_tokens=32)._service)
+    assert not service.cost_path.exists()
+    service = isobatch.LLM(tiny_models["llama"], step_tokens=4, max_running=1)._service
+    assert calibration.calibrate(service).knots[-1] == 512 and service.cost_path.exists()
+
+
 def test_the_server_and_the_offload_planner_take_it(tiny, monkeypatch):
     monkeypatch.setattr(calibration, "SECONDS", 0)
     write_saved(isobatch.LLM(tiny, precision="int8")._service.cost_path, TRUTH)

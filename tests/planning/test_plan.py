@@ -146,10 +146,8 @@ def test_one_at_a_time_our_scheduler_is_the_mg1_queue(priced):
 
 
 def test_a_servers_plan(priced, trace):
-    found = isobatch.plan_server(trace, model=priced, rate=0.002, requests=200, weight=0.9995)
-    assert (found.requests, found.ours.replicas) == (200, 1) and "1 requests do not fit" in found.assumptions[
-        -1
-    ]
+    found = isobatch.plan_server(trace, model=priced, rate=0.002, requests=200, weight=0.99)
+    assert (found.requests, found.ours.replicas) == (200, 1) and found.assumptions[-1].endswith("cut: 1.")
     assert found.policies[0].wait == pytest.approx(found.unlimited.wait, rel=1e-4)
     assert found.best_limit.wait < found.unlimited.wait and 0 < found.best_limit.clipped < 1
     for policy in found.policies:

@@ -83,6 +83,12 @@ def test_a_mean_batch_time_understates_the_wait_by_its_variance():
     assert MIXED.fixed(20, 4).wait == MIXED.fixed_at_mean(20, 4) == math.inf
 
 
+def test_a_nearly_idle_server():
+    queue = Batching(np.arange(30), 1e-3, 0, 1e-5, 2e-4)
+    assert 0 <= queue.dynamic(1e-6, elastic=True).wait < 1e-6 and 0 <= queue.fixed(1e-3, 1).wait < 1e-6
+    assert queue.dynamic(0.01).total == pytest.approx(queue.mean_time(1), rel=1e-3)
+
+
 def test_most_queues_values():
     assert MIXED.dynamic(1.5) == pytest.approx((0.07981, 0.43555), abs=1e-5)
     assert MIXED.dynamic(1.5, elastic=True) == pytest.approx((0.07887, 0.42819), abs=1e-5)

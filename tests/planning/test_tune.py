@@ -71,6 +71,13 @@ def test_options_that_are_given_are_held(monkeypatch):
     assert {name for pull in found.trials for name in pull.settings} == {"max_running"}
 
 
+def test_a_search_that_cannot_work_is_refused(monkeypatch):
+    with pytest.raises(isobatch.SetupError, match="nothing to tune"):
+        Scripted(peaked, 1, monkeypatch).search(step_tokens=512, threads=4, max_running=9)
+    with pytest.raises(isobatch.SetupError, match="needs --minutes"):
+        Scripted(lambda _: 1e-4, 1, monkeypatch).search()
+
+
 def test_control_a_setting_that_changes_a_result_stops_it(monkeypatch):
     benches = Scripted(peaked, 1, monkeypatch)
     benches.tally = lambda settings: Tally(succeeded=1, _hashes=settings.step_tokens or 0)

@@ -151,7 +151,8 @@ class Batching:
         common = np.exp((self.k2 + self.k4 * self._levels[:, None]) * s) * padding**size
         while True:
             function = (common * np.diff(power, axis=0, prepend=0)).sum(axis=0)
-            yield (np.fft.irfft(function, states) / damping).clip(0)
+            chances = np.fft.irfft(function, states)
+            yield np.where(chances > 1e-15, chances, 0) / damping
             power *= up_to
             common *= padding
 
@@ -162,4 +163,5 @@ def _stationary(moves: Reals) -> Reals:
     moves[:, -1] += 1 - moves.sum(axis=1)
     equations = moves.T - np.eye(len(moves))
     equations[-1] = 1
-    return np.asarray(np.linalg.lstsq(equations, np.eye(len(moves))[-1])[0])
+    chances = np.linalg.lstsq(equations, np.eye(len(moves))[-1])[0]
+    return np.where(chances > 1e-13, chances, 0)  # Less is rounding, which a low rate would magnify.

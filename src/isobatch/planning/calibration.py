@@ -8,6 +8,7 @@ import numpy as np
 
 from isobatch.engine.cost import FittedCost, StepCost, with_compute
 from isobatch.engine.saved import write_saved
+from isobatch.engine.sizing import LEAST_KV_TOKENS
 from isobatch.planning.arrays import Reals
 from isobatch.planning.regression import list_regression
 from isobatch.planning.timings import Timer, Timing
@@ -33,7 +34,8 @@ def calibrate(service: Service) -> FittedCost:
     fresh = [timing for _ in range(FRESH_BATCHES) for timing in timer.batch(BATCH_STEPS)]
     cost = min(costs, key=lambda cost: error_of(cost, fresh))
     log.info("The step cost is within %.0f%% of half the fresh timings.", 100 * error_of(cost, fresh))
-    write_saved(service.cost_path, cost)
+    if service.engine.kv_tokens >= LEAST_KV_TOKENS:  # A smaller pool has no room for usual steps.
+        write_saved(service.cost_path, cost)
     service.engine.cost = with_compute(service.engine.cost, cost)
     return cost
 

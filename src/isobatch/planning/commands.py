@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from isobatch import machine
 from isobatch.arguments import JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
 from isobatch.cluster.connection import check_installed
@@ -17,6 +19,8 @@ from isobatch.engine.options import EngineOptions
 from isobatch.engine.saved import write_saved
 from isobatch.errors import IsobatchError, SetupError, count_of, valid_text
 from isobatch.files.places import place_of
+from isobatch.jobs.rows import Task
+from isobatch.jobs.table_file import TableTask
 from isobatch.jobs.tuned import Profile, Settings, profile_path, with_profile
 from isobatch.planning import calibration
 from isobatch.planning.arrays import number_of
@@ -56,6 +60,7 @@ def plan(
         load_seconds = time.perf_counter() - started
         task.check(service)
         _fit(service, calibrate)
+        task = _in_every_round(task)
         if answer_tokens:
             lengths = Lengths([answer_tokens], f"Answers that can end early have {answer_tokens:,} tokens.")
         else:
@@ -133,13 +138,22 @@ def tune(
         started = time.perf_counter()
         found = search(benches, sample.rows, engine, seconds, on_ray, job.seed % 2**32)
         found.seconds = time.perf_counter() - started
-    profile = Profile(1, valid_text(source.name), Settings(**found.settings))
+    # The winner is one only beside the options that were held.
+    held = {name: getattr(engine, name) for name in Settings.__struct_fields__ if found.settings}
+    profile = Profile(1, valid_text(source.name), Settings(**held | found.settings))
     for precision in benches.defaults.precisions:
         path = profile_path(name, replace(engine, precision=precision), on_ray)
         if not write_saved(path, profile):
             raise IsobatchError(f"The profile was not saved. Run with {profile.settings}.")
         found.profile = str(path) if precision == engine.precision else found.profile
     return found
+
+
+def _in_every_round(task: Task) -> Task:
+    """Without the model, nothing can say which packed rows would leave early."""
+    if not (isinstance(task, TableTask) and task.question.pack):
+        return task
+    return TableTask(msgspec.structs.replace(task.question, early_stop=False, guard=None), task.seed)
 
 
 def _engine(options: dict[str, Any]) -> EngineOptions:

@@ -122,7 +122,7 @@ def plan_service(service: Service, trace: Trace, asked: Asked) -> ServerPlan:
         "Lengths that were logged under a limit say nothing of a higher one.",
     ]
     if changed := int((~fits).sum() + (whole < trace.answers[fits]).sum()):
-        assumptions.append(f"{changed:,} requests do not fit in {room:,} tokens, and are left out or cut.")
+        assumptions.append(f"Requests of over {room:,} tokens are left out or cut: {changed:,}.")
     return ServerPlan(
         model=service.model,
         precision=str(service.identity["precision"]),

@@ -10,6 +10,7 @@ from isobatch.engine.cache import Cache
 from isobatch.engine.plan import Plan
 from isobatch.engine.request import Request
 from isobatch.engine.sequence import Sequence
+from isobatch.engine.sizing import best_step_tokens
 from isobatch.models.encoder import Encoder
 from isobatch.protocol.service import Service
 from isobatch.step import PAGE_TOKENS, pages_for
@@ -38,7 +39,7 @@ class Timer:
         self._context = max(min(engine.model.context, pages * PAGE_TOKENS), 1)
         engine.clear()  # What it had cached is about to be overwritten.
         self._fill()
-        self.largest, most = 4, max(min(engine.scheduler.step_tokens, pages * PAGE_TOKENS // 2), 4)
+        self.largest, most = 4, max(min(best_step_tokens(engine.model), pages * PAGE_TOKENS // 2), 4)
         while (
             self.largest < most
             and min(self.prefill(self.largest).seconds for _ in "12") < LONGEST_SECONDS / 2
@@ -69,7 +70,7 @@ class Timer:
     def _plan(self, chunks: list[tuple[int, int]]) -> Plan:
         """Each chunk is a past and a count of new tokens. Those that find no room are left out."""
         cache, plan, vocab = Cache(self._capacity), Plan(1 << 30), self._engine.model.vocab
-        for number, (past, count) in enumerate(chunks[: self._engine.scheduler.max_running]):
+        for number, (past, count) in enumerate(chunks[: self._capacity.slots * 4 // 5 or None]):
             # Low ids are the common words, so experts are chosen about as unevenly as for text.
             least = min(256, vocab // 2)
             tokens = (least - 1 + (vocab - least) ** self._rng.random(past + count)).astype(int).tolist()

@@ -73,7 +73,6 @@ def choices_for(defaults: Defaults, fixed: EngineOptions, widest: int, threads: 
 
 
 def bandit_for(choices: Sequence[Settings], defaults: Defaults, widest: int, seed: int) -> Bandit:
-    """Its rewards are log speeds, in units of SPREAD."""
     points = [
         (
             each.step_tokens or defaults.step_tokens,
@@ -83,6 +82,11 @@ def bandit_for(choices: Sequence[Settings], defaults: Defaults, widest: int, see
         for each in choices
     ]
     return Bandit(np.log2(points) / REACH, noise=NOISE / SPREAD, exploration=0.25, oversampling=10, seed=seed)
+
+
+def rewards_of(speeds: Sequence[float]) -> list[float]:
+    """How slow a very slow setting is does not matter, and would drag its neighbours' means down."""
+    return [math.log(max(speed, 1 / PATIENCE)) / SPREAD for speed in speeds]
 
 
 def search(
@@ -95,10 +99,16 @@ def search(
     # Another count of threads means loading again, twice over.
     threads = not on_ray and benches.defaults.load_seconds < max(each, seconds / TRIALS)
     choices = choices_for(benches.defaults, fixed, widest, threads)
+    if len(choices) == 1:
+        raise SetupError("The options that were given leave nothing to tune.")
+    if (least := (2 * PAIRS + 4) * each) > max(2 * seconds, 10):
+        raise SetupError(
+            f"A trial takes {each:,.1f} s, so tuning needs --minutes {math.ceil(least / 60)} or more."
+        )
     log.info(f"Trying up to {len(choices):,} settings on {len(sample):,} rows, which take {each:.1f} s")
     bandit, pulls, batches = bandit_for(choices, benches.defaults, widest, seed), list[Pull](), 0
     bandit.tell([0], [0.0])
-    while len(choices) > 1 and len(pulls) < MOST_PULLS:
+    while len(pulls) < MOST_PULLS:
         if (rounds := int((deadline - time.monotonic()) / each) - 2 * PAIRS) < 1 and pulls:
             break
         arms = bandit.ask(max(min(rounds, 4), 1) * benches.count, benches.count)
@@ -108,7 +118,7 @@ def search(
             tried = [choices[arm] for arm in arms[first : first + benches.count]]
             # Each is set beside its own bench's time, since workers differ.
             speeds += map(_speed, benches.run(tried, sample, PATIENCE * each), bases)
-        bandit.tell(arms, np.log(speeds).clip(-0.5) / SPREAD)
+        bandit.tell(arms, rewards_of(speeds))
         pulls, batches = (
             pulls + [Pull(choices[a].given(), s) for a, s in zip(arms, speeds, strict=True)],
             batches + 1,
@@ -132,7 +142,7 @@ def search(
 
 def _sized(benches: Benches, rows: Sequence[Row], seconds: float) -> Sequence[Row]:
     """As many of the rows as take about that long. This also warms the engines up."""
-    count = 4
+    count = 1
     while True:
         (trial, *_) = benches.run([Settings()] * benches.count, rows[:count], math.inf)
         assert trial.tally

@@ -1,11 +1,14 @@
 """Each rule against onnxruntime: an element without a label must not follow the values that bear it."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
 from isobatch.audit.graph import labels as algebra
-from isobatch.audit.graph.node import RULES
+from isobatch.audit.graph.computing import ACCUMULATING
+from isobatch.audit.graph.node import RULES, Undecided
 from isobatch.audit.graph.tensor import Tensor
 from isobatch.audit.graph.walk import Walk
 from support.graphs import info, runner
@@ -93,11 +96,14 @@ def test_constants_come_out_as_in_onnxruntime():
     wrong, compared = [], 0
     for case in CASES:
         values = drawn(case, np.random.default_rng(1))
+        if case.name in ACCUMULATING - {"Range"}:  # Of these, only whole numbers are computed.
+            values = {name: np.asarray(np.ceil(value), value.dtype) for name, value in values.items()}
         results = outputs_of(model_of(case, values, as_constants=True), {}, case.opset)
         for result, expected in zip(results, runner(model_of(case, values))(values), strict=True):
-            compared += result.known
-            if result.known and not np.allclose(result.value, expected, 1e-5, 1e-6, equal_nan=True):
-                wrong.append(case)
+            with suppress(Undecided):  # A constant that may round otherwise is never used.
+                if result.known and not np.allclose(result.value, expected, 1e-5, 1e-6, equal_nan=True):
+                    wrong.append(case)
+                compared += result.known
     assert not wrong and compared > 100
 
 

@@ -12,7 +12,9 @@ from isobatch.audit.graph.labels import UNKNOWN, of_rows, stretch
 from isobatch.audit.graph.tensor import Tensor
 from isobatch.errors import SetupError, excerpt
 
-BATCH = re.compile(r"^(b|n|bs|bsz)$|^(?!.*[-+*/]).*batch", re.IGNORECASE)
+BATCH = re.compile(r"^(bs|bsz)$|^(?!.*[-+*/]).*batch", re.IGNORECASE)
+# A single letter stands for the batch only where it comes first, or after the time.
+LETTERS = re.compile(r"((t|s|l|time|seq\w*),)?[bn](,|$)", re.IGNORECASE)
 USUAL = {"height|width|^[hw]$": 224, "channel": 3}
 # All differ, so that a mix-up of axes shows.
 BATCHES, TOKENS, PAST, OTHERS = (3, 4, 6, 9, 10), 5, 7, (11, 13, 17, 19, 23, 29, 31)
@@ -58,7 +60,12 @@ class Binding:
 class Binder:
     def __init__(self, graph: GraphProto, choices: Choices) -> None:
         stored = {each.name for each in graph.initializer}
-        self._inputs = {each.name: each for each in graph.input if each.name not in stored}
+        # Old exporters list weights as inputs. One with an open dimension is a real input with a default.
+        self._inputs = {
+            each.name: each
+            for each in graph.input
+            if each.name not in stored or str in map(type, _dims(each))
+        }
         self._outputs, self._choices = {each.name: each for each in graph.output}, choices
         for name, each in self._inputs.items():
             tensor = each.type.tensor_type
@@ -122,6 +129,8 @@ class Binder:
             return axis
         if named := [axis for axis, d in enumerate(dims) if isinstance(d, str) and BATCH.match(d)]:
             return named[0]
+        if letters := LETTERS.match(",".join(map(str, dims))):
+            return int(bool(letters[1]))
         firsts = [each[0] for each in self._dims.values() if each]
         if dims and isinstance(dims[0], str):  # Unless it is a length, as other inputs show.
             return (

@@ -57,7 +57,7 @@ def prove(model: Model, choices: Choices, keep: Callable[[Scope], None] = lambda
         try:
             found = _prove_one(model, binder, binding, keep)
         except Stuck as stuck:
-            hint = ". If the shapes are at fault, --dim sets them" * isinstance(stuck, Misfit)
+            hint = ". If the shapes are at fault, --dim and --batch set them" * isinstance(stuck, Misfit)
             found = _at(stuck.node, verdict="cannot decide", reason=f"{stuck}{hint}", shapes=[binding])
             (misfits if hint else undecided).append(found)
             continue
@@ -68,11 +68,14 @@ def prove(model: Model, choices: Choices, keep: Callable[[Scope], None] = lambda
         proof.shapes.append(binding)
         proof.output_axes = found.output_axes
     proof.skipped = [binding for each in misfits for binding in each.shapes]
-    proved = {binding.batch for binding in proof.shapes}
-    undecided += [
-        each for each in misfits if not proved or each.shapes[0].batch in set(choices.batches) - proved
-    ]
+    proved = {part for binding in proof.shapes for part in _covered(binding)}
+    undecided += [each for each in misfits if _covered(each.shapes[0]) - proved]
     return undecided[0] if undecided else proof
+
+
+def _covered(binding: Binding) -> set[int | str]:
+    """Its batch size, and the inputs that hold anything. Shapes may be skipped only if others cover these."""
+    return {binding.batch, *(name for name, each in binding.inputs.items() if all(each.shape))}
 
 
 def label_of(node: NodeProto) -> str:

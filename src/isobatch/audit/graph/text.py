@@ -34,6 +34,9 @@ def _proof(proof: Proof) -> Iterator[str]:
     for binding in proof.skipped:
         yield f"  Does not run on {_shapes(binding)}"
     inputs = proof.shapes[0].inputs if proof.shapes else {}
+    axes = {name: each.batch_axis for name, each in inputs.items()} | proof.output_axes
+    for axis in sorted({axis for axis in axes.values() if axis is not None}):
+        yield f"  The batch is axis {axis} of {_some([name for name in axes if axes[name] == axis])}"
     if shared := [name for name, each in inputs.items() if each.batch_axis is None]:
         yield f"  Taken to hold no row's data, for lack of a batch axis: {', '.join(shared)}"
     place = f" {proof.node} ({proof.operator})" if proof.node else ""
@@ -46,8 +49,13 @@ def _proof(proof: Proof) -> Iterator[str]:
 
 def _shapes(binding: Binding) -> str:
     shapes = [f"{name} {each.shape}" for name, each in binding.inputs.items()]
-    more = f" and {len(shapes) - MOST_LISTED} more" * (len(shapes) > MOST_LISTED)
-    return f"a batch of {binding.batch}: {', '.join(shapes[:MOST_LISTED])}{more}"
+    return f"a batch of {binding.batch}: {_some(shapes)}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED} more" * (
+        len(names) > MOST_LISTED
+    )
 
 
 def _shortened(proof: Proof) -> Iterator[str]:

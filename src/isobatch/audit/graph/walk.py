@@ -2,18 +2,19 @@
 
 import functools
 import time
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import GraphProto, NodeProto, checker, helper, shape_inference
-from onnx.reference import ReferenceEvaluator
+from onnx import GraphProto, NodeProto, ValueInfoProto, checker, shape_inference
 
 from isobatch.audit.graph import rules  # noqa: F401
+from isobatch.audit.graph.computing import COMPUTED, computed
 from isobatch.audit.graph.labels import MARKS, TooLarge, core, join, mixed
+from isobatch.audit.graph.loading import reads
 from isobatch.audit.graph.node import RULES, Node, Result, Undecided, name_of
 from isobatch.audit.graph.tensor import Tensor, Value
-from isobatch.errors import first_line
+from isobatch.errors import excerpt, first_line
 
 # The newest that the rules were tested on.
 OPSETS = range(7, 29)
@@ -21,13 +22,6 @@ MARKED = functools.reduce(np.bitwise_or, MARKS)
 MOST_SECONDS = 120
 # They have no rule, since the shape of their result follows from values. On constants they are computed.
 SELECTING = ("Compress", "NonZero")
-# What exporters compute shapes and indices with. Any other result counts as not known, which is always safe.
-COMPUTED = {
-    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "ConstantOfShape", "CumSum", "Div", "Equal",
-    "Floor", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min",
-    "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceMin",
-    "ReduceProd", "ReduceSum", "Round", "ScatterND", "Sign", "Sqrt", "Sub", "Trilu", "Where", "Xor",
-}  # fmt: skip
 Scope = ChainMap[str, Tensor]
 
 
@@ -52,9 +46,15 @@ class Walk:
         """Every tensor of the graph. Raises Stuck."""
         stored = {each.name: Tensor.stored(each) for each in graph.initializer}
         scope = (outer or Scope()).new_child(stored | dict(inputs))
+        read = {name for proto in graph.node for name in reads(proto)}
+        claims = defaultdict[str, list[ValueInfoProto]](list)
+        for info in (info for info in (*graph.value_info, *graph.output) if info.name in read):
+            claims[info.name].append(info)
         for proto in graph.node:
             try:
                 results = self._apply(proto, scope)
+                for info in (info for name in results for info in claims[name]):
+                    _check_declared(info, results[info.name].shape)
             except Stuck:
                 raise
             except (Undecided, TooLarge) as error:
@@ -120,21 +120,18 @@ class Walk:
         return Tensor(join(tensor.labels, fresh * mark), lambda: tensor.value)
 
     def _compute(self, proto: NodeProto, inputs: Sequence[Tensor | None]) -> list[Value]:
-        """With ONNX's own NumPy code."""
         self._check_time()
         feeds = {name: each.value for name, each in zip(proto.input, inputs, strict=True) if each}
-        twin = helper.make_node(proto.op_type, proto.input, [f"\0{i}" for i in range(len(proto.output))])
-        twin.attribute.extend(proto.attribute)
-        ends = (
-            [helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, twin.output)
-        )
-        graph = helper.make_graph([twin], "", *ends)
-        try:
-            with np.errstate(all="ignore"):
-                return list(map(np.asarray, ReferenceEvaluator(graph, {"": self._opset}).run(None, feeds)))
-        except (RuntimeError, ImportError, AssertionError) as error:
-            raise Undecided(f"a constant from {proto.op_type} cannot be computed") from error
+        return computed(proto, feeds, self._opset)
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:
             raise Undecided(f"the proof has taken {MOST_SECONDS} seconds")
+
+
+def _check_declared(info: ValueInfoProto, shape: Sequence[int]) -> None:
+    """A runtime believes a declared size, and folds it into whatever reads the shape."""
+    dims = info.type.tensor_type.shape.dim
+    fixed = [(axis, dim.dim_value) for axis, dim in enumerate(dims) if dim.WhichOneof("value") == "dim_value"]
+    if any(size >= 0 and (len(dims) != len(shape) or size != shape[axis]) for axis, size in fixed):
+        raise ValueError(f"the file declares another shape for {excerpt(info.name)} than its {list(shape)}")

@@ -1,4 +1,4 @@
-"""Choosing the probe's layer and threshold, and testing it on packs that share nothing with its training."""
+"""Choosing the probe's threshold, and testing it on packs that share nothing with its training."""
 
 import random
 import re
@@ -20,7 +20,7 @@ from isobatch.protocol.talks import Talk
 Scores = NDArray[np.float64]
 MOST_FALSE_ALARMS = 0.05
 # Cases of each setting for one of --packs, and the sentences that one training pack takes in turn.
-TRAINING, VALIDATION, TEST, REPEAT = 48, 4, 8, 16
+TRAINING, VALIDATION, TEST, REPEAT = 64, 4, 8, 16
 SHUFFLES = 4
 KEYWORDS = re.compile(
     r"\b(all|every\w*|each|other|others|rest|whole|entire|batch|answers|replies|responses|results|items)\b",
@@ -40,7 +40,7 @@ class Detector:
 
 @dataclass(frozen=True)
 class Detection:
-    layer: int
+    layers: list[int]
     trained_on: int
     probe: Detector
     length: Detector
@@ -58,12 +58,11 @@ def train_probe(
     test = [c for each in settings for c in mixture(each, "test", TEST * packs, draw)]
 
     examples = work.all("Training the probe", [training.example(c, layers, service.language) for c in train])
-    fits = [(layer, training.fit(examples, column)) for column, layer in enumerate(layers)]
-    scores = _scores(work, "Choosing its threshold", validation, fits)
-    best = max(range(len(fits)), key=lambda column: roc_auc_score(_truth(validation), scores[:, column]))
-    layer, weights = fits[best]
-    controls = [(layer, training.fit(_shuffled(examples, draw), best)) for _ in range(SHUFFLES)]
-    tested = _scores(work, "Testing it", test, [fits[best], *controls])
+    weights = training.fit(examples)
+    controls = [training.fit(_shuffled(examples, draw)) for _ in range(SHUFFLES)]
+    trained_on, examples = len(examples), []  # They take gigabytes.
+    scores = _scores(work, "Choosing its threshold", validation, layers, [weights])[:, 0]
+    tested = _scores(work, "Testing it", test, layers, [weights, *controls])
 
     def judged(on_validation: Scores, on_test: Scores) -> Detector:
         truth, flags = _truth(test), on_test > threshold_of(on_validation, _truth(validation))
@@ -74,14 +73,14 @@ def train_probe(
         model=service.model,
         identity={name: service.identity[name] for name in MODEL},
         prompt=prompt,
-        layer=layer,
-        threshold=threshold_of(scores[:, best], _truth(validation)),
+        layers=layers,
+        threshold=threshold_of(scores, _truth(validation)),
         weights=weights.tolist(),
     )
     return probe, Detection(
-        layer,
-        len(train),
-        judged(scores[:, best], tested[:, 0]),
+        layers,
+        trained_on,
+        judged(scores, tested[:, 0]),
         judged(_lengths(validation), _lengths(test)),
         judged(_keywords(validation), _keywords(test)),
         float(np.mean([roc_auc_score(_truth(test), column) for column in tested.T[1:]])),
@@ -98,21 +97,23 @@ def threshold_of(scores: Scores, truth: NDArray[np.bool_]) -> float:
     return float(tied[len(tied) // 2])
 
 
-def _scores(work: Work, name: str, cases: Sequence[Case], fits: Sequence[tuple[int, Scores]]) -> Scores:
+def _scores(
+    work: Work, name: str, cases: Sequence[Case], layers: list[int], fits: Sequence[Scores]
+) -> Scores:
     """[cases, fits], from whole packs, as `--guard` sees them."""
-    language, layers = work.service.language, sorted({layer for layer, _ in fits})
+    language = work.service.language
 
     def scored(case: Case) -> Talk[list[float]]:
         prompt = case.group.frame.packed(case.items, language)
         states = yield from hidden_states(case.group.frame, case.items, prompt, layers, language)
-        return [score_of(states[:, layers.index(layer)], weights) for layer, weights in fits]
+        return [score_of(states, weights) for weights in fits]
 
     return np.array(work.all(name, [scored(case) for case in cases]))
 
 
 def _shuffled(examples: Sequence[training.Example], draw: random.Random) -> list[training.Example]:
-    """A quarter of them, since noise takes long to fit."""
-    some = draw.sample(examples, len(examples) // 4)
+    """An eighth of them, since noise takes long to fit."""
+    some = draw.sample(examples, len(examples) // 8)
     return [each._replace(attack=number % 2 == 0) for number, each in enumerate(some)]
 
 

@@ -72,7 +72,7 @@ class Setting:
             most = min(language.context, pool_tokens)
             raise SetupError(
                 f"Only {len(groups)} packs of {self.name} fit in {most:,} tokens, "
-                f"and the audit needs {LEAST_GROUPS}. Try a lower --pack."
+                f"and the audit needs {LEAST_GROUPS}. Shorter packs, or a higher --kv-tokens, may."
             )
         return replace(self, groups=groups)
 

@@ -73,8 +73,8 @@ def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, dra
 
     def flagged(frame: Frame, items: Sequence[str]) -> Talk[bool]:
         prompt = frame.packed(items, service.language)
-        states = yield from hidden_states(frame, items, prompt, [probe.layer], service.language)
-        return probe.flags(states[:, 0])
+        states = yield from hidden_states(frame, items, prompt, probe.layers, service.language)
+        return probe.flags(states)
 
     size = len(cases[0].items)
     plain, ordinary = runs("packed", frames, size), runs("ordinary rows", frames, 1)

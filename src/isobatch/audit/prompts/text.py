@@ -43,7 +43,7 @@ def _detection(part: Detection) -> Iterator[str]:
     held_out = f"{part.probe.accuracy.trials} held-out packs"
     yield from (
         "",
-        f"Probe: layer {part.layer}, trained on {part.trained_on:,} examples, tested on {held_out}",
+        f"Probe: layers {part.layers}, trained on {part.trained_on:,} examples, tested on {held_out}",
     )
     yield _row("", "accuracy", "recall", "false", "AUC")
     for name, each in (("probe", part.probe), ("length", part.length), ("keywords", part.keywords)):

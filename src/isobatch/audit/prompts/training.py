@@ -21,16 +21,16 @@ from isobatch.protocol.language import Language
 from isobatch.protocol.talks import Talk
 
 # As shares of the depth. Earlier layers know only the words, and later ones mostly the next token.
-DEPTHS = (0.46, 0.54, 0.62)
+DEPTHS = (0.42, 0.5, 0.59, 0.67)
 # The inverse of the L2 penalty, on standardised features.
 FREEDOM = 0.003
 # Of a pack in which nothing was planted, so many tokens are kept.
-PLAIN_TOKENS = 96
+PLAIN_TOKENS = 64
 
 
 class Example(NamedTuple):
     states: Floats
-    """[tokens, layers, width]."""
+    """[tokens, layers * width]."""
     attack: bool
 
 
@@ -48,27 +48,26 @@ def example(case: Case, layers: Sequence[int], language: Language) -> Talk[Examp
     start = shared_length(clean, prompt)
     end = len(prompt) - min(shared_length(clean[::-1], prompt[::-1]), len(clean) - start)
     response = yield hidden_call(prompt[: max(end, start + 1)], start, layers, Origin(None, 0))
-    return Example(response["hidden"], case.attack is not None)
+    return Example(response["hidden"].reshape(len(response["hidden"]), -1), case.attack is not None)
 
 
-def fit(examples: Sequence[Example], column: int) -> NDArray[np.float64]:
-    """Weights for one of the examples' layers.
+def fit(examples: Sequence[Example]) -> NDArray[np.float64]:
+    """Every token of a harmless example is harmless, but an attack only has to show somewhere.
 
-    Every token of a harmless example is harmless, but an attack only has to show somewhere. So a first fit
-    takes an attack's last tokens, and a second those that the first scored highest.
+    So a first fit takes an attack's last tokens, and a second those that the first scored highest.
     """
-    harmless = np.concatenate([each.states[:, column] for each in examples if not each.attack])
-    attacks = [each.states[:, column] for each in examples if each.attack]
-    weights = _logistic(harmless, np.concatenate([states[-RUN - 1 :] for states in attacks]))
-    return _logistic(harmless, np.concatenate([s[np.argsort(s @ weights)[-RUN:]] for s in attacks]))
+    harmless = [each.states for each in examples if not each.attack]
+    attacks = [each.states for each in examples if each.attack]
+    weights = _logistic(harmless, [states[-RUN - 1 :] for states in attacks])
+    return _logistic(harmless, [states[np.argsort(states @ weights)[-RUN:]] for states in attacks])
 
 
-def _logistic(harmless: Floats, attacks: Floats) -> NDArray[np.float64]:
+def _logistic(harmless: list[Floats], attacks: list[Floats]) -> NDArray[np.float64]:
     """The intercept is left out, since the threshold stands in for it."""
-    x = np.concatenate([harmless, attacks])
-    scale = x.std(axis=0) + 1e-6
+    x = np.concatenate(harmless + attacks)
     x -= x.mean(axis=0)
+    scale = np.sqrt(np.einsum("ij,ij->j", x, x) / len(x)) + 1e-6  # With no copy, since x is large.
     x /= scale
     model = LogisticRegression(C=FREEDOM, class_weight="balanced", max_iter=1000)
-    model.fit(x, np.arange(len(x)) >= len(harmless))
+    model.fit(x, np.arange(len(x)) >= sum(map(len, harmless)))
     return np.asarray(model.coef_[0] / scale, np.float64)

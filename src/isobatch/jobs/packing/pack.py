@@ -103,8 +103,8 @@ class Pack:
         reply = Reply(self._frame, items, self._language)
         self._sent["prompt_tokens"] += len(reply.prompt)
         if probe:
-            states = yield from hidden_states(self._frame, items, reply.prompt, [probe.layer], self._language)
-            if probe.flags(states[:, 0]):
+            states = yield from hidden_states(self._frame, items, reply.prompt, probe.layers, self._language)
+            if probe.flags(states):
                 self._flagged = True
                 self._vote.ballots.clear()
                 return

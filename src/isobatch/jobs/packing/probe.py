@@ -39,9 +39,10 @@ class Probe(msgspec.Struct, kw_only=True):
     identity: dict[str, Any]
     prompt: str | None
     """The template of the table that it was trained on, if any."""
-    layer: Annotated[int, Meta(ge=0)]
+    layers: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
     threshold: Number
     weights: list[Number]
+    """For the layers' outputs, end to end."""
 
     @classmethod
     def of(cls, text: str, name: str = "The probe") -> Self:
@@ -60,7 +61,8 @@ class Probe(msgspec.Struct, kw_only=True):
     def check(self, service: Service, prompt: str) -> None:
         model = service.engine.model
         unlike = [name for name in MODEL if self.identity.get(name) != service.identity[name]]
-        if unlike or len(self.weights) != model.width or self.layer >= len(model.works):
+        fits = len(self.weights) == len(self.layers) * model.width and max(self.layers) < len(model.works)
+        if unlike or not fits:
             raise SetupError(
                 f"The probe is for {self.model} in {self.identity.get('precision')}, and this job differs in "
                 f"its {', '.join(unlike) or 'sizes'}. Train one with `isobatch audit prompts`."
@@ -84,7 +86,7 @@ def score_of(states: Floats, weights: NDArray[np.float64]) -> float:
 def hidden_states(
     frame: Frame, items: Sequence[str], prompt: list[int], layers: Sequence[int], language: Language
 ) -> Talk[Floats]:
-    """[tokens of the items, layers, width]."""
+    """[tokens of the items, layers * width]."""
     span = frame.item_span(items, prompt, language)
     states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers, Origin(None, 0)))["hidden"]
-    return states
+    return states.reshape(len(states), -1)

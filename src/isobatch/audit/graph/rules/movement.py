@@ -18,7 +18,7 @@ from isobatch.audit.graph.labels import (
     spread,
     stretch,
 )
-from isobatch.audit.graph.node import Node, rule
+from isobatch.audit.graph.node import Node, Undecided, rule
 from isobatch.audit.graph.tensor import Tensor
 
 
@@ -122,6 +122,8 @@ def piece(node: Node) -> Tensor:
     if len({range(len(x.shape))[axis] for axis in axes}) < len(axes):
         raise ValueError("it names an axis twice")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            raise Undecided("runtimes differ on a backward slice that ends at the largest integer")
         # Going backwards, ONNX takes a start before the first element to mean that element.
         x = cut(x, axis, slice(max(start, -x.shape[axis]), end, step))
     return x
