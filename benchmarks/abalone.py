@@ -8,6 +8,7 @@ import argparse
 import csv
 import math
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,14 @@ from isobatch.planning import Bandit
 LENGTH, NOISE, REGULARISER, DELTA = 5.0, 0.1, 0.2, 0.5
 
 
-def budgeted(arms: np.ndarray, rewards: np.ndarray, noise: np.ndarray, first: int) -> tuple[list, list]:
+def budgeted(
+    arms: np.ndarray, rewards: np.ndarray, noise: np.ndarray, first: int, width: float = 1
+) -> tuple[list, list]:
     """The picks, and the clock after each."""
-    bandit, picks, clock = Bandit(arms, LENGTH, NOISE, regulariser=REGULARISER, seed=first), [], []
+    bandit = Bandit(
+        arms, LENGTH, NOISE, regulariser=REGULARISER, exploration=width, oversampling=5, seed=first
+    )
+    picks, clock = [], []
     while len(picks) < len(noise):
         started = clock[-1] if clock else time.perf_counter()
         batch = bandit.ask(len(noise) - len(picks)) if picks else [first]
@@ -59,7 +65,9 @@ def main() -> None:
     arms = (table[:, :-1] - table[:, :-1].mean(axis=0)) / table[:, :-1].std(axis=0)
     rewards = (table[:, -1] - table[:, -1].mean()) / np.ptp(table[:, -1])
     print(f"random search: regret {args.pulls * rewards.max():.0f}")
-    for name, play in (("BBKB", budgeted), ("exact GP-UCB", exact)):
+    # BBKB's theory doubles the information in its width, to allow for batches.
+    narrow = partial(budgeted, width=math.sqrt(0.5))
+    for name, play in (("BBKB", budgeted), ("BBKB at GP-UCB's width", narrow), ("exact GP-UCB", exact)):
         regrets, quarters = [], []
         for seed in range(args.seeds):
             rng, started = np.random.default_rng(seed), time.perf_counter()

@@ -21,7 +21,7 @@ class Bandit:
     `arms` is [arms, features], and `length` that of the Gaussian kernel on them. `noise` is the rewards'
     standard deviation, and its square the regulariser unless one is given. `norm` bounds the reward function.
     A higher `threshold` or the `local` rule gives longer batches, and `oversampling` a closer posterior.
-    `exploration` scales the theory's confidence width, which is wider than a short search can afford.
+    `exploration` scales the theory's confidence width.
     """
 
     def __init__(

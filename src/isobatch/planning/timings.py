@@ -61,7 +61,9 @@ class Timer:
         room = self._capacity.pages * PAGE_TOKENS // (decodes + 2) - PAGE_TOKENS
         past = int(max(min(LONGEST_PAST, self._context // 2, room), 0) * rng.random() ** 2) * self._causal
         piece = max(min(int(8 * 64 ** rng.random()), self._context - past), 1)
-        return self._time(self._plan(self._cut(tokens - decodes, piece, past) + [(past, 1)] * decodes))
+        chunks = self._cut(tokens - decodes, piece, past) + [(past, 1)] * decodes
+        # Without steps that have no output, the head's cost could not be told from the step's own.
+        return self._time(self._plan(chunks), outputs=bool(decodes or rng.random() < 0.4))
 
     @staticmethod
     def _cut(tokens: int, piece: int, past: int) -> list[tuple[int, int]]:
@@ -85,9 +87,11 @@ class Timer:
             cache.take(plan, sequence, count)
         return plan
 
-    def _time(self, plan: Plan) -> Timing:
+    def _time(self, plan: Plan, outputs: bool = True) -> Timing:
         """Waiting for the disk is left out, since `OffloadedCost` adds it."""
         step, places = plan.step(), plan.outputs()
+        if not outputs:
+            step, places = replace(step, outputs=step.outputs[:0]), []
         waited, start = self._waited(), time.perf_counter()
         if self._causal:
             self._engine.read(step, places)

@@ -60,13 +60,19 @@ class Tuning:
     profile: str | None = None
 
 
-def choices_for(defaults: Defaults, fixed: EngineOptions, widest: int, threads: bool) -> list[Settings]:
-    """The defaults come first. A limit that the sample does not reach cannot be judged by it."""
-    sizes = [n for n in STEP_TOKENS if n <= defaults.most_step_tokens and n != defaults.step_tokens]
+def choices_for(
+    defaults: Defaults, fixed: EngineOptions, widest: int, threads: bool, thin: bool = False
+) -> list[Settings]:
+    """The defaults come first. A limit that the sample does not reach cannot be judged by it.
+
+    A `thin` sample ran all at once and is only part of the job, which lower limits would hold back more.
+    """
+    least = defaults.step_tokens if thin else 0
+    sizes = [n for n in STEP_TOKENS if least < n <= defaults.most_step_tokens and n != defaults.step_tokens]
     fewer = sorted({defaults.threads * share // 4 for share in (2, 3)} - {0})
     grid = itertools.product(
         [None, *(() if fixed.step_tokens else sizes)],
-        [None, *(() if fixed.max_running else (n for n in MAX_RUNNING if n < widest))],
+        [None, *(() if fixed.max_running or thin else (n for n in MAX_RUNNING if n < widest))],
         [None, *(fewer if threads and not fixed.threads else ())],
     )
     return [Settings(*values) for values in grid]
@@ -81,7 +87,7 @@ def bandit_for(choices: Sequence[Settings], defaults: Defaults, widest: int, see
         )
         for each in choices
     ]
-    return Bandit(np.log2(points) / REACH, noise=NOISE / SPREAD, exploration=0.25, oversampling=10, seed=seed)
+    return Bandit(np.log2(points) / REACH, noise=NOISE / SPREAD, oversampling=10, seed=seed)
 
 
 def rewards_of(speeds: Sequence[float]) -> list[float]:
@@ -98,7 +104,7 @@ def search(
     each, widest = max(base.seconds for base in bases), max(bases[0].widest, 1)
     # Another count of threads means loading again, twice over.
     threads = not on_ray and benches.defaults.load_seconds < max(each, seconds / TRIALS)
-    choices = choices_for(benches.defaults, fixed, widest, threads)
+    choices = choices_for(benches.defaults, fixed, widest, threads, len(sample) <= widest < len(rows))
     if len(choices) == 1:
         raise SetupError("The options that were given leave nothing to tune.")
     if (least := (2 * PAIRS + 4) * each) > max(2 * seconds, 10):
