@@ -10,6 +10,10 @@ from support.batches import Workspace
 from support.tables import TableJob
 from support.tiny import write_model
 
+# Triton reads this when it is imported. It also keeps `--device auto` on the CPU.
+if not os.environ.get("ISOBATCH_TEST_GPU"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

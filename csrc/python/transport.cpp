@@ -50,6 +50,26 @@ struct OwnedEndpoint : Mappings, Endpoint {
     without_gil([&] { Endpoint::post(queue, all.data(), int(all.size()), path); });
   }
 
+  // Serves what a GPU has posted to a ring in pinned memory, and gives the count. The word after the ring's
+  // slots tells the GPU how far that has come.
+  int drain(int queue, Array<uint32_t, 1> ring, uint32_t slots) {
+    require(slots && ring.size() > 4 * size_t(slots), "a ring needs its slots and a word more");
+    nb::gil_scoped_release released;
+    uint32_t *served = ring.data() + 4 * size_t(slots), at = *served;
+    std::vector<Descriptor> puts;
+    for (; puts.size() < slots; at++) {
+      const uint32_t* words = ring.data() + 4 * size_t(at % slots);
+      const uint32_t last = __atomic_load_n(words + 3, __ATOMIC_ACQUIRE);
+      if (last >> 24 != uint8_t(at / slots + 1)) break;
+      puts.push_back(describe(last & 0xffff, int64_t(words[0]) * kWordBytes, int64_t(words[1]) * kWordBytes,
+                              words[2], int(last >> 16 & 0xff) - 1));
+    }
+    if (puts.empty()) return 0;
+    Endpoint::post(queue, puts.data(), int(puts.size()), Path::direct);
+    __atomic_store_n(served, at, __ATOMIC_RELEASE);
+    return int(puts.size());
+  }
+
   // Seconds until each put is issued, and until it is complete. Python's own overhead would hide the first.
   Result<double> time_puts(int queue, Puts puts, Path path) {
     const std::vector<Descriptor> all = described(puts);
@@ -85,6 +105,7 @@ void bind_transport(nb::module_& module) {
       .def(nb::init<int, int, Memory, int64_t, int, int, int, double>())
       .def("attach", &OwnedEndpoint::attach, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("post", &OwnedEndpoint::post)
+      .def("drain", &OwnedEndpoint::drain)
       .def("time_puts", &OwnedEndpoint::time_puts)
       .def("flush", &Endpoint::flush, released)
       .def("wait", &Endpoint::wait, released)

@@ -16,6 +16,7 @@ import numpy as np
 
 from isobatch.arguments import ENGINE, JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
 from isobatch.cluster.leader import crew_of, open_service
+from isobatch.engine.devices import as_begun, on_cpu
 from isobatch.errors import RequestError, SetupError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
@@ -154,13 +155,14 @@ def run(
         from isobatch.cluster.crew import ray_crew
 
         count_of("workers", 1 if workers is None else workers, most=MAX_WORKERS)
+        engine = on_cpu(engine, "A job on Ray")
         check_installed()
 
     with ExitStack() as stack:
 
-        def hire(name: str, commit: str | None) -> Crew:
+        def hire(name: str, commit: str | None, parts: Json) -> Crew:
             log.info("Loading %s", name)
-            tuned = with_profile(name, engine, on_ray)
+            tuned = with_profile(name, as_begun(engine, parts), on_ray)
             if on_ray and engine.ranks == 1:
                 return stack.enter_context(ray_crew(name, commit, tuned, day, workers, ray_address))
             return crew_of(stack.enter_context(closing(open_service(name, commit, tuned, day, ray_address))))
@@ -200,7 +202,8 @@ def verify(
         if model is not None and os.fspath(model) != name:
             name, commit = os.fspath(model), None
         log.info("Loading %s", name)
-        service = open_service(name, revision or commit, engine_options(options), date_of(parts.get("date")))
+        engine = as_begun(engine_options(options), parts)
+        service = open_service(name, revision or commit, engine, date_of(parts.get("date")))
         return stack.enter_context(closing(service))
 
     with ExitStack() as stack:

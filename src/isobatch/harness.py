@@ -36,9 +36,11 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
 
     def __init__(self, pretrained: str, max_length: int | None = None, **options: Any) -> None:
         super().__init__()
-        # The harness passes these to every model. The engine sizes its own batches, and has only the CPU.
-        for name in ("batch_size", "max_batch_size", "device"):
+        # The harness passes these to every model. The engine sizes its own batches, and "cuda" is only the
+        # harness's default.
+        for name in ("batch_size", "max_batch_size"):
             options.pop(name, None)
+        options["device"] = "cpu" if options.get("device") == "cpu" else "auto"
         self._llm = LLM(pretrained, **options)
         self._service = self._llm._service
         self._language = self._service.language

@@ -31,6 +31,9 @@ class Stage:
         self._question = asked
         self._task = TableTask(asked, arguments.seed_of(options.pop("seed", 0)))
         revision, date = options.pop("revision", None), arguments.date_of(options.pop("date", None))
+        # Actors that each chose a device would give a row the bits of whichever got it.
+        if options.get("device", "auto") == "auto":
+            options["device"] = "cpu"
         self._service = open_service(os.fspath(model), revision, arguments.engine_options(options), date)
         self._task.check(self._service)
 

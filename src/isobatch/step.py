@@ -64,6 +64,23 @@ class Step:
     copy_rows: tuple[int, ...] = ()
     frame_copy_rows: tuple[int, ...] = ()
     """For each copy, the first row that may need it. All that it reads lies before that row."""
+    on_cpu: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
+    """Beside a GPU, whether each row attends on the CPU. It is empty if none does."""
+
+    def chosen(self, rows: Ints) -> "Step":
+        """Those rows, for attention and without the copies. Each sequence's must be consecutive."""
+        counts = np.diff(rows.searchsorted(self.starts))
+        kept, lengths = counts > 0, np.diff(self.page_starts)
+        return Step(
+            tokens=self.tokens[rows],
+            positions=self.positions[rows],
+            starts=np.append(0, counts[kept].cumsum()).astype(np.int32),
+            pages=self.pages[kept.repeat(lengths)],
+            page_starts=np.append(0, lengths[kept].cumsum()).astype(np.int32),
+            causal=self.causal[kept],
+            copies=_none(),
+            outputs=self.outputs[:0],
+        )
 
     def in_frames(self) -> "Step":
         """The step as the layers with a window see it."""

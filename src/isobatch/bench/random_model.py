@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from isobatch.checkpoint.files import Fields, convert
 from isobatch.checkpoint.random import RandomTensors
 from isobatch.errors import SetupError
+from isobatch.experts.interface import Placement
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Kernels
@@ -41,11 +42,13 @@ def usual_fields(model_type: str, layers: int, width: int) -> Fields:
     }
 
 
-def random_model(fields: Fields, kernels: Kernels, tensors: RandomTensors | None = None) -> Decoder:
+def random_model(
+    fields: Fields, kernels: Kernels, tensors: RandomTensors | None = None, place: Placement = ResidentExperts
+) -> Decoder:
     family = FAMILIES[fields["model_type"]]
     assert issubclass(family, TextConfig)
     config = convert(fields, family, "The config", family.adapt)
-    return config.build(tensors or RandomTensors(), kernels, ResidentExperts)
+    return config.build(tensors or RandomTensors(), kernels, place)
 
 
 def write_random_model(folder: Path, fields: Fields, seed: int = 0) -> int:

@@ -10,7 +10,9 @@ def check_installed() -> None:
 
 
 class TransformersPeer:
-    def __init__(self, model: str, revision: str | None, precision: str, threads: int) -> None:
+    def __init__(
+        self, model: str, revision: str | None, precision: str, threads: int, device: str = "cpu"
+    ) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
@@ -20,6 +22,7 @@ class TransformersPeer:
             self._model = AutoModelForCausalLM.from_pretrained(model, revision=revision, dtype=dtype)
         except (ValueError, ImportError, OSError) as error:
             raise SetupError(f"transformers cannot load {model}: {first_line(error)}") from error
+        self._model, self._device = self._model.to(device), device
         self.generate([([1, 2, 3], 4)] * 4)  # The first call sets up its kernels.
 
     def generate(self, rows: Sequence[tuple[list[int], int]], batch: int = 32) -> list[list[int]]:
@@ -33,8 +36,10 @@ class TransformersPeer:
             prompts = [rows[i][0] for i in group]
             width, count = max(map(len, prompts)), max(1, *(rows[i][1] for i in group))
             output = self._model.generate(
-                input_ids=torch.tensor([[0] * (width - len(p)) + p for p in prompts]),
-                attention_mask=torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
+                input_ids=torch.tensor([[0] * (width - len(p)) + p for p in prompts]).to(self._device),
+                attention_mask=torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]).to(
+                    self._device
+                ),
                 do_sample=False,
                 max_new_tokens=count,
                 min_new_tokens=count,

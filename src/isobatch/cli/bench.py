@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from isobatch.cli import options
 from isobatch.errors import SetupError
@@ -30,11 +30,23 @@ def bench(
     transport: Annotated[
         bool, Option("--transport", help="Instead of jobs, time the transport between ranks.")
     ] = False,
+    gpu: Annotated[
+        bool, Option("--gpu", help="Instead of jobs, check and time the GPU's code on random weights.")
+    ] = False,
     as_json: options.Json = False,
     *,
     engine: dict[str, Any],
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
+    from isobatch.engine.devices import on_cpu
+    from isobatch.engine.options import EngineOptions
+
+    if gpu:
+        if files or model or transformers or mixers or transport or engine or repeat > 1:
+            raise SetupError("--gpu runs random models, so it takes only --scale and --json.")
+        _bench_gpu(scale, as_json)
+        return
+    settings = on_cpu(EngineOptions(**engine), "Without --gpu, this command")
     if transport:
         if files or model or transformers or mixers or engine or repeat > 1:
             raise SetupError("--transport runs no model, so it takes only --scale and --json.")
@@ -49,13 +61,12 @@ def bench(
         _bench_mixers(engine, scale, repeat, as_json)
         return
     from isobatch.bench.measure import measure
-    from isobatch.engine.options import EngineOptions
 
     report = measure(
         files or [],
         model,
         revision,
-        EngineOptions(**engine),
+        settings,
         scale=scale,
         repeat=repeat,
         with_transformers=transformers,
@@ -101,6 +112,26 @@ def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bo
         times = f"{1000 * cost.prefill_seconds:,.0f}", f"{1000 * cost.decode_seconds:.2f}"
         table.append([cost.mixer, f"{cost.tokens:,}", *times, f"{cost.state_bytes / 1024:,.0f}"])
     _print(table)
+
+
+def _bench_gpu(scale: float, as_json: bool) -> None:
+    from isobatch.engine.devices import need_gpu
+
+    need_gpu("--gpu", "bf16")
+    from isobatch.bench.gpu.report import measure_gpu
+
+    report = measure_gpu(scale)
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        print(f"{report.device}\n")
+        checks = [[check.name, "passed" if check.passed else "FAILED"] for check in report.checks]
+        figures = [[figure.name, f"{figure.value:,.2f}"] for figure in report.figures]
+        _print([["check", "result"], *checks])
+        print()
+        _print([["figure", "value"], *figures])
+    if not all(check.passed for check in report.checks):
+        raise Exit(3)
 
 
 def _bench_transport(scale: float, as_json: bool) -> None:

@@ -28,7 +28,7 @@ PacePrompt = Annotated[
 
 ENGINE = {
     "precision": (str, "auto|f32|bf16|int8", "auto is f32 for an f32 checkpoint and bf16 for any other."),
-    "device": (str, "auto|cpu", "Where the model runs."),
+    "device": (str, "auto|cpu|cuda", "auto takes a GPU that passes a check, and otherwise the CPU."),
     "threads": (int, "N", "Default: one for each usable core."),
     "step_tokens": (int, "N", "The most tokens in one pass through the model."),
     "max_running": (int, "N", "The most sequences in progress at once."),
@@ -40,6 +40,7 @@ ENGINE = {
     ),
     "expert_ranks": (int, "N", "Spread the experts over N processes."),
     "expert_overlap": (str, "auto|on|off", "Whether ranks send results while they compute the rest."),
+    "cpu_attention": (float, "SHARE", "With --device cuda, the share of answers that attend on the CPU."),
 }
 
 
@@ -89,9 +90,11 @@ def shown(lines: Iterable[str]) -> str:
 
 
 def in_one_process(engine: dict[str, Any]) -> EngineOptions:
+    from isobatch.engine.devices import on_cpu
+
     if (settings := EngineOptions(**engine)).ranks > 1:
         raise SetupError("This command runs its model in one process, so it cannot take --expert-ranks.")
-    return settings
+    return on_cpu(settings, "This command")
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -1,6 +1,7 @@
 """Rank 0: a service whose experts are spread over ranks, and the crew that deals a job's rows among them."""
 
 import datetime
+import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -15,6 +16,7 @@ from isobatch.cluster.launch import launch_here, launch_on_ray
 from isobatch.cluster.rank import Order, Ready, Report, Shift, Turn, open_exchange, weight_of
 from isobatch.cluster.recipe import Recipe
 from isobatch.cluster.team import Team
+from isobatch.engine.devices import UnfitForGpu, chosen
 from isobatch.engine.loading import precision_of
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import check_ranks, survey
@@ -27,6 +29,8 @@ from isobatch.jobs.rows import Row, Task
 from isobatch.models.registry import read_config
 from isobatch.protocol.service import Answer, Service
 
+log = logging.getLogger(__name__)
+
 # Rows are dealt so far ahead, for each token of a step. More would leave ranks idle at the job's end.
 QUEUED_BYTES_PER_TOKEN = 32
 
@@ -38,9 +42,17 @@ def open_service(
     date: datetime.date,
     ray_address: str | None = None,
 ) -> Service:
-    if options.ranks == 1:
-        return Service(model, revision, options, date)
-    return Leader(model, revision, options, date, ray_address)
+    """The one way to a GPU: `auto` means the CPU to all that lies below."""
+    settled = chosen(options)
+    if settled.ranks > 1:
+        return Leader(model, revision, settled, date, ray_address)
+    try:
+        return Service(model, revision, settled, date)
+    except UnfitForGpu as error:
+        if options.device == "cuda":
+            raise
+        log.info("Using the CPU. %s", error)
+    return Service(model, revision, replace(options, device="cpu"), date)
 
 
 def crew_of(service: Service) -> Crew:

@@ -35,7 +35,7 @@ class Cache:
         request = sequence.request
         twin = not self.slots and plan.ends_with(sequence)
         reusable = (len(sequence.tokens) if twin else sequence.first_output) if request.causal else 0
-        agreed = self.prefixes.match(request.tenant, sequence.tokens[:reusable])
+        agreed = self.prefixes.match(request.tenant, sequence.tokens[: min(reusable, sequence.cpu_from)])
         match = self._usable(sequence, agreed.pages, agreed.tokens)
         while not self._fits(match, pages, alone):
             if not alone:
@@ -119,6 +119,7 @@ class Cache:
 
     def _publish(self, sequence: Sequence, tokens: int) -> None:
         if sequence.request.causal:
+            tokens = min(tokens, sequence.cpu_from)
             cached = self.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
             if self.frames:
                 self.frames.publish(sequence, cached, tokens)

@@ -100,13 +100,12 @@ def operations(model: Model) -> LinearCost:
     )
 
 
-def rough_cost(model: Model, peak_rate: float) -> LinearCost:
+def rough_cost(model: Model, peak_rate: float, bytes_per_second: float = BYTES_PER_SECOND) -> LinearCost:
     """The default: one token's weights fetched for each step, and arithmetic at a fixed share of the peak."""
     work, rate = operations(model), peak_rate * SHARE_OF_PEAK
-    fetch = (work.per_token + work.per_output) / BYTES_PER_SECOND
-    return LinearCost(
-        fetch, work.per_token / rate, work.per_key / rate, work.per_output / rate + state_seconds(model)
-    )
+    fetch = (work.per_token + work.per_output) / bytes_per_second
+    state = state_seconds(model) * BYTES_PER_SECOND / bytes_per_second
+    return LinearCost(fetch, work.per_token / rate, work.per_key / rate, work.per_output / rate + state)
 
 
 def state_seconds(model: Model) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+from blake3 import blake3
 
 from isobatch.engine.cost import StepCost
 from isobatch.engine.plan import Plan
@@ -43,6 +44,8 @@ class Engine:
         self.counters = Counters()
         self.counts_load = False
         """Whether updates say which experts a request used."""
+        self.cpu_share = 0.0
+        """Beside a GPU, the share of requests whose answers attend on the CPU."""
         self.scheduler = Scheduler(capacity, step_tokens, max_running)
         self.runner = Runner(model, capacity)
         self._sequences: dict[Hashable, Sequence] = {}
@@ -63,6 +66,8 @@ class Engine:
         if request.causal == isinstance(self.model, Encoder):
             raise ValueError("an encoder takes the requests that are not causal, and no others")
         sequence = Sequence(request, list(request.prompt))
+        if self.cpu_share and _lot_of(request) < self.cpu_share:
+            sequence.cpu_from = len(request.prompt)
         if len(request.prompt) > self.kv_tokens:
             self._refused[request.id] = _update(sequence, Reading(None, None), "out_of_pages")
         else:
@@ -187,6 +192,11 @@ class Engine:
             self.counters.prompt_tokens += max(
                 0, min(count, len(sequence.request.prompt) - sequence.computed)
             )
+
+
+def _lot_of(request: Request) -> float:
+    """From 0 to 1. It follows the prompt, since a choice by load would let neighbours change a row's bits."""
+    return int.from_bytes(blake3(np.array(request.prompt, "<i4").tobytes()).digest(4), "little") / 2**32
 
 
 def _update(sequence: Sequence, reading: Reading, finish: Finish | None) -> Update:

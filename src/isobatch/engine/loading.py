@@ -55,6 +55,8 @@ def load_engine(
 ) -> Loaded:
     seat = seat or Seat.here()
     assert seat.ranks == options.ranks
+    if options.device == "cuda":
+        return _load_on_gpu(files, config, options)
     try:
         return _load(files, config, options, seat)
     except CannotPack as error:
@@ -62,6 +64,15 @@ def load_engine(
             raise
         log.warning("%s Trying to hold them all in memory instead.", error)
     return _load(files, config, replace(options, expert_memory=UNLIMITED), seat)
+
+
+def _load_on_gpu(files: ModelFiles, config: Config, options: EngineOptions) -> Loaded:
+    from isobatch.engine.gpu_loading import load_on_gpu
+
+    tensors, threads = Tensors(files.name, files.weight_files()), options.threads or machine.usable_cores()
+    precision = precision_of(tensors, options)
+    engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, precision, options, threads)
+    return Loaded(engine, threads, digest, weight_bytes, path_for("costs", "cuda"))
 
 
 def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat) -> Loaded:

@@ -1,11 +1,11 @@
-"""The engine's settings. Only `precision` can change a result."""
+"""The engine's settings. Only `precision`, `device` and `cpu_attention` can change a result."""
 
 from dataclasses import dataclass
 
 from isobatch.errors import SetupError, amount_of, count_of, excerpt
 
 PRECISIONS = ("auto", "f32", "bf16", "int8")
-DEVICES = ("auto", "cpu")
+DEVICES = ("auto", "cpu", "cuda")
 OVERLAPS = ("auto", "on", "off")
 LIMITS = {
     "threads": 1024,
@@ -30,6 +30,7 @@ class EngineOptions:
     """For each rank, in bytes or as a size such as "2GB"."""
     expert_ranks: int | None = None
     expert_overlap: str = "auto"
+    cpu_attention: float | None = None
 
     def __post_init__(self) -> None:
         for name, known in (("precision", PRECISIONS), ("device", DEVICES), ("expert_overlap", OVERLAPS)):
@@ -40,6 +41,13 @@ class EngineOptions:
             if (value := getattr(self, name)) is not None:
                 count_of(name.replace("_", "-"), value, most=limit)
         self.expert_bytes()
+        if (share := self.cpu_attention) is not None:
+            if type(share) not in (int, float) or not 0 <= share <= 1:
+                raise SetupError(f"--cpu-attention is {excerpt(share)}, but must be a share from 0 to 1.")
+            if self.device != "cuda":
+                raise SetupError("--cpu-attention shares work with a GPU, so it needs --device cuda.")
+        if self.device == "cuda" and self.ranks > 1:
+            raise SetupError("--expert-ranks is for CPUs, so it cannot go with --device cuda.")
 
     @property
     def ranks(self) -> int:

@@ -56,7 +56,7 @@ class Plan:
             return False
         last, count = self.chunks[-1]
         same = last.request.tenant == sequence.request.tenant and last.tokens == sequence.tokens
-        return same and count == last.gap
+        return same and count == last.gap and len(last.tokens) <= min(last.cpu_from, sequence.cpu_from)
 
     def outputs(self) -> list[tuple[Sequence, int]]:
         """The sequence and position of each row in `Step.outputs`."""
@@ -71,6 +71,9 @@ class Plan:
             outputs.extend(len(tokens) + at - start for at in _wanted(sequence, count))
             tokens.extend(sequence.tokens[start : start + count])
             positions.extend(range(start, start + count))
+        on_cpu = []
+        if any(sequence.computed + count > sequence.cpu_from for sequence, count in self.chunks):
+            on_cpu = [s.computed + i >= s.cpu_from for s, count in self.chunks for i in range(count)]
         tables = [sequence.pages for sequence, count in self.chunks if count]
         frames = chain.from_iterable(_frame_table(s) for s, count in self.chunks if count and s.frames)
         return Step(
@@ -87,6 +90,7 @@ class Plan:
             runs=np.array(self.runs, np.int32).reshape(-1, 3),
             copy_rows=tuple(self.copy_rows),
             frame_copy_rows=tuple(self.frame_copy_rows),
+            on_cpu=np.array(on_cpu, np.bool_),
         )
 
 

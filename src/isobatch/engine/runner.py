@@ -1,6 +1,6 @@
 """The loop over layers, and the memory of their state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +22,8 @@ class Runner:
         self._model = model
         self.attention_tokens: int | None = None
         """If set, each mixer takes a step in parts of at most this size. The experts take it whole."""
+        self.replay: Callable[[Step], Array | None] | None = None
+        """A quicker way to do what `through` does, for the steps that it gives a result for."""
         if isinstance(model, Encoder):  # Nothing outlives a layer, so all use the same memory.
             self._states = [model.states[0].allocate(capacity)] * len(model.states)
         else:
@@ -37,14 +39,20 @@ class Runner:
         `routes` gets each MoE layer's choice of experts for those rows.
         """
         model = self._model
-        x = model.embed(step)
-        if visit:
-            visit(-1, x)
-        x = self.grid.run(step, x, visit) if self.grid else self._layers(step, x, routes, visit)
+        x = self.replay(step) if self.replay and routes is None and not visit else None
+        if x is None:
+            x = self.through(step, routes, visit)
         if isinstance(model, Encoder):
             return iter([model.pool(x, step)])
         rows = max(1, LOGIT_BYTES // (4 * model.vocab))
         return (model.head(x[first : first + rows]) for first in range(0, len(x), rows))
+
+    def through(self, step: Step, routes: list[Ints] | None = None, visit: Visit | None = None) -> Array:
+        """The residual stream after the last layer. For a decoder it has the rows of `step.outputs`."""
+        x = self._model.embed(step)
+        if visit:
+            visit(-1, x)
+        return self.grid.run(step, x, visit) if self.grid else self._layers(step, x, routes, visit)
 
     def outputs_in(self, step: Step, layer: int, x: Array) -> Array:
         """A copy of the rows of `step.outputs`, from what a visitor is shown."""

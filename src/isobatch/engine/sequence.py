@@ -1,5 +1,6 @@
 """A request while the engine holds it."""
 
+import sys
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,8 @@ class Sequence:
 
     request: Request
     tokens: list[int]
+    cpu_from: int = sys.maxsize
+    """Beside a GPU, its rows attend on the CPU from here on. They round otherwise, so they are not shared."""
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     first_frame: int = 0

@@ -51,9 +51,16 @@ def usual_room(free: int) -> int:
 
 
 def capacity_for(
-    model: Model, options: EngineOptions, room: int | None = None, tokens: int = KV_TOKENS
+    model: Model,
+    options: EngineOptions,
+    room: int | None = None,
+    tokens: int = KV_TOKENS,
+    total: int | None = None,
 ) -> Capacity:
-    """The pools take at most `room` bytes, and hold about `tokens`, unless the options say otherwise."""
+    """The pools take at most `room` bytes, and hold about `tokens`, unless the options say otherwise.
+
+    They may never take more than `total`, which is this machine's memory if it is not given.
+    """
     each, slots = footprint(model), 0
     room = usual_room(machine.available_memory()) if room is None else room
     if each.slot_bytes:
@@ -78,7 +85,7 @@ def capacity_for(
     elif each.frame_bytes and asked:
         frames, pages = asked, pages if asked >= least_frames else asked
     frames = min(frames, pages)
-    needed, total = pages * each.page_bytes + frames * each.frame_bytes, machine.total_memory()
+    needed, total = pages * each.page_bytes + frames * each.frame_bytes, total or machine.total_memory()
     if asked and needed > total:
         raise SetupError(
             f"--kv-tokens {options.kv_tokens:,} needs {gigabytes(needed)}, "

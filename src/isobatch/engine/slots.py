@@ -52,7 +52,7 @@ class Slots:
         }
         sequence.marks = []
         for mark in sorted({agreed, *marks}):
-            if mark >= least:
+            if least <= mark <= sequence.cpu_from:
                 sequence.marks.append(mark)
                 least = mark + LEAST_GAIN
 
@@ -70,7 +70,7 @@ class Slots:
 
     def vacate(self, sequence: Sequence, spent: bool) -> None:
         """Its state stays as a snapshot, for its return or for the next turn of a chat."""
-        own = sequence.slot >= 0 and sequence.slot not in self
+        own = sequence.slot >= 0 and sequence.slot not in self and sequence.computed <= sequence.cpu_from
         if own:
             self._keep(sequence, sequence.computed)
         self.pool.release(sequence.slots, spent and own)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -74,8 +75,11 @@ class Job:
         return table, TableTask(self.question, self.seed), self.model
 
 
-def run_job(job: Job, output: Place, hire: Callable[[str, str | None], Crew]) -> Summary:
-    """`hire` gives the crew for a model's name and revision. It is called once the files are checked."""
+def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, Any]], Crew]) -> Summary:
+    """`hire` gives the crew for a model's name, its revision and any parts that the job began with.
+
+    It is called once the files are checked.
+    """
     source, task, model = job.open()
     if isinstance(source, TableFile):
         check_format(output)
@@ -90,7 +94,8 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None], Crew]) ->
         started = time.perf_counter()
         # A resume stays on the commit that the job began with, wherever the Hub's branch has moved since.
         began = earlier.settings if earlier else {}
-        crew = hire(model, job.revision or (began.get("revision") if began.get("model") == model else None))
+        revision = job.revision or (began.get("revision") if began.get("model") == model else None)
+        crew = hire(model, revision, earlier.parts if earlier else {})
         facts = crew.prepare(task)
         loaded = time.perf_counter()
         if job.question and job.question.pack:

@@ -132,7 +132,7 @@ class Kernels(Protocol):
         """An embedding table and, if `tied`, the same weights as a matrix. They share memory if they can."""
 
     def matrix_set(self, matrices: Sequence[Matrix]) -> MatrixSet:
-        """They must have one shape. Nothing is copied."""
+        """They must have one shape, and all have a bias or none."""
 
     def expert_set(self, experts: Sequence[GatedWeights]) -> ExpertSet: ...
 

@@ -149,7 +149,7 @@ class ReferenceKernels(ReferenceMixers):
     def sample(self, logits: Doubles, rows: Ints, draws: list[Draw]) -> Ints:
         tokens = []
         for row, draw in zip(rows, draws, strict=True):
-            uniform = _mix(_mix(_mix(draw.seed) + draw.choice) + draw.position) / 2**64
+            uniform = random_of(draw) / 2**64
             tokens.append(np.searchsorted(np.cumsum(distribution(logits[row], draw)), uniform, side="right"))
         return np.array(tokens, np.int32)
 
@@ -174,7 +174,11 @@ def distribution(logits: Doubles, draw: Draw) -> Array:
     return result
 
 
-def _mix(x: int) -> int:
+def random_of(draw: Draw) -> int:
+    return mix(mix(mix(draw.seed) + draw.choice) + draw.position)
+
+
+def mix(x: int) -> int:
     x = (x + 0x9E3779B97F4A7C15) % 2**64
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64

@@ -15,6 +15,7 @@ from isobatch.arguments import JOB, MAX_WORKERS, PathLike, date_of, engine_optio
 from isobatch.cluster.connection import check_installed
 from isobatch.cluster.recipe import Recipe
 from isobatch.engine.cost import is_fitted
+from isobatch.engine.devices import on_cpu
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.saved import write_saved
 from isobatch.errors import IsobatchError, SetupError, count_of, valid_text
@@ -159,7 +160,7 @@ def _in_every_round(task: Task) -> Task:
 def _engine(options: dict[str, Any]) -> EngineOptions:
     if (engine := engine_options(options)).ranks > 1:
         raise SetupError("Planning and tuning are for one process, so they cannot take --expert-ranks.")
-    return engine
+    return on_cpu(engine, "Planning or tuning")
 
 
 def _fit(service: Service, again: bool) -> None:

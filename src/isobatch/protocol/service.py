@@ -74,6 +74,7 @@ class Service:
             "precision": kernels.precision,
             "numerics": kernels.numerics_version,
             "device": kernels.device,
+            **({"cpu_attention": float(options.cpu_attention)} if options.cpu_attention else {}),
             "grammar": f"llguidance {version('llguidance')}",
         }
         """All that can change a bit of a response, apart from the request."""

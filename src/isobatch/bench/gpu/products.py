@@ -1,0 +1,72 @@
+"""The matrix product beside cuBLAS, and the share of attention that would suit the CPU."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from isobatch.bench.gpu.findings import Check, Figure, Finding, scaled, seconds_of
+from isobatch.checkpoint.random import RandomTensors
+from isobatch.kernels.gpu.hosted import HostedKernels
+from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.interface import Weights
+from isobatch.machine import usable_cores
+from isobatch.step import PAGE_TOKENS, Step
+
+# Rows, outputs and inputs: a large model's layer, Granite's queries, keys and values, and a decode step.
+SHAPES = ((8192, 8192, 8192), (4096, 2048, 1024), (64, 8192, 8192))
+# Granite's attention.
+HEADS, KV_HEADS, HEAD_DIM = 16, 8, 64
+
+
+def products(scale: float) -> Iterator[Finding]:
+    for shape in SHAPES:
+        yield from _product(*(scaled(size, scale, 64) for size in shape))
+
+
+def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
+    bf16, int8, name = GpuKernels("bf16"), GpuKernels("int8"), f"{rows} x {outputs} x {inputs}"
+    gpu, weights = bf16.gpu, Weights(RandomTensors().take("weight", outputs, inputs))
+    x, out = torch.randn(rows, inputs, device=gpu.where), gpu.empty(rows, outputs)
+    matrix = bf16.matrix(weights)
+    left, right = x.bfloat16(), matrix.weight[0, :outputs].T
+    # It writes bf16 and we write f32, which favours it.
+    peer = seconds_of(gpu, lambda: left @ right)
+
+    def beside(kernels: GpuKernels, error: float) -> Iterator[Finding]:
+        given, packed = kernels.products.operands.of(x, kernels.dtype), kernels.matrix(weights)
+        ours = seconds_of(gpu, lambda: kernels.products.multiply(given, packed, out))
+        yield Figure(f"{name}, {kernels.precision}: TFLOP/s", 2e-12 * rows * outputs * inputs / ours)
+        yield Figure(f"{name}, {kernels.precision}: speed beside cuBLAS in bf16", peer / ours)
+        close = bool((out - left @ right).norm() < error * out.norm())
+        yield Check(f"{name}, {kernels.precision}: agrees with cuBLAS", close)
+        alone = kernels.linear(x[-1:].clone(), packed)
+        yield Check(f"{name}, {kernels.precision}: a row alone has the same bits", alone.equal(out[-1:]))
+
+    yield from beside(bf16, 0.01)
+    yield from beside(int8, 0.03)
+
+
+def cpu_share(scale: float) -> Iterator[Finding]:
+    """MoE-Gen's split: the link and the CPU work at once, so the best share has them end together."""
+    kernels, rows, pages = HostedKernels("bf16", usable_cores()), scaled(256, scale), scaled(32, scale)
+    cache, each = (
+        kernels.pages(rows * pages, KV_HEADS, HEAD_DIM, HEAD_DIM),
+        np.arange(rows + 1, dtype=np.int32),
+    )
+    qkv = torch.randn(rows, (HEADS + 2 * KV_HEADS) * HEAD_DIM, device=kernels.gpu.where)
+    positions, tables = (
+        np.full(rows, pages * PAGE_TOKENS - 1, np.int32),
+        np.arange(rows * pages, dtype=np.int32),
+    )
+    arrays = positions, positions, each, tables, each * pages, np.ones(rows, np.bool_)
+
+    def seconds(on_cpu: bool) -> float:
+        step = Step(*arrays, np.zeros((0, 3), np.int32), each[:0], on_cpu=np.full(rows, on_cpu))
+        return seconds_of(
+            kernels.gpu, lambda: kernels.attention(qkv, HEADS, cache, kernels.batch(step), 0.1), 3
+        )
+
+    link, cpu = seconds(False), seconds(True)
+    yield Figure("keys and values over the link: GB/s", 1e-9 * cache.memory.nbytes / link)
+    yield Figure("the --cpu-attention that suits this machine", link / (link + cpu))

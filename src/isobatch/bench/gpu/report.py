@@ -1,0 +1,39 @@
+"""Running every part."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from isobatch.bench.gpu.findings import Check, Figure
+from isobatch.bench.gpu.jobs import jobs
+from isobatch.bench.gpu.overlap import overlap, proxy
+from isobatch.bench.gpu.products import cpu_share, products
+from isobatch.kernels.gpu.kernels import GpuKernels
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GpuReport:
+    device: str
+    checks: list[Check]
+    figures: list[Figure]
+    """Empty under the interpreter, whose times say nothing of a GPU."""
+
+
+def measure_gpu(scale: float) -> GpuReport:
+    kernels = GpuKernels("bf16")
+    real = kernels.gpu.is_real
+    report = GpuReport(
+        f"{torch.cuda.get_device_name()}, {kernels.device}" if real else kernels.device, [], []
+    )
+    for part in (products, jobs, cpu_share, overlap, proxy):
+        for found in part(scale):
+            if isinstance(found, Check):
+                report.checks.append(found)
+                log.info("%s: %s", found.name, "passed" if found.passed else "FAILED")
+            elif real:
+                report.figures.append(found)
+                log.info("%s: %.2f", found.name, found.value)
+    return report

@@ -1,0 +1,113 @@
+"""The associative memory of a recurrent memory transformer: [features, width + 1], the normaliser last.
+
+Order of summation: a lookup adds tiles of 16 features from the first, and a write tiles of 16 rows. Within a
+tile a product is a chain of FMAs, and the normaliser's sums take the compiler's tree.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from isobatch.kernels.gpu.device import Device, kernel
+from isobatch.kernels.gpu.numbers import blocks_of, dot, sigmoid
+from isobatch.kernels.gpu.recurrence import run_at
+from isobatch.kernels.gpu.tables import Runs
+from isobatch.kernels.reference_mixers import MEMORY_EPS
+
+ROWS, FEATURES, COLUMNS = constexpr(16), constexpr(16), constexpr(64)
+EPS = constexpr(MEMORY_EPS)
+
+
+class AssociativeKernels:
+    gpu: Device
+
+    def memory_floats(self, key_dim: int, width: int) -> int:
+        return 6 * key_dim * (width + 1)
+
+    def recall(self, x: Tensor, queries: Tensor, memory: Tensor, runs: Runs) -> None:
+        for wave in runs.waves:
+            grid = len(wave), blocks_of(runs.longest, ROWS.value), blocks_of(x.shape[1], COLUMNS.value)
+            self.gpu.launch(
+                _look_up, grid, queries, memory, x, wave, *runs[:2], queries.shape[1], x.shape[1], False
+            )
+
+    def memorise(self, x: Tensor, key_dim: int, memory: Tensor, runs: Runs) -> None:
+        width = x.shape[1] - key_dim - 1
+        news, across = self.gpu.empty(len(x), width + 1), blocks_of(width + 1, COLUMNS.value)
+        for wave in runs.waves:
+            # Two launches, since every column's program reads the normaliser that one of them writes.
+            given = x, memory, news, wave, *runs[:2], key_dim, width
+            self.gpu.launch(_look_up, (len(wave), blocks_of(runs.longest, ROWS.value), across), *given, True)
+            self.gpu.launch(_write, (len(wave), blocks_of(6 * key_dim, FEATURES.value), across), *given)
+
+
+@triton.jit
+def _features(keys: tensor, feature: tensor, wanted: tensor, KEY: constexpr) -> tensor:
+    """DPFP-3: products of neighbours in relu(key, -key)."""
+    own, wanted = feature % (2 * KEY), wanted & (feature < 6 * KEY)
+    other = (own + 6 * KEY - feature // (2 * KEY) - 1) % (2 * KEY)
+    a, b = tl.load(keys + own % KEY, wanted, 0.0), tl.load(keys + other % KEY, wanted, 0.0)
+    a, b = tl.where(own < KEY, a, -a), tl.where(other < KEY, b, -b)
+    return tl.where(a < 0, 0.0, a) * tl.where(b < 0, 0.0, b)
+
+
+@kernel
+def _look_up(
+    x: tensor, memory: tensor, out: tensor, wave: tensor, runs: tensor, firsts: tensor,
+    KEY: constexpr, WIDTH: constexpr, WRITING: constexpr,
+) -> None:  # fmt: skip
+    """Adds what it finds to `out`, or if WRITING puts there what each row will add to the memory."""
+    first, count, source, _ = run_at(wave, runs, firsts)
+    if tl.program_id(1) * ROWS >= count:
+        return
+    number = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    live, row = number < count, first + number
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    keys, table = x + row * (KEY + WIDTH + 1 if WRITING else KEY), memory + source * 6 * KEY * (WIDTH + 1)
+    found = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    known, squares = tl.full((ROWS,), 0, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    for start in range(0, 6 * KEY, FEATURES):
+        feature = start + tl.arange(0, FEATURES)
+        features, held = (
+            _features(keys, feature[None, :], live, KEY),
+            tl.where(source >= 0, feature < 6 * KEY, False),
+        )
+        line = table + feature * (WIDTH + 1)
+        found = dot(features, tl.load(line[:, None] + column, held[:, None] & (column < WIDTH), 0.0), found)
+        known += tl.sum(features * tl.load(line + WIDTH, held, 0.0)[None, :], 1)
+        squares += tl.sum(features * features, 1)
+    weight, wanted = known[:, None] + EPS, live & (column < WIDTH)
+    if WRITING:
+        rate = sigmoid(tl.load(keys + KEY + WIDTH, live, 0.0))
+        change = rate * (tl.load(keys + KEY + column, wanted, 0.0) - found / weight)
+        unknown = 1 - weight / (squares[:, None] + EPS)
+        unknown = tl.where(source < 0, 1.0, tl.where(unknown > 1, 1.0, tl.where(unknown < 0, 0.0, unknown)))
+        tl.store(
+            out + row * (WIDTH + 1) + column,
+            tl.where(column < WIDTH, change, unknown),
+            live & (column <= WIDTH),
+        )
+    else:
+        target = out + row * WIDTH + column
+        tl.store(target, tl.load(target, wanted) + found / weight, tl.where(source >= 0, wanted, False))
+
+
+@kernel
+def _write(
+    x: tensor, memory: tensor, news: tensor, wave: tensor, runs: tensor, firsts: tensor,
+    KEY: constexpr, WIDTH: constexpr,
+) -> None:  # fmt: skip
+    first, count, source, target = run_at(wave, runs, firsts)
+    feature = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)[:, None]
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    cell, wanted = memory + feature * (WIDTH + 1) + column, (feature < 6 * KEY) & (column <= WIDTH)
+    table = tl.load(cell + source * 6 * KEY * (WIDTH + 1), tl.where(source >= 0, wanted, False), 0.0)
+    for start in range(0, count, ROWS):
+        number = start + tl.arange(0, ROWS)
+        row, live = first + number, number < count
+        features = _features(x + row[None, :] * (KEY + WIDTH + 1), feature, live[None, :], KEY)
+        given = tl.load(news + row[:, None] * (WIDTH + 1) + column, live[:, None] & (column <= WIDTH), 0.0)
+        table = dot(features, given, table)
+    tl.debug_barrier()  # The target may be the source.
+    tl.store(cell + target * 6 * KEY * (WIDTH + 1), table, wanted)

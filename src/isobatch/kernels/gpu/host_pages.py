@@ -1,0 +1,73 @@
+"""Keys and values in pinned host memory, laid out as the CPU kernels read them (csrc/ops/kv_store.h).
+
+A step's pages visit the GPU one layer at a time, and change their layout on the way. Nothing is summed.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from isobatch.kernels import _native
+from isobatch.kernels.gpu.cache import PAGE, Pages
+from isobatch.kernels.gpu.device import Device, kernel
+from isobatch.kernels.gpu.numbers import blocks_of
+
+STRIP = constexpr(_native.STRIP)
+BLOCK = 2048
+# A few programs keep the link busy, and leave the other processors to the layer.
+MOST_PROGRAMS = 32
+
+
+class HostPages(NamedTuple):
+    memory: Tensor
+    native: _native.Pages
+    heads: int
+    size: int
+    value_size: int
+
+
+def move(device: Device, host: HostPages, staged: Pages, pairs: Tensor, back: bool) -> None:
+    """Each pair is a page of the host's and the place that it has in `staged`."""
+    depth, first = 4 // host.memory.element_size(), 0
+    sizes = [size + -size % STRIP.value for size in (host.size, host.value_size)]
+    for is_values, half in enumerate(staged[:2]):
+        shape = host.heads, sizes[is_values], first, sum(sizes), half.shape[3], depth, bool(is_values)
+        programs = min(
+            blocks_of(len(pairs) * host.heads * PAGE.value * sizes[is_values], BLOCK), MOST_PROGRAMS
+        )
+        device.launch(
+            _move, (programs,), host.memory, half, pairs, len(pairs), *shape, back, BLOCK, num_warps=8
+        )
+        first = sizes[0]
+
+
+@kernel
+def _move(
+    host: tensor, staged: tensor, pairs: tensor, count: int,
+    HEADS: constexpr, SIZE: constexpr, FIRST: constexpr, BOTH: constexpr, ROW: constexpr, DEPTH: constexpr,
+    IS_VALUES: constexpr, BACK: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """It goes through the host's memory in order, since that side is the slow one."""
+    total = tl.cast(count, tl.int64) * (HEADS * PAGE * SIZE)
+    for start in range(tl.program_id(0).to(tl.int64) * BLOCK, total, tl.num_programs(0) * BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        live, strip, within = (
+            at < total,
+            (at // (PAGE * SIZE)).to(tl.int32),
+            (at % (PAGE * SIZE)).to(tl.int32),
+        )
+        lane, along = within // DEPTH % STRIP, within // (DEPTH * STRIP) * DEPTH + within % DEPTH
+        if IS_VALUES:
+            token, column = along % PAGE, along // PAGE * STRIP + lane
+        else:
+            token, column = lane, along
+        pair, head = pairs + 2 * (strip // HEADS), strip % HEADS
+        page, place = tl.load(pair, live, 0).to(tl.int64), tl.load(pair + 1, live, 0).to(tl.int64)
+        far = host + ((page * HEADS + head) * BOTH + FIRST) * PAGE + within
+        near = staged + ((place * HEADS + head) * PAGE + token) * ROW + column
+        if BACK:
+            tl.store(far, tl.load(near, live), live)
+        else:
+            tl.store(near, tl.load(far, live), live)

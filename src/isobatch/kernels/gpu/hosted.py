@@ -1,0 +1,155 @@
+"""Attention whose cache is in the host's memory, after MoE-Gen (Xu et al., 2025).
+
+A side stream fetches the next layer's pages while this one runs, and writes the changed ones back. The rows
+that a step marks attend on the CPU instead, beside their pages, which then need not cross the link.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isobatch.kernels import _native
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.gpu.cache import Pages
+from isobatch.kernels.gpu.device import Device, Side, Work
+from isobatch.kernels.gpu.host_pages import HostPages, move
+from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.gpu.tables import Batch
+from isobatch.kernels.interface import Array, Precision
+from isobatch.step import PAGE_TOKENS, Ints, Step
+
+
+class SplitBatch:
+    """A step's rows for the GPU, with their pages numbered afresh, and those for the CPU."""
+
+    def __init__(self, device: Device, step: Step) -> None:
+        marked = step.on_cpu if len(step.on_cpu) else np.zeros(len(step.tokens), np.bool_)
+        self.gpu_rows, self.cpu_rows = (np.flatnonzero(rows).astype(np.int32) for rows in (~marked, marked))
+        own, theirs = step.chosen(self.gpu_rows), step.chosen(self.cpu_rows)
+        self.pages: Ints = np.union1d(own.pages, step.copies[:, :2])
+        copies = step.copies.copy()
+        copies[:, :2] = self.pages.searchsorted(copies[:, :2])
+        self.gpu = Batch(
+            device, replace(own, pages=self.pages.searchsorted(own.pages).astype(np.int32), copies=copies)
+        )
+        self.cpu = theirs
+        written = own.pages[own.page_starts[:-1].repeat(np.diff(own.starts)) + own.positions // PAGE_TOKENS]
+        changed = np.union1d(written, step.copies[:, 1])
+        self.cpu_must_wait = bool(np.isin(theirs.pages, changed).any())
+        self.fetched, self.returned = (
+            device.upload(np.stack([pages, self.pages.searchsorted(pages)], 1).astype(np.int32))
+            for pages in (self.pages, changed)
+        )
+        self.buffers: dict[object, Pages] = {}
+        self.turn = 0
+        self.latest: HostPages | None = None
+        self.staged: Pages | None = None
+        self.ahead: tuple[HostPages, Pages, Work] | None = None
+
+
+class HostedKernels(GpuKernels):
+    def __init__(self, precision: Precision, threads: int, gpu: Device | None = None) -> None:
+        super().__init__(precision, gpu)
+        self.cpu, self._side = CpuKernels(precision, threads), Side(self.gpu)
+        self._format = _native.Format.f32 if precision == "f32" else _native.Format.bf16
+        self._following: dict[int, HostPages] = {}
+        """For each layer's cache, the one that came next with the same batch."""
+        self._busy: list[SplitBatch] = []
+        self.pages_fetched = 0
+
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> HostPages:
+        size = self.cpu.page_bytes(heads, head_dim, value_dim)
+        memory = self.gpu.pinned(count * size, dtype=torch.uint8)
+        native = _native.Pages(memory.numpy(), self._format, count, heads, head_dim, value_dim)
+        return HostPages(memory.view(self.float_dtype), native, heads, head_dim, value_dim)
+
+    def batch(self, step: Step) -> Array:
+        # Until the side stream has caught up, the CPU may not read the pages, nor a batch's buffers be freed.
+        self._side.submit(lambda: None)()
+        self._busy.clear()
+        return SplitBatch(self.gpu, step)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: int,
+        cache: HostPages,
+        batch: Array,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if not len(batch.cpu_rows):
+            return self._on_gpu(qkv, heads, cache, batch, scale, window, sinks)[0]
+        theirs, their_sinks = (
+            self.floats(self.take(qkv, batch.cpu_rows)),
+            None if sinks is None else self.floats(sinks),
+        )
+        own, returned = self._on_gpu(
+            self.take(qkv, batch.gpu_rows), heads, cache, batch, scale, window, sinks
+        )
+        if batch.cpu_must_wait:
+            returned()
+            self.gpu.wait()
+        mixed = self.cpu.attention(
+            theirs, heads, cache.native, self.cpu.batch(batch.cpu), scale, window, their_sinks
+        )
+        out = self.gpu.empty(len(qkv), own.shape[1])
+        self.put(out, batch.gpu_rows, own)
+        self.put(out, batch.cpu_rows, self.gpu.upload(mixed))
+        return out
+
+    def sparse_attention(
+        self,
+        qkv: Tensor,
+        heads: int,
+        cache: HostPages,
+        means: Tensor,
+        batch: Array,
+        scale: float,
+        block: int,
+        chosen: int,
+    ) -> Tensor:
+        own = self.take(means, batch.pages)
+        out = super().sparse_attention(qkv, heads, batch.staged, own, batch.gpu, scale, block, chosen)
+        self.put(means, batch.pages, own)
+        return out
+
+    def _on_gpu(
+        self,
+        qkv: Tensor,
+        heads: int,
+        cache: HostPages,
+        batch: SplitBatch,
+        scale: float,
+        window: int,
+        sinks: Tensor | None,
+    ) -> tuple[Tensor, Work]:
+        """The result, and what waits for the pages' return."""
+        if batch.latest:
+            self._following[id(batch.latest)] = cache
+        else:
+            self._busy.append(batch)
+        _, staged, arrived = (
+            batch.ahead if batch.ahead and batch.ahead[0] is cache else self._fetch(cache, batch)
+        )
+        batch.latest, batch.staged = cache, staged
+        batch.ahead = self._fetch(after, batch) if (after := self._following.get(id(cache))) else None
+        arrived()
+        out = super().attention(qkv, heads, staged, batch.gpu, scale, window, sinks)
+        return out, self._side.submit(lambda: move(self.gpu, cache, staged, batch.returned, back=True))
+
+    def _fetch(self, cache: HostPages, batch: SplitBatch) -> tuple[HostPages, Pages, Work]:
+        """Two buffers take turns. The side stream has emptied one before it comes to fill it again."""
+        batch.turn ^= 1
+        if (key := (batch.turn, *cache[2:])) not in batch.buffers:
+            batch.buffers[key] = super().pages(len(batch.pages), *cache[2:])
+        staged = batch.buffers[key]
+        self.pages_fetched += len(batch.pages)
+        return (
+            cache,
+            staged,
+            self._side.submit(lambda: move(self.gpu, cache, staged, batch.fetched, back=False)),
+        )

@@ -1,0 +1,162 @@
+"""Matrix products: plain, and grouped over pairs that are sorted by expert.
+
+Order of summation: one program has the whole of K for its tile of outputs, and adds tiles of K from first to
+last, from +0. There is no split-K and no atomic. In int8 the sum is exact, and the result is
+(float(sum) * row scale) * channel scale. A bias is added last.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from isobatch.kernels.gpu.device import Device, kernel
+from isobatch.kernels.gpu.matrices import Experts, Matrices
+from isobatch.kernels.gpu.numbers import blocks_of, curved, dot, narrowed, power_of_two, sigmoid
+from isobatch.kernels.gpu.operands import DEPTHS, Operand, Operands, padded
+from isobatch.kernels.gpu.sorting import Sorted, tile_at
+from isobatch.kernels.interface import Activation
+
+PLAIN = Activation("identity")
+# Programs that follow each other take this many tiles of rows, so that both sides stay in the L2 cache.
+BAND = constexpr(8)
+
+
+class Products:
+    def __init__(self, device: Device) -> None:
+        self._device, self.operands = device, Operands(device)
+
+    def linear(self, x: Tensor, matrices: Matrices, among: Sorted | None = None) -> Tensor:
+        out = self._device.empty(len(x), matrices.outputs)
+        self.multiply(self.operands.of(x, matrices.weight.dtype), matrices, out, among)
+        return out
+
+    def hidden(
+        self,
+        x: Operand,
+        first: Matrices,
+        activation: Activation,
+        gated: bool,
+        rows: int,
+        among: Sorted | None,
+    ) -> Operand:
+        """The activation of a first product, ready for the second."""
+        dtype, width = first.weight.dtype, first.outputs // (1 + gated)
+        if dtype == torch.int8:
+            out = self._device.empty(rows, width)
+        else:  # The outputs that pad the matrix are zeros, so they can pad the operand.
+            out = self._device.empty(rows, padded(width, dtype), dtype=dtype)
+        self.multiply(x, first, out, among, activation, gated)
+        return self.operands.of(out, dtype, among)
+
+    def experts(self, x: Operand, experts: Experts, out: Tensor, among: Sorted | None) -> None:
+        """`out` has a row for each pair. The set's first expert is `among.first`."""
+        hidden = self.hidden(x, experts.first, experts.activation, True, len(out), among)
+        self.multiply(hidden, experts.down, out, among)
+
+    def multiply(
+        self,
+        x: Operand,
+        matrices: Matrices,
+        out: Tensor,
+        among: Sorted | None = None,
+        activation: Activation = PLAIN,
+        gated: bool = False,
+    ) -> None:
+        if not len(out):
+            return
+        tile, (count, height, depth) = matrices.tile, matrices.weight.shape
+        tiles = min(len(out) // tile.rows + count, len(out)) if among else blocks_of(len(out), tile.rows)
+        self._device.launch(
+            _multiply,
+            (tiles * height // tile.columns,),
+            *x,
+            matrices.weight,
+            matrices.scales,
+            matrices.bias,
+            out,
+            *(among or (None, None, 0, len(out))),
+            *map(float, activation[1:]),
+            HEIGHT=height,
+            DEPTH=depth,
+            WIDTH=out.shape[1],
+            GROUPS=power_of_two(len(among.bounds) - 1, 2) if among else 0,
+            SLOTS=len(out) // len(x.values),
+            CURVE=activation.curve,
+            GATED=gated,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            STEP=DEPTHS[matrices.weight.dtype],
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+@triton.jit
+def tile_product(
+    x: tensor, x_scales: tensor, weight: tensor, scales: tensor, bias: tensor, row: tensor, column: tensor,
+    DEPTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
+    """`column` counts through all the matrices."""
+    along = tl.arange(0, STEP)
+    left = x + row.to(tl.int64)[:, None] * DEPTH + along[None, :]
+    right = weight + column.to(tl.int64)[None, :] * DEPTH + along[:, None]
+    total = tl.full((row.shape[0], column.shape[0]), 0, tl.float32 if scales is None else tl.int32)
+    for start in range(0, DEPTH, STEP):
+        total = dot(tl.load(left + start), tl.load(right + start), total)
+    if scales is not None:
+        total = total.to(tl.float32) * tl.load(x_scales + row)[:, None] * tl.load(scales + column)[None, :]
+    if bias is not None:
+        total += tl.load(bias + column)[None, :]
+    return total
+
+
+@triton.jit
+def _gated(both: tensor, slope: float, limit: float, CURVE: constexpr) -> tensor:
+    gate, up = tl.split(tl.reshape(both, (both.shape[0], both.shape[1] // 2, 2)))
+    if CURVE == "clamped":  # Comparisons keep a NaN, which a minimum would drop.
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+        result = gate * sigmoid(slope * gate) * (up + 1)
+    else:
+        result = curved(gate, CURVE) * up
+    return result
+
+
+@kernel
+def _multiply(
+    x: tensor, x_scales: tensor, weight: tensor, scales: tensor, bias: tensor, out: tensor,
+    order: tensor, bounds: tensor, first: int, last: int, slope: float, limit: float,
+    HEIGHT: constexpr, DEPTH: constexpr, WIDTH: constexpr, GROUPS: constexpr, SLOTS: constexpr,
+    CURVE: constexpr, GATED: constexpr, ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    ACROSS: constexpr = HEIGHT // COLUMNS
+    band, within = tl.program_id(0) // (BAND * ACROSS) * BAND, tl.program_id(0) % (BAND * ACROSS)
+    tall = tl.minimum(tl.num_programs(0) // ACROSS - band, BAND)
+    down, across = band + within % tall, within // tall
+    if order is None:
+        matrix, start, end = 0, down * ROWS, last
+    else:
+        matrix, start, end = tile_at(down, bounds, first, last, GROUPS, ROWS)
+        matrix -= first
+    if start >= end:
+        return
+    entry = start + tl.arange(0, ROWS)
+    pair = tl.minimum(entry, end - 1)
+    if order is not None:
+        pair = tl.load(order + pair)
+    column = across * COLUMNS + tl.arange(0, COLUMNS)
+    total = tile_product(
+        x, x_scales, weight, scales, bias, pair // SLOTS, matrix * HEIGHT + column, DEPTH, STEP
+    )
+    if GATED:
+        total, column = (
+            _gated(total, slope, limit, CURVE),
+            across * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2),
+        )
+    else:
+        total = curved(total, CURVE)
+    wanted = (entry < end)[:, None] & (column < WIDTH)[None, :]
+    target = out + pair.to(tl.int64)[:, None] * WIDTH + column[None, :]
+    tl.store(target, narrowed(total, out.dtype.element_ty), wanted)

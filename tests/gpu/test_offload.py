@@ -1,0 +1,115 @@
+"""Experts and the KV pool in the host's memory, and a share of attention on the CPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import isobatch
+from isobatch.engine import engine as engine_module
+from isobatch.engine.gpu_check import scores_of
+from isobatch.engine.request import Request
+from isobatch.errors import SetupError
+from isobatch.experts.hosted import Hosting
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.gpu.device import INTERPRETED, Side
+from isobatch.kernels.gpu.hosted import HostedKernels
+from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.interface import GatedWeights
+from support.engines import bits, engine_of, ints, run_requests, step_of, weights
+from support.gpus import BATCH, STEM, gpu_model, one_by_one, preempting
+
+
+def layers_of(kernels, normal, held):
+    """Three layers of five experts, with room for so many."""
+    shapes = [(20, 24), (20, 24), (24, 20)]
+    sets = [[GatedWeights(*(weights(normal(*s)) for s in shapes)) for _ in range(5)] for _ in range(3)]
+    resident = [kernels.expert_set(experts) for experts in sets]
+    each = sum(part[0].nbytes for part in resident[0].tensors)
+    hosting = Hosting(kernels, held * each)
+    return (
+        hosting,
+        each,
+        [(hosting(kernels, experts), own) for experts, own in zip(sets, resident, strict=True)],
+    )
+
+
+def as_resident(kernels, normal, layers):
+    x, choices = kernels.vector(normal(7, 24)), kernels.gpu.upload(ints([[i % 4, 4] for i in range(7)]))
+    return all(
+        hosted.submit(x, choices) or hosted.result().equal(kernels.experts(x, choices, own))
+        for hosted, own in layers
+    )
+
+
+@pytest.mark.parametrize(
+    ("precision", "held", "copied"), [("bf16", 1, 15), ("int8", 4, 15), ("bf16", 15, 10)]
+)
+def test_each_expert_crosses_once_a_step_and_changes_no_bit(normal, precision, held, copied):
+    hosting, each, layers = layers_of(kernels := GpuKernels(precision), normal, held)
+    assert as_resident(
+        kernels, normal, layers[:2]
+    )  # A step that stops early leaves the wrong ones on their way.
+    assert as_resident(kernels, normal, layers)
+    before = hosting.bytes_copied
+    assert as_resident(kernels, normal, layers) and hosting.bytes_copied - before == copied * each
+    assert sum(part.nbytes for buffer in hosting._buffers for part in buffer.tensors) <= held * each
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a real stream may be early by luck")
+def test_control_a_missing_wait_is_caught(gpu, normal, monkeypatch):
+    monkeypatch.setattr(Side, "_catch_up", lambda *_: None)
+    assert not as_resident(gpu, normal, layers_of(gpu, normal, 4)[2])
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_the_cpu_reads_the_pages_that_the_gpu_wrote(normal, precision):
+    hosted, cpu = HostedKernels(precision, 1), CpuKernels(precision, 1)
+    step, qkv = step_of((0, 21, [2, 0]), (0, 3, [1])), normal(24, 6 * 24 + 2 * 40)
+    marked = np.isin(range(24), [19, 20, 23])
+    batch = hosted.batch(replace(step, on_cpu=marked))
+    got = hosted.floats(hosted.attention(hosted.vector(qkv), 4, hosted.pages(3, 2, 24, 40), batch, 0.2))
+    expected = cpu.attention(qkv, 4, cpu.pages(3, 2, 24, 40), cpu.batch(step), 0.2)
+    assert bits(got[marked]) == bits(expected[marked]) and bits(got[~marked]) != bits(expected[~marked])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "isobatch_stack"])
+def test_a_model_in_the_hosts_memory_has_the_resident_bits(family):
+    fields = (
+        {"mixers": ["nsa", "full"], "num_hidden_layers": 2}
+        if family == "isobatch_stack"
+        else {"num_hidden_layers": 4}
+    )
+    kernels, batch = HostedKernels("bf16", 1), [Request(i, [*STEM[:9], i], 2, logprobs=0) for i in range(2)]
+    engine = engine_of(gpu_model(family, kernels, Hosting(kernels, 400_000), **fields), 20, 7)
+    assert scores_of(engine, batch) == scores_of(engine_of(gpu_model(family, "bf16", **fields)), batch)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
+def test_shared_attention_follows_the_request_alone(family):
+    model = gpu_model(family, kernels := HostedKernels("bf16", 1))
+    # A tiny model's next rounding would hide which side attended, so the CPU's is made to differ by more.
+    attend = kernels.cpu.attention
+    kernels.cpu.attention = lambda *given: 2 * attend(*given)
+    share = np.median([engine_module._lot_of(request) for request in BATCH[1:]]) + 1e-9
+    expected, engine = one_by_one(model, BATCH, share), preempting(engine_of(model, 7, 40))
+    engine.cpu_share = share
+    assert run_requests(engine, BATCH) == expected and engine.scheduler.preemptions
+    # Its answer has the CPU's rounding, so the next turn of its chat must not find it in the cache.
+    first = min(BATCH[1:], key=engine_module._lot_of)
+    run_requests(engine, [first])
+    turn = replace(first, prompt=[*first.prompt, *(token for token, *_ in expected[first.id])], max_tokens=1)
+    assert run_requests(engine, [turn]) == one_by_one(model, [turn], share)
+    assert one_by_one(model, [first])[first.id] != expected[first.id]
+
+
+def test_the_share_is_kept_and_is_in_the_fingerprint(tiny):
+    lots = [engine_module._lot_of(Request(0, [i, 1], 1)) for i in range(2000)]
+    assert np.mean(np.less(lots, 0.3)) == pytest.approx(0.3, abs=0.03)
+    options = {"device": "cuda", "expert_memory": "100kB"}
+    plain, shared = (isobatch.LLM(tiny, cpu_attention=share, **options)._service for share in (0, 0.3))
+    assert shared.identity == plain.identity | {"cpu_attention": 0.3} and shared.engine.cpu_share == 0.3
+    assert isinstance(plain.engine.model.kernels, HostedKernels)
+    for bad, message in (({"cpu_attention": 0.5}, "needs --device cuda"), ({"cpu_attention": 2}, "0 to 1")):
+        with pytest.raises(SetupError, match=message):
+            isobatch.LLM(tiny, **bad)

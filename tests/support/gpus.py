@@ -1,0 +1,42 @@
+"""Tiny models on the GPU's kernels, and a batch that is hard on them."""
+
+from isobatch.bench.random_model import random_model
+from isobatch.engine.request import Request, Sampling
+from isobatch.experts.resident import ResidentExperts
+from isobatch.kernels.gpu.kernels import GpuKernels
+from support.engines import engine_of, run_requests
+from support.families import Poisoned, fields_of
+from support.tiny import POISON
+
+STEM = [(i * 37) % 251 for i in range(70)]
+SAMPLING = Sampling(temperature=1, top_p=0.9, logit_bias={POISON: -100})
+# All but the first need another page as they answer, and the last a second block of keys.
+PROMPTS = [[*STEM[:21], POISON, 1], [*STEM[:29], 2], STEM[40:54], STEM[:63]]
+BATCH = [Request(i, prompt, 4, SAMPLING, logprobs=1) for i, prompt in enumerate(PROMPTS)]
+
+
+def gpu_model(family, kernels, placement=ResidentExperts, **fields):
+    kernels = GpuKernels(kernels) if isinstance(kernels, str) else kernels
+    return random_model(
+        fields_of(family) | {"tie_word_embeddings": False} | fields, kernels, Poisoned(), placement
+    )
+
+
+def one_by_one(model, batch, cpu_share=0.0):
+    engine = engine_of(model)
+    engine.cpu_share = cpu_share
+    return {request.id: engine.clear() or run_requests(engine, [request])[request.id] for request in batch}
+
+
+def preempting(engine):
+    """Each sequence is preempted once, when it has three tokens. Short answers would never cause that."""
+    scheduler, schedule, done = engine.scheduler, engine.scheduler.schedule, set()
+
+    def disturbed():
+        for sequence in [each for each in scheduler.running if each.generated == 3 and each not in done]:
+            done.add(sequence)
+            scheduler._preempt(sequence)
+        return schedule()
+
+    scheduler.schedule = disturbed
+    return engine
