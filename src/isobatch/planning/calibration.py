@@ -36,6 +36,8 @@ def calibrate(service: Service) -> FittedCost:
     cost = min(costs, key=lambda cost: error_of(cost, fresh))
     cost = msgspec.structs.replace(cost, slowest=slowest_of(cost, batches))
     log.info("The step cost is within %.0f%% of half the fresh timings.", 100 * error_of(cost, fresh))
+    if error_of(cost, fresh) > 2 * NOISE:
+        log.warning("The machine's speed is unsteady. Use --calibrate to time it again when it is quiet.")
     if service.engine.kv_tokens >= LEAST_KV_TOKENS:  # A smaller pool has no room for usual steps.
         write_saved(service.cost_path, cost)
     service.engine.cost = with_compute(service.engine.cost, cost)
