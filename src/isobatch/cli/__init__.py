@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from isobatch.cli.audio import audio
 from isobatch.cli.audit import audit
 from isobatch.cli.bench import bench
 from isobatch.cli.info import info
@@ -28,6 +29,7 @@ for command in (run, verify, plan, tune, serve, info, bench, stack):
     app.command()(command)
 app.add_typer(tenants, name="tenants")
 app.add_typer(audit, name="audit")
+app.add_typer(audio, name="audio")
 
 
 def _show_version(asked: bool) -> None:

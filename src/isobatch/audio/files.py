@@ -1,0 +1,67 @@
+"""Reading and writing sound. A sound is [channels, samples] of f32."""
+
+from pathlib import Path
+
+import av
+import numpy as np
+
+from isobatch.durable import replacing
+from isobatch.errors import SetupError
+from isobatch.kernels.interface import Floats
+
+SUFFIXES = (".wav", ".flac", ".mp3", ".m4a", ".aif", ".aiff", ".ogg", ".opus")
+# Playlists, which FFmpeg also reads, would have it open other files and addresses.
+CONTAINERS = "wav,w64,flac,mp3,mov,aiff,ogg"
+LAYOUTS = {1: "mono", 2: "stereo"}
+LONGEST_SECONDS = 3600
+# Of the peak: 100 dB below full scale.
+SILENCE = 1e-5
+
+
+def read_sound(path: Path, rate: int, channels: int) -> Floats:
+    """At that rate, mixed up or down to one channel or two. It may be silent."""
+    try:
+        with path.open("rb") as file:
+            if not file.peek(1):
+                raise SetupError(f"{path} is empty.")
+            with av.open(
+                file, options={"format_whitelist": CONTAINERS}, metadata_errors="ignore"
+            ) as container:
+                sound = _decoded(path, container, rate, channels)
+    except av.FFmpegError as error:
+        raise SetupError(f"{path} is damaged, or is not WAV, FLAC, MP3 or M4A: {error.strerror}.") from error
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+    if not np.abs(sound).max() < 1e6:
+        raise SetupError(f"{path} has samples that are not numbers, or are far too loud.")
+    return sound
+
+
+def is_silent(sound: Floats) -> bool:
+    return bool(np.abs(sound).max() < SILENCE)
+
+
+def write_sound(path: Path, sound: Floats, rate: int) -> None:
+    """A WAV file of floats, which cannot clip."""
+    layout = LAYOUTS[len(sound)]
+    with replacing(path) as file, av.open(file, "w", "wav") as container:
+        stream = container.add_stream("pcm_f32le", rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound, np.float32), "fltp", layout)
+        frame.sample_rate = rate
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+
+
+def _decoded(path: Path, container: av.container.InputContainer, rate: int, channels: int) -> Floats:
+    if not container.streams.audio or container.streams.audio[0].codec_context is None:
+        raise SetupError(f"{path} has no sound that can be decoded.")
+    stream, pieces, count = container.streams.audio[0], list[Floats](), 0
+    # Mono is spread here, since FFmpeg would turn it down by 3 dB.
+    resampler = av.AudioResampler("fltp", LAYOUTS[1 if stream.channels == 1 else 2], rate)
+    for frame in container.decode(stream):
+        pieces += [each.to_ndarray() for each in resampler.resample(frame)]
+        if (count := count + frame.samples) > LONGEST_SECONDS * frame.sample_rate:
+            raise SetupError(f"{path} is longer than {LONGEST_SECONDS // 60} minutes.")
+    if not (pieces := pieces + [each.to_ndarray() for each in resampler.resample(None)]):
+        raise SetupError(f"{path} has no samples.")
+    sound: Floats = np.concatenate(pieces, 1)
+    return sound if len(sound) == channels else np.repeat(sound.mean(0, keepdims=True), channels, 0)
