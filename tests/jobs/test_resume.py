@@ -3,7 +3,7 @@
 import json
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import ANY, Mock
 
 import pytest
 
@@ -119,7 +119,7 @@ def test_a_resume_stays_on_the_commit_that_it_began_with(job):
     load = Mock(side_effect=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         run_job(Job(input=place_of(job.input), model=str(job.model)), place_of(job.output), load)
-    load.assert_called_once_with(str(job.model), "abc")
+    load.assert_called_once_with(str(job.model), "abc", ANY)
 
 
 def test_overwrite_keeps_the_old_results_if_the_model_does_not_load(job, tmp_path):
