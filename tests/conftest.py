@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,26 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# The usual run has no time for these. It keeps Granite's golden digest, and most of them on a smaller case.
+THOROUGH = (
+    r"real/test_against_transformers.py::test_(f32|bf16).*\[granite",
+    r"real/test_same_bits.py::.*\[granite",
+    r"real/test_(experts|guide).py",
+    r"real/test_tables.py::.*boolq",
+    r"real/test_harness.py::test_the_example_task",
+    r"test_timing.py::test_the_command_ranks_a_given_model",
+    r"test_ray.py::test_without_an_address",
+    r"test_soak.py",
+    r"test_bench.py::test_the_built_in_workloads_beside",
+    r"gpu/test_invariance.py::test_other_families.*isobatch_stack",
+    r"gpu/test_offload.py::test_shared_attention.*hybrid",
+)
+
+
+def pytest_itemcollected(item):
+    if any(re.search(pattern, item.nodeid) for pattern in THOROUGH):
+        item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -50,6 +50,15 @@ def song(tmp_path):
     return tmp_path / "stems"
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """PyTorch's threads spin while they wait, which is slow beside another test."""
+    threads = torch.get_num_threads()
+    monkeypatch.setattr("isobatch.machine.usable_cores", lambda: 1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def mix(*given):
     return CliRunner().invoke(app, ["audio", "mix", *map(str, given)], catch_exceptions=False).stdout
 
