@@ -8,7 +8,6 @@ from typing import Annotated, Literal, Protocol
 import msgspec
 
 from isobatch.engine.sizing import footprint
-from isobatch.engine.target import USUAL_ERROR
 from isobatch.models.registry import Model
 
 # Guesses that suit the CPUs of the last ten years to within a small factor.
@@ -43,8 +42,6 @@ class FittedCost(msgspec.Struct, frozen=True):
     head: Seconds
     """For having any output."""
     per_output: Seconds
-    slowest: Annotated[float, msgspec.Meta(ge=1, le=100)] = USUAL_ERROR
-    """What one step in fifty takes, beside its estimate. A server shortens its steps by as much."""
     isobatch_cost: Literal[1] = 1
 
     def __post_init__(self) -> None:
@@ -79,13 +76,8 @@ class OffloadedCost:
         return max(self.compute.seconds(tokens, keys, outputs), reading)
 
 
-def fitted_part(cost: StepCost) -> FittedCost | None:
-    compute = cost.compute if isinstance(cost, OffloadedCost) else cost
-    return compute if isinstance(compute, FittedCost) else None
-
-
 def is_fitted(cost: StepCost) -> bool:
-    return fitted_part(cost) is not None
+    return isinstance(cost.compute if isinstance(cost, OffloadedCost) else cost, FittedCost)
 
 
 def with_compute(cost: StepCost, compute: StepCost) -> StepCost:

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
 from isobatch.engine.cost import FittedCost, StepCost, with_compute
@@ -34,7 +33,6 @@ def calibrate(service: Service) -> FittedCost:
     costs = candidates(batches, knots_for(timer.largest), service.engine.cost)
     fresh = [timing for _ in range(FRESH_BATCHES) for timing in timer.batch(BATCH_STEPS)]
     cost = min(costs, key=lambda cost: error_of(cost, fresh))
-    cost = msgspec.structs.replace(cost, slowest=slowest_of(cost, batches))
     log.info("The step cost is within %.0f%% of half the fresh timings.", 100 * error_of(cost, fresh))
     if error_of(cost, fresh) > 2 * NOISE:
         log.warning("The machine's speed is unsteady. Use --calibrate to time it again when it is quiet.")
@@ -80,14 +78,6 @@ def candidates(
         estimates = [cost_of(weights, knots).seconds(*timing[:3]) for timing in timings]
         costs.append(cost_of(weights * (counted @ seconds) / (counted @ estimates), knots))
     return costs
-
-
-def slowest_of(cost: FittedCost, batches: Sequence[Sequence[Timing]]) -> float:
-    """Among the steps that are long enough for a server to learn from, in the batches that the cost fits."""
-    quiet = [timing for batch in batches if error_of(cost, batch) < 2 * NOISE for timing in batch]
-    pairs = [(timing.seconds, cost.seconds(*timing[:3])) for timing in quiet]
-    ratios = [seconds / planned for seconds, planned in pairs if planned > 2 * cost.seconds(1, 0, 1)]
-    return float(np.clip(np.quantile(ratios, 0.98), 1, 2)) if ratios else cost.slowest
 
 
 def error_of(cost: StepCost, timings: Sequence[Timing]) -> float:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isobatch.engine.cost import fitted_part
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.engine.scheduler import Scheduler
@@ -41,10 +40,7 @@ class Served(NamedTuple):
 def serve(engine: Engine, gap: float, traffic: Traffic, rate: float) -> Served:
     """`gap` is the target for the time between tokens. No two requests share a prefix."""
     like, cost, arrivals = engine.scheduler, engine.cost.seconds, traffic.times / rate
-    target, slowest = (
-        Target(gap, cost),
-        fitted.slowest if (fitted := fitted_part(engine.cost)) else USUAL_ERROR,
-    )
+    target = Target(gap, cost)
     scheduler = Scheduler(like.cache.capacity, like.step_tokens, like.max_running, target)
     moments, due, now, added = np.full((3, len(arrivals)), np.nan), arrivals.tolist(), 0.0, 0
     waiting: dict[Sequence, int] = {}
@@ -62,7 +58,7 @@ def serve(engine: Engine, gap: float, traffic: Traffic, rate: float) -> Served:
         ready = [sequence for sequence, count in plan.chunks if count == sequence.gap]
         now += cost(plan.tokens, plan.keys, len(ready)) + STEP_SECONDS + TOKEN_SECONDS * len(ready)
         scheduler.update(plan)
-        target.observe(slowest * target.planned)
+        target.observe(USUAL_ERROR * target.planned)
         for sequence in [sequence for sequence, _ in plan.chunks if sequence in waiting]:
             moments[0, waiting.pop(sequence)] = began
         for sequence in ready:
