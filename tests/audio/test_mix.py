@@ -50,15 +50,6 @@ def song(tmp_path):
     return tmp_path / "stems"
 
 
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """PyTorch's threads spin while they wait, which is slow beside another test."""
-    threads = torch.get_num_threads()
-    monkeypatch.setattr("isobatch.machine.usable_cores", lambda: 1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def mix(*given):
     return CliRunner().invoke(app, ["audio", "mix", *map(str, given)], catch_exceptions=False).stdout
 
@@ -123,6 +114,14 @@ def test_a_target_is_lined_up(tmp_path, shift):
     write_sound(tmp_path / "target.wav", np.roll(stems.sum(0), shift, 1), RATE)
     lined = read_target(tmp_path / "target.wav", torch.from_numpy(stems), RATE).numpy()
     np.testing.assert_array_equal(lined[:, 700:-700], stems.sum(0)[:, 700:-700])
+
+
+def test_a_master_without_its_first_bars_is_lined_up_past_the_nearer_repeats(tmp_path):
+    rng = np.random.default_rng(0)
+    song = (np.tile(rng.normal(size=RATE // 2), 80) + 0.3 * rng.normal(size=40 * RATE)).astype(np.float32)
+    write_sound(tmp_path / "target.wav", song[None, 7 * RATE :], RATE)
+    lined = read_target(tmp_path / "target.wav", torch.from_numpy(song).expand(1, 2, -1), RATE)
+    np.testing.assert_array_equal(lined[0, 7 * RATE :], song[7 * RATE :])
 
 
 def test_songs_that_cannot_be_used(song, caplog):

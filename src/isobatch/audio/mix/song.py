@@ -21,7 +21,8 @@ SCORED_SECONDS, WARM_UP_SECONDS = 2.8, 1.0
 # One block in so many is held out.
 HELD_OUT = 5
 JUDGING_BLOCKS, TESTING_BLOCKS = 6, 12
-LONGEST_SHIFT_SECONDS = 2
+# A master is often cut shorter than its stems, or given a tail: by this, or by a fifth if that is more.
+TRIMMED_SECONDS = 10
 # The loss and the dynamics' thresholds take a mix at this RMS.
 LEVEL = 0.1
 
@@ -76,16 +77,17 @@ def read_target(path: Path, stems: Tensor, rate: int) -> Tensor:
     sound, length = read_sound(path, rate, 2), stems.shape[-1]
     if is_silent(sound):
         raise SetupError(f"{path} is silent.")
-    if abs(sound.shape[1] - length) > max(length // 10, LONGEST_SHIFT_SECONDS * rate):
+    if abs(sound.shape[1] - length) > max(length // 5, TRIMMED_SECONDS * rate):
         lengths = f"lasts {sound.shape[1] / rate:.1f} s and the stems {length / rate:.1f} s"
         raise SetupError(f"{path} {lengths}, so it cannot be their mix.")
     if min(length, sound.shape[1]) < LEAST_SECONDS * rate:
         raise SetupError(f"{path} and its stems must last at least {LEAST_SECONDS:g} s.")
     target = torch.from_numpy(sound)
-    if (shift := _shift_of(stems.sum((0, 1)), target.sum(0), LONGEST_SHIFT_SECONDS * rate)) is None:
-        log.warning("%s does not seem to be a mix of these stems, or is over two seconds out of step.", path)
+    if (shift := _shift_of(stems.sum((0, 1)), target.sum(0))) is None:
+        log.warning("%s does not seem to be a mix of these stems.", path)
     elif shift:
-        log.info("%s is %+.1f ms behind the stems, which is allowed for.", path, 1000 * shift / rate)
+        side = "behind" if shift > 0 else "ahead of"
+        log.info("%s is %.3f s %s the stems, which is allowed for.", path, abs(shift) / rate, side)
     return _cut(target, shift or 0, length)
 
 
@@ -137,8 +139,12 @@ def _cut(sound: Tensor, start: int, length: int) -> Tensor:
     return torch.nn.functional.pad(part, (before, length - before - part.shape[-1]))
 
 
-def _shift_of(plain: Tensor, target: Tensor, most: int) -> int | None:
-    """The peak of their whitened cross-correlation, if it stands out."""
+def _shift_of(plain: Tensor, target: Tensor) -> int | None:
+    """The peak of their whitened cross-correlation, if it stands out.
+
+    Music repeats itself, so a narrow search would find a peak that is some beats off.
+    """
+    most = len(plain) // 2
     size = 1 << (max(len(plain), len(target)) + most).bit_length()
     cross = torch.fft.rfft(target, size) * torch.fft.rfft(plain, size).conj()
     scores = (
