@@ -1,13 +1,18 @@
 """Reading and writing sound. A sound is [channels, samples] of f32."""
 
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import av
 import numpy as np
 
+from isobatch import machine
 from isobatch.durable import replacing
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Floats
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".m4a", ".aif", ".aiff", ".ogg", ".opus")
 # Playlists, which FFmpeg also reads, would have it open other files and addresses.
@@ -35,6 +40,34 @@ def read_sound(path: Path, rate: int, channels: int) -> Floats:
     if not np.abs(sound).max() < 1e6:
         raise SetupError(f"{path} has samples that are not numbers, or are far too loud.")
     return sound
+
+
+def sounds_in(folder: Path) -> list[Path]:
+    """At any depth. Hidden files and folders are passed over."""
+    if not folder.is_dir():
+        raise SetupError(f"{folder} is not a folder.")
+    paths = [
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in SUFFIXES
+        and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+    ]
+    if not paths:
+        raise SetupError(f"{folder} has no sound files.")
+    return sorted(paths)
+
+
+def read_sounds(paths: Sequence[Path], rate: int, channels: int) -> Iterator[tuple[Path, Floats]]:
+    """For a caller that keeps them all, and a few copies. Silent ones are left out."""
+    room = machine.available_memory()
+    for path in paths:
+        sound = read_sound(path, rate, channels)
+        if (room := room - 4 * sound.nbytes) < 0:
+            raise SetupError(f"The recordings up to {path} do not fit in memory. Use fewer.")
+        if is_silent(sound):
+            log.warning("%s is silent, and is left out.", path)
+        else:
+            yield path, sound
 
 
 def is_silent(sound: Floats) -> bool:

@@ -1,79 +1,15 @@
 """`isobatch audio`."""
 
-import json
-from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
-
 import typer
-from typer import Argument, Option
 
-from isobatch.cli import options
-from isobatch.errors import SetupError, count_of, excerpt, need_extra
+from isobatch.cli.audio_mix import mix
+from isobatch.cli.audio_stream import stream, train_stream
+from isobatch.cli.audio_voices import separate, train_voices
 
 audio = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Batched tools for sound.")
-
-
-@audio.command()
-def mix(
-    stems: Annotated[Path, Argument(metavar="STEMS_DIR", help="Each folder in it is a subgroup.")],
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="For the graph, its picture and its mix.")
-    ],
-    target: Annotated[Path | None, Argument(metavar="[TARGET]", help="The mix to explain.")] = None,
-    graph: Annotated[
-        Path | None, options.value("FILE", "Render this saved graph, and search nothing.")
-    ] = None,
-    minutes: Annotated[float, options.value("M", "The longest that the search may take.")] = 10,
-    steps: Annotated[int, options.value("N", "The most steps before pruning, and as many after.")] = 6000,
-    tolerance: Annotated[float, options.value("T", "How much loss pruning may add.")] = 0.01,
-    method: Annotated[
-        str, options.value("hybrid|dry-wet|brute-force", "How to choose what to prune.")
-    ] = "hybrid",
-    rate: Annotated[int, options.value("HZ", "The sample rate of the graph and its mix.")] = 16000,
-    seed: Annotated[int, options.value("N", "For the excerpts and the order of trials.")] = 0,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
-    as_json: options.Json = False,
-) -> None:
-    """Find the few effects that turn stems into their mix."""
-    if (target is None) == (graph is None):
-        raise SetupError("Give either a TARGET to search for, or a --graph to render.")
-    if not (0 < minutes <= 1e6 and 0 <= tolerance <= 1e6):
-        raise SetupError("--minutes must be above 0, and --tolerance at least 0.")
-    need_extra("isobatch audio", "audio", "torch", "av")
-    import torch
-
-    from isobatch.audio.mix import commands, search
-    from isobatch.audio.mix.graph import LEAST_RATE, MOST_RATE
-    from isobatch.machine import usable_cores
-
-    if method not in search.METHODS:
-        raise SetupError(f"--method is {excerpt(method)}, but must be one of {', '.join(search.METHODS)}.")
-    torch.set_num_threads(usable_cores())
-    if graph:
-        commands.render_mix(stems, graph, output, overwrite)
-        print(
-            json.dumps({"mix": str(output / commands.MIX)})
-            if as_json
-            else options.shown([str(output / commands.MIX)])
-        )
-        return
-    assert target
-    settings = search.Settings(
-        60 * minutes, count_of("steps", steps), tolerance, method, count_of("seed", seed, 0)
-    )
-    report = commands.search_mix(
-        stems, target, output, count_of("rate", rate, LEAST_RATE, MOST_RATE), settings, overwrite
-    )
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return
-    lines = [f"{name}: {' > '.join(chain) or 'nothing'}" for name, chain in report.kept.items()]
-    lines.append(
-        f"{report.pruned_share:.0%} of {report.processors} processors were pruned. Results are in {output}"
-    )
-    lines.append(
-        f"Held-out loss: {report.loss:.3f}, beside {report.full_loss:.3f} before pruning "
-        f"and {report.gain_only_loss:.3f} with gain and pan alone"
-    )
-    print(options.shown(lines))
+train = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train models on your own recordings.")
+for command in (stream, mix, separate):
+    audio.command()(command)
+train.command("stream")(train_stream)
+train.command("voices")(train_voices)
+audio.add_typer(train, name="train")

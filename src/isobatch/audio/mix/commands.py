@@ -1,10 +1,7 @@
 """What `isobatch audio mix` does: a search, or rendering a graph that one saved."""
 
 import logging
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +14,8 @@ from isobatch.audio.mix.graph import Graph, graph_of, read_graph, subgroups_of
 from isobatch.audio.mix.picture import draw
 from isobatch.audio.mix.search import Search, Settings
 from isobatch.audio.mix.song import Song, read_stems, read_target, stems_in
-from isobatch.errors import IsobatchError, SetupError
+from isobatch.audio.outputs import check_outputs, writing
+from isobatch.errors import IsobatchError
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +42,13 @@ def search_mix(
 ) -> Report:
     outputs = [output / name for name in (GRAPH, PICTURE, MIX)]
     names = stems_in(folder, [target, output, *outputs])
-    _check_outputs(outputs, [target], overwrite)
+    check_outputs(outputs, [target], overwrite)
     log.info("Reading %d stems", len(names))
     names, stems = read_stems(folder, names, rate)
     song, started = Song(stems, read_target(target, stems, rate), rate), time.monotonic()
     found = Search(song, Console(rate, subgroups_of(names)[1]), settings).run()
     seconds, graph = time.monotonic() - started, graph_of(found.console, names, song.scale)
-    with _writing(output):
+    with writing(output):
         graph.write(output / GRAPH)
     _render(graph, dict(zip(names, stems, strict=True)), output)
     chains = {track.file: track.chain for group in graph.subgroups for track in group.tracks}
@@ -70,33 +68,11 @@ def search_mix(
 
 def render_mix(folder: Path, path: Path, output: Path, overwrite: bool) -> None:
     graph = read_graph(path)
-    _check_outputs(
+    check_outputs(
         [output / PICTURE, output / MIX], [path, *(folder / name for name in graph.files)], overwrite
     )
     names, stems = read_stems(folder, graph.files, graph.rate, keep_silent=True)
     _render(graph, dict(zip(names, stems, strict=True)), output)
-
-
-def _check_outputs(paths: list[Path], inputs: list[Path], overwrite: bool) -> None:
-    folder = paths[0].parent
-    try:
-        for path in paths:
-            if path.resolve() in {each.resolve() for each in inputs}:
-                raise SetupError(f"{path} is an input, and would be overwritten. Choose another -o.")
-            if path.exists() and not overwrite:
-                raise SetupError(f"{path} exists. Use --overwrite, or choose another -o.")
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise SetupError(f"Cannot write in {folder}: {error.strerror}.") from error
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise IsobatchError(f"Cannot write in {folder}: {error.strerror}.") from error
 
 
 @torch.no_grad()
@@ -110,6 +86,6 @@ def _render(graph: Graph, stems: dict[str, Tensor], output: Path) -> None:
     outputs = [console.through(x[None], [bus]) for x, bus in zip(buses, console.buses, strict=True)]
     if not (mix := torch.cat(outputs).sum(0) / graph.scale).isfinite().all():
         raise IsobatchError("The graph's parameters are so large that its mix overflows.")
-    with _writing(output):
+    with writing(output):
         draw(graph, output / PICTURE)
         write_sound(output / MIX, mix.numpy(), graph.rate)

@@ -1,0 +1,33 @@
+"""Checks on where results go, made before the work that they would waste."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from isobatch.errors import IsobatchError, SetupError
+
+
+def check_outputs(paths: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    """All of `paths` are in one folder, which this makes."""
+    folder, taken = paths[0].parent, {each.resolve() for each in inputs}
+    try:
+        for path in paths:
+            if path.resolve() in taken:
+                raise SetupError(f"{path} is an input, and would be overwritten. Choose another -o.")
+            if path.is_dir():
+                raise SetupError(f"{path} is a folder. Choose another -o.")
+            if path.exists() and not overwrite:
+                raise SetupError(f"{path} exists. Use --overwrite, or choose another -o.")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(f"Cannot write in {folder}: {error.strerror}.") from error
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise IsobatchError(f"Cannot write in {folder}: {error.strerror}.") from error

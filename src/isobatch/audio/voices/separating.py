@@ -1,0 +1,39 @@
+"""`isobatch audio separate`: from a file to a file for each voice."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from isobatch.audio.files import is_silent, read_sound, write_sound
+from isobatch.audio.outputs import check_outputs, writing
+from isobatch.audio.voices.models import Models
+from isobatch.audio.voices.separator import LEAST_VOICES, MOST_VOICES, RATE
+from isobatch.errors import SetupError, count_of
+
+log = logging.getLogger(__name__)
+
+LEAST_SECONDS = 0.1
+
+
+def separate_file(path: Path, folder: Path, output: Path, count: int | None, overwrite: bool) -> list[Path]:
+    if is_silent(mono := read_sound(path, RATE, 1)):
+        raise SetupError(f"{path} is silent.")
+    if len(sound := torch.from_numpy(mono[0])) < LEAST_SECONDS * RATE:
+        raise SetupError(f"{path} is shorter than {LEAST_SECONDS} s.")
+    models = Models.read(folder)
+    if count is None:
+        count = models.count(sound)
+        log.info("Taking it to have %d voices. These models know of up to %d.", count, max(models.separators))
+    elif count_of("voices", count, LEAST_VOICES, MOST_VOICES) not in models.separators:
+        raise SetupError(f"{folder} has no model for {count} voices. Train with --max-voices {count}.")
+    # All that an earlier run may have written, so that none of its voices is left among ours.
+    paths = [output / f"{path.stem}.voice-{number}.wav" for number in range(1, MOST_VOICES + 1)]
+    check_outputs(paths, [path], overwrite)
+    voices = models.separate(sound, count)
+    with writing(output):
+        for each, voice in zip(paths, voices, strict=False):
+            write_sound(each, voice[None].numpy(), RATE)
+        for each in paths[count:]:
+            each.unlink(missing_ok=True)
+    return paths[:count]
