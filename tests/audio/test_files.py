@@ -1,3 +1,5 @@
+import wave
+
 import av
 import numpy as np
 import pytest
@@ -66,3 +68,32 @@ def test_bad_files_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr("isobatch.audio.files.LONGEST_SECONDS", 1)
     with pytest.raises(SetupError, match="longer than"):
         read_sound(good, 8000, 1)
+
+
+@pytest.mark.parametrize("channels", [6, 9, 20])
+def test_no_channel_of_many_is_lost(tmp_path, channels):
+    samples = np.zeros((800, channels), "<i2")
+    samples[:, 3] = 16384
+    with wave.open(str(path := tmp_path / "many.wav"), "wb") as file:
+        file.setparams((channels, 2, 16000, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    np.testing.assert_allclose(read_sound(path, 8000, 2), np.full((2, 400), 0.5 / channels), rtol=1e-3)
+
+
+def test_mp3_files_that_were_joined(tmp_path):
+    with (path := tmp_path / "joined.mp3").open("wb") as file:
+        for rate, layout in ((44100, "stereo"), (48000, "mono")):
+            with av.open(file, "w", "mp3", options={"write_xing": "0", "id3v2_version": "0"}) as container:
+                stream = container.add_stream("mp3", rate, layout=layout)
+                frame = av.AudioFrame.from_ndarray(np.full((1, rate), 0.1, np.float32), "fltp", "mono")
+                frame.sample_rate = rate
+                container.mux([*stream.encode(frame), *stream.encode(None)])
+    assert read_sound(path, 8000, 2).shape[1] == pytest.approx(16000, rel=0.06)
+
+
+def test_a_cut_file_gets_a_warning(tmp_path, caplog):
+    write_sound(path := tmp_path / "cut.wav", np.ones((1, 80_000), np.float32), 8000)
+    read_sound(path, 8000, 1)
+    assert not caplog.text
+    path.write_bytes(path.read_bytes()[:32_000])
+    assert read_sound(path, 8000, 1).size < 8000 and "cut.wav seems to be cut short" in caplog.text

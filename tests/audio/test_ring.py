@@ -71,15 +71,31 @@ def test_each_result_is_that_of_its_request_alone_from_one_pass_a_tick(leak):
     assert all(same(x, alone(request, network=network)) for request, x in results) == (not leak)
 
 
-@pytest.mark.parametrize(("resets", "expected"), [(False, 60), (True, 0)])
-def test_a_moving_strength_costs_no_result_unless_the_schedule_is_global(resets, expected):
-    ring, results = Ring(lambda x, t, _: x, SHAPE), []
+class OneSchedule(Ring):
+    """The baseline: a new strength discards what is in progress."""
+
+    def submit(self, request):
+        self._slots = [each for each in self._slots if each.request.strength == request.strength]
+        super().submit(request)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pace", "expected"), [(Ring, 0.01, 60), (OneSchedule, 0.01, 0), (OneSchedule, 0, 60)]
+)
+def test_a_moving_strength_costs_no_result_unless_the_schedule_is_global(kind, pace, expected):
+    ring, results = kind(lambda x, t, _: x, SHAPE), []
     for tick in range(68):
-        if resets:
-            ring._slots.clear()
-        ring.submit(replace(PLAIN, strength=0.2 + tick / 100))
+        ring.submit(replace(PLAIN, strength=0.2 + tick * pace))
         results.append(ring.tick())
     assert sum(each is not None for each in results[8:]) == expected
+
+
+def test_added_noise_is_the_curve_times_the_next_time():
+    quiet, noisy, curve = slot.Slot(PLAIN, 8, SHAPE), slot.Slot(PLAIN, 8, SHAPE), torch.linspace(0, 1, 12)
+    fresh = noisy._noise("added")
+    quiet.advance(SOURCE, {})
+    noisy.advance(SOURCE, {"noise": curve})
+    assert same(noisy.x - quiet.x, curve * noisy.t * fresh) and not same(fresh, noisy._noise("added"))
 
 
 def test_a_full_queue_drops_its_oldest_and_a_flush_finishes_long_schedules():

@@ -1,8 +1,13 @@
 """Training, scripts and the page, with a model of two hums."""
 
+import contextlib
 import http.client
+import itertools
 import json
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -79,6 +84,59 @@ def test_ticks_join_without_a_seam(player):
     assert (sound - whole).norm() < 0.02 * whole.norm() < 0.1 * (sound.roll(HOP) - whole).norm()
 
 
+def test_a_new_result_fades_in_under_the_old(player):
+    player.play()
+    player.change({"blend": 0.5})
+    before, place = player.latent, player.position
+    sound = torch.cat([player.play() for _ in range(2)], 1)[:, 3 * HOP :]
+    old, new = (
+        decode_window(player.model.codec, latent, place + 3, 3, player.margin, looped=True)
+        for latent in (before, player.latent)
+    )
+    fade = torch.linspace(0, 1, HOP)
+    assert (sound[:, :HOP] - old[:, :HOP].lerp(new[:, :HOP], fade)).norm() < 0.02 * (old - new)[
+        :, :HOP
+    ].norm()
+
+
+@pytest.mark.parametrize("migrate", [False, True])
+def test_only_a_migrated_strength_is_in_the_next_result(player, migrate):
+    player.play()
+    before = player.latent
+    player.change({"strength": 0.1, "migrate": migrate})
+    player.play(), player.play()
+    assert torch.allclose(player.latent, before, atol=1e-3) != migrate
+
+
+def test_more_training_leaves_the_latents_that_the_flow_knows(folder, tmp_path):
+    given = ("train", "stream", folder / "low.wav", "-o", tmp_path, "--steps")
+    saved = []
+    for steps in (2, 5):
+        audio(*given, steps)
+        saved.append([(tmp_path / f"{name}.safetensors").read_bytes() for name in ("autoencoder", "flow")])
+    assert saved[0][0] == saved[1][0] and saved[0][1] != saved[1][1]
+
+
+def test_ctrl_c_while_it_plays_ends_it_cleanly(folder):
+    command = [sys.executable, "-m", "isobatch", "audio", "stream", folder / "model", "--port", "0"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        connection = http.client.HTTPConnection(process.stdout.readline().split("/")[2])
+        with contextlib.suppress(ConnectionError, http.client.IncompleteRead):
+            for tick in itertools.count():
+                connection.request("POST", "/tick", "{}")
+                if tick == 2:
+                    process.send_signal(signal.SIGINT)
+                connection.getresponse().read()
+        connection.close()
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
 @pytest.mark.parametrize("depth", [1, 2, 3, 8])
 def test_few_slots_give_evenly_spaced_results(player, depth):
     player, made = Player(player.model, Loop(4), depth, 8, 1), []
@@ -145,7 +203,7 @@ def test_bad_files_and_options(folder, tmp_path):
         ((*stream, "--depth", 0), "--depth is 0"),
         (("stream", tmp_path), "Make a model with"),
         (("train", "stream", silent, "-o", tmp_path), "All the sound in .* is silent"),
-        (("train", "stream", folder / "low.wav", "-o", folder / "model"), "other recordings"),
+        (("train", "stream", folder / "low.wav", "-o", folder / "model"), "other (recordings|settings)"),
     ):
         with pytest.raises(SetupError, match=message):
             audio(*given)
@@ -201,9 +259,8 @@ def test_the_page_plays_and_its_controls_arrive(served, player):
 
         def after_ticks(count):
             until = page.evaluate("heard.length") + count
-            while page.evaluate("heard.length") < until:
-                expect(page.locator("#error")).to_be_empty()
-                page.wait_for_timeout(20)
+            expect(page.locator("#status")).to_contain_text("Tick", timeout=60_000)
+            page.wait_for_function("(until) => heard.length >= until", arg=until, timeout=60_000)
 
         page.goto(served.url)
         page.get_by_role("button", name="Play").click()

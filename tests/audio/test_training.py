@@ -62,7 +62,7 @@ def test_the_time_counts_earlier_runs_and_it_saves_as_it_goes(tmp_path, monkeypa
 
 def test_other_recordings_or_sizes_are_refused(tmp_path):
     trained(path := tmp_path / "model", Budget(1, 1))
-    for other, word in (({"data": "b"}, "recordings"), ({"hidden": 6}, "settings")):
+    for other, word in (({"data": "b"}, "recordings"), ({"hidden": 6}, "settings or names")):
         with pytest.raises(SetupError, match=f"other {word}. Use --overwrite"):
             trained(path, Budget(1, 2), **other)
 

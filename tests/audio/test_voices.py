@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from isobatch.audio.checkpoints import load, save
 from isobatch.audio.files import read_sound, write_sound
 from isobatch.audio.voices import learning
-from isobatch.audio.voices.separator import RATE, Shape
+from isobatch.audio.voices.separator import RATE, THRESHOLD, Separator, Shape
 from isobatch.audio.voices.speakers import Speakers, read_speakers, split
 from isobatch.errors import SetupError
 from support.sounds import audio, hum, noise, report
@@ -22,7 +23,7 @@ TINY = Shape(features=32, kernel=32, hidden=8, pairs=1, segment=RATE // 4)
 def tiny_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(learning.SIZES, "small", (TINY, 5e-3))
-        patch.setattr(learning, "MIXTURES", 12)
+        patch.setattr(learning, "TEST_SAMPLES", 12 * TINY.segment)
         yield
 
 
@@ -43,26 +44,44 @@ def model(speakers, tmp_path_factory):
     )
     assert list(scores) == ["held_out_recordings", "unseen_speakers"]
     own = scores["held_out_recordings"]
-    assert (
-        3 < own["si_snr_improvement"]["2"] < own["ideal_mask"]["2"]
-        and sum(own["counted"]["3"].values()) == 12
-    )
+    assert 3 < own["si_snr_improvement"]["2"] < own["ideal_mask"]["2"]
     return folder
 
 
 def test_a_stereo_file_at_another_rate_is_separated_at_its_own_level(model, tmp_path):
+    model = shutil.copytree(model, tmp_path / "model")
     voices = [hum(pitch, 1.5, 22050, 7) for pitch in (110, 290)]
     write_sound(tmp_path / "talk.wav", 2 * torch.stack(voices).numpy(), 22050)
     given = ("separate", tmp_path / "talk.wav", "--model", model)
     assert len(audio(*given, "--voices", 3).splitlines()) == 3
     with pytest.raises(SetupError, match=r"talk.voice-1.wav exists"):
         audio(*given)
-    assert report(*given, "--overwrite")["voices"] in (2, 3)
+    for threshold, count in ((0.0, 3), (0.9, 2)):
+        network, saved = load(path := model / "voices-3.safetensors", Separator)
+        network.threshold.fill_(threshold)
+        save(path, network, saved)
+        assert report(*given, "--overwrite")["voices"] == count
     files = report(*given, "--voices", 2, "--overwrite")["files"]
-    assert files == sorted(map(str, tmp_path.glob("*voice*")))
+    assert files == sorted(map(str, tmp_path.glob("*.voice*")))
     found = torch.from_numpy(np.concatenate([read_sound(tmp_path / each, 22050, 1) for each in files]))
     errors = torch.cdist(found, torch.stack(voices)) / torch.stack(voices).norm(dim=1)
     assert min(errors.diag().max(), errors.flip(0).diag().max()) < 0.7
+
+
+def test_the_threshold_is_calibrated_and_saved(model):
+    assert [load(model / f"voices-{n}.safetensors", Separator)[0].threshold == THRESHOLD for n in (2, 3)] == [
+        1,
+        0,
+    ]
+
+
+def test_the_identity_loss_reaches_the_weights(speakers, tmp_path, monkeypatch):
+    weights = []
+    for weight in (learning.IDENTITY_WEIGHT, learning.IDENTITY_WEIGHT, 0):
+        monkeypatch.setattr(learning, "IDENTITY_WEIGHT", weight)
+        audio("train", "voices", speakers, "-o", tmp_path, "--steps", 2, "--overwrite")
+        weights.append(load(tmp_path / "voices-2.safetensors", Separator)[0].encoder.weight)
+    assert weights[0].equal(weights[1]) and not weights[0].equal(weights[2])
 
 
 def test_files_and_models_that_cannot_be_used(model, speakers, tmp_path):
@@ -101,7 +120,7 @@ def test_speakers_that_cannot_be_used(speakers, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("takes", [1, 3, 30])
+@pytest.mark.parametrize("takes", [1, 3, 5, 30])
 def test_nothing_is_both_learnt_and_tested(takes):
     recordings = list(torch.arange(1.0, 60_001).chunk(takes))
     parts = [part.sounds[0] for part in split({"ada": recordings}, 2000)]

@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from isobatch.audio.outputs import writing
 from isobatch.durable import replacing
 from isobatch.errors import SetupError, excerpt, first_line
+from isobatch.outputs import writing
 
 KEY, VERSION = "isobatch_audio", 1
 WEIGHTS = "weights."

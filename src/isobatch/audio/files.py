@@ -1,5 +1,6 @@
 """Reading and writing sound. A sound is [channels, samples] of f32."""
 
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,11 +25,12 @@ SILENCE = 1e-5
 
 
 def read_sound(path: Path, rate: int, channels: int) -> Floats:
-    """At that rate, mixed up or down to one channel or two. It may be silent."""
+    """At that rate. If it has another number of channels, each is their mean. It may be silent."""
     try:
         with path.open("rb") as file:
             if not file.peek(1):
                 raise SetupError(f"{path} is empty.")
+            _check_length(path, file.peek(8))
             with av.open(
                 file, options={"format_whitelist": CONTAINERS}, metadata_errors="ignore"
             ) as container:
@@ -84,17 +86,38 @@ def write_sound(path: Path, sound: Floats, rate: int) -> None:
         container.mux([*stream.encode(frame), *stream.encode(None)])
 
 
+def _check_length(path: Path, head: bytes) -> None:
+    """FFmpeg reads a cut WAV file without a word. A recorder that never finished leaves the largest size."""
+    declared, size = int.from_bytes(head[4:8], "little"), path.stat().st_size
+    if head[:4] == b"RIFF" and 0 < size < declared < 0x7FFF0000:
+        log.warning("%s seems to be cut short: it has %.0f%% of its bytes.", path, 100 * size / declared)
+
+
 def _decoded(path: Path, container: av.container.InputContainer, rate: int, channels: int) -> Floats:
     if not container.streams.audio or container.streams.audio[0].codec_context is None:
         raise SetupError(f"{path} has no sound that can be decoded.")
-    stream, pieces, count = container.streams.audio[0], list[Floats](), 0
-    # Mono is spread here, since FFmpeg would turn it down by 3 dB.
-    resampler = av.AudioResampler("fltp", LAYOUTS[1 if stream.channels == 1 else 2], rate)
-    for frame in container.decode(stream):
-        pieces += [each.to_ndarray() for each in resampler.resample(frame)]
-        if (count := count + frame.samples) > LONGEST_SECONDS * frame.sample_rate:
-            raise SetupError(f"{path} is longer than {LONGEST_SECONDS // 60} minutes.")
-    if not (pieces := pieces + [each.to_ndarray() for each in resampler.resample(None)]):
+    stream = container.streams.audio[0]
+    # That of an MP3 file may be a guess from its first frames.
+    exact = stream.duration and container.format.name != "mp3"
+    declared, pieces, count = float(stream.duration * stream.time_base) if exact else 0, list[Floats](), 0
+    # Files that were joined may change their rate or their channels part way.
+    for _, frames in itertools.groupby(container.decode(stream), _form_of):
+        resampler = av.AudioResampler("flt", rate=rate)
+        for frame in itertools.chain(frames, [None]):
+            for each in resampler.resample(frame):
+                piece = each.to_ndarray().reshape(each.samples, -1).T
+                pieces.append(
+                    piece if len(piece) == channels else piece.mean(0, keepdims=True).repeat(channels, 0)
+                )
+                count += each.samples
+            if max(count / rate, declared) > LONGEST_SECONDS:
+                raise SetupError(f"{path} is longer than {LONGEST_SECONDS // 60} minutes.")
+    if not pieces:
         raise SetupError(f"{path} has no samples.")
-    sound: Floats = np.concatenate(pieces, 1)
-    return sound if len(sound) == channels else np.repeat(sound.mean(0, keepdims=True), channels, 0)
+    if count / rate < declared - 0.5:
+        log.warning("%s seems to be cut short: it has %.1f s of %.1f s.", path, count / rate, declared)
+    return np.ascontiguousarray(np.concatenate(pieces, 1))
+
+
+def _form_of(frame: av.AudioFrame) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name

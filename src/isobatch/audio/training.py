@@ -11,8 +11,8 @@ from blake3 import blake3
 from torch import Tensor
 
 from isobatch.audio.checkpoints import N, Network, Progress, Saved, load, save
-from isobatch.audio.outputs import check_outputs, writing
 from isobatch.errors import SetupError
+from isobatch.outputs import check_outputs, writing
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def train(
     if path.exists():
         wanted, (network, saved) = network.shape, load(path, type(network))
         if network.shape != wanted or saved.progress.data != data:
-            other = "recordings" if saved.progress.data != data else "settings"
+            other = "recordings" if saved.progress.data != data else "settings or names"
             raise SetupError(f"{path} was trained with other {other}. Use --overwrite, or choose another -o.")
         log.info("%s: going on from step %d", path.name, saved.progress.steps)
     optimiser, progress = _optimiser_for(path, network, saved.optimiser), saved.progress

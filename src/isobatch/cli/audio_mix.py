@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from isobatch.cli import options
-from isobatch.cli.audio_options import Overwrite, start_torch
-from isobatch.errors import SetupError, count_of, excerpt
+from isobatch.cli.audio_options import Overwrite, start_audio
+from isobatch.errors import SetupError, count_of
 
 
 def mix(
@@ -37,12 +37,11 @@ def mix(
         raise SetupError("Give either a TARGET to search for, or a --graph to render.")
     if not (0 < minutes <= 1e6 and 0 <= tolerance <= 1e6):
         raise SetupError("--minutes must be above 0, and --tolerance at least 0.")
-    start_torch()
+    start_audio()
     from isobatch.audio.mix import commands, search
     from isobatch.audio.mix.graph import LEAST_RATE, MOST_RATE
 
-    if method not in search.METHODS:
-        raise SetupError(f"--method is {excerpt(method)}, but must be one of {', '.join(search.METHODS)}.")
+    options.one_of("method", method, search.METHODS)
     if graph:
         commands.render_mix(stems, graph, output, overwrite)
         print(

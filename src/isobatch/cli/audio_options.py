@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from isobatch.cli import options
-from isobatch.errors import SetupError, count_of, need_extra
+from isobatch.errors import count_of
 
 if TYPE_CHECKING:
     from isobatch.audio.training import Budget
@@ -21,23 +21,12 @@ Seed = Annotated[int, options.value("N", "For the first weights and the batches.
 Afresh = Annotated[bool, Option("--overwrite", help="Start again, and not from the checkpoints in DIR.")]
 
 
-def start_torch() -> None:
-    need_extra("isobatch audio", "audio", "torch", "av")
-    import torch
-
-    from isobatch.machine import usable_cores
-
-    torch.set_num_threads(usable_cores())
-
-
-def within(name: str, value: float, least: float, most: float) -> float:
-    if not least <= value <= most:
-        raise SetupError(f"--{name} is {value:g}, but must be from {least:g} to {most:g}.")
-    return value
+def start_audio() -> None:
+    options.start_torch("isobatch audio", "audio", "torch", "av")
 
 
 def budget_of(minutes: float, steps: int | None, seed: int) -> "Budget":
     from isobatch.audio.training import Budget
 
-    seconds = 60 * within("minutes", minutes, 0.001, 1e6)
+    seconds = 60 * options.within("minutes", minutes, 0.001, 1e6)
     return Budget(seconds, None if steps is None else count_of("steps", steps), count_of("seed", seed, 0))

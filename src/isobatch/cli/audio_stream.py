@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from isobatch.cli import audio_options, options
-from isobatch.cli.audio_options import budget_of, start_torch, within
+from isobatch.cli.audio_options import budget_of, start_audio
+from isobatch.cli.options import within
 from isobatch.errors import SetupError, count_of
 
 
@@ -42,14 +43,14 @@ def stream(
         raise SetupError(f"{output} will be a WAV file, so its name must end in .wav.")
     loop, start = within("loop", loop, 0.2, 600), within("start", start, 0, 3600)
     tick, port = within("tick", tick, 0.01, 10), count_of("port", port, 0, 65535)
-    start_torch()
-    from isobatch.audio.outputs import check_outputs
+    start_audio()
     from isobatch.audio.stream.loading import load_model
     from isobatch.audio.stream.page import Page
     from isobatch.audio.stream.player import Player
     from isobatch.audio.stream.rendering import render
     from isobatch.audio.stream.script import Script, read_script
     from isobatch.audio.stream.sources import read_loop
+    from isobatch.outputs import check_outputs
 
     events = read_script(script) if script else Script([])
     if output:
@@ -77,7 +78,7 @@ def train_stream(
     as_json: options.Json = False,
 ) -> None:
     """Train a small autoencoder and flow model for `audio stream`. Run it again to resume."""
-    start_torch()
+    start_audio()
     from isobatch.audio.stream.learning import learn
 
     report = learn(audio, output, budget_of(minutes, steps, seed), overwrite)

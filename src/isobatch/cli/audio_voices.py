@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from isobatch.cli import audio_options, options
-from isobatch.cli.audio_options import budget_of, start_torch
-from isobatch.errors import SetupError, count_of, excerpt, valid_text
+from isobatch.cli.audio_options import budget_of, start_audio
+from isobatch.errors import count_of, valid_text
 
 
 def separate(
@@ -25,7 +25,7 @@ def separate(
     as_json: options.Json = False,
 ) -> None:
     """Write each voice of a recording to a file of its own."""
-    start_torch()
+    start_audio()
     from isobatch.audio.voices.separating import separate_file
 
     paths = list(map(valid_text, separate_file(file, model, output or file.parent, voices, overwrite)))
@@ -47,15 +47,13 @@ def train_voices(
     as_json: options.Json = False,
 ) -> None:
     """Train the models of `audio separate` on recordings of single speakers. Run it again to resume."""
-    start_torch()
+    start_audio()
     from msgspec.structs import replace
 
     from isobatch.audio.voices.learning import SIZES, learn
     from isobatch.audio.voices.separator import LEAST_VOICES, MOST_VOICES
 
-    if size not in SIZES:
-        raise SetupError(f"--size is {excerpt(size)}, but must be one of {', '.join(SIZES)}.")
-    shape, rate = SIZES[size]
+    shape, rate = SIZES[options.one_of("size", size, SIZES)]
     shape = replace(shape, voices=count_of("max-voices", max_voices, LEAST_VOICES, MOST_VOICES))
     tests = learn(speakers, output, shape, rate, budget_of(minutes, steps, seed), unseen, overwrite)
     if as_json:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from isobatch.engine.options import EngineOptions
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, excerpt, need_extra
 
 Model = Annotated[
     str | None,
@@ -83,6 +83,27 @@ def check_output(path: Path, inputs: Iterable[str | None]) -> None:
         raise SetupError(f"{path} is one of the inputs, and would be replaced.")
     if not os.access(f"{path.parent}/.", os.W_OK) or os.access(f"{path}/.", os.F_OK):
         raise SetupError(f"{path} must be a file in a folder that can be written to.")
+
+
+def within(name: str, value: float, least: float, most: float) -> float:
+    if not least <= value <= most:
+        raise SetupError(f"--{name} is {value:g}, but must be from {least:g} to {most:g}.")
+    return value
+
+
+def one_of(name: str, value: str, known: Collection[str]) -> str:
+    if value not in known:
+        raise SetupError(f"--{name} is {excerpt(value)}, but must be one of {', '.join(known)}.")
+    return value
+
+
+def start_torch(command: str, extra: str, *modules: str) -> None:
+    need_extra(command, extra, *modules)
+    import torch
+
+    from isobatch.machine import usable_cores
+
+    torch.set_num_threads(usable_cores())
 
 
 def shown(lines: Iterable[str]) -> str:

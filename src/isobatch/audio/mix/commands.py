@@ -14,8 +14,8 @@ from isobatch.audio.mix.graph import Graph, graph_of, read_graph, subgroups_of
 from isobatch.audio.mix.picture import draw
 from isobatch.audio.mix.search import Search, Settings
 from isobatch.audio.mix.song import Song, read_stems, read_target, stems_in
-from isobatch.audio.outputs import check_outputs, writing
 from isobatch.errors import IsobatchError
+from isobatch.outputs import check_outputs, writing
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from isobatch.audio.checkpoints import load
 from isobatch.audio.files import read_sounds, sounds_in
 from isobatch.audio.stream import autoencoder, flow
 from isobatch.audio.stream.autoencoder import HOP, RATE, Autoencoder
@@ -30,10 +31,7 @@ class Recordings:
     def __init__(self, path: Path) -> None:
         self.sounds, self._starts, names = list[Tensor](), list[Tensor](), list[str]()
         for each, sound in read_sounds(sounds_in(path) if path.is_dir() else [path], RATE, 1):
-            # With silence after it, so that a crop may start anywhere.
-            whole = torch.nn.functional.pad(
-                torch.from_numpy(sound[0]), (0, -sound.shape[1] % HOP + FLOW_BATCH[1] * HOP)
-            )
+            whole = torch.nn.functional.pad(torch.from_numpy(sound[0]), (0, -sound.shape[1] % HOP))
             powers = whole.view(-1, HOP).square().mean(1)
             self.sounds.append(whole)
             self._starts.append((powers >= HEARD * powers.max()).nonzero()[:, 0])
@@ -60,7 +58,9 @@ def learn(path: Path, output: Path, budget: Budget, overwrite: bool) -> dict[str
     def codec_loss(codec: Autoencoder, generator: torch.Generator) -> Tensor:
         rows, frames = AUTOENCODER_BATCH
         places = recordings.places(rows * LAYERS, generator)
-        crops = torch.stack([recordings.sounds[which][HOP * at :][: HOP * frames] for which, at in places])
+        crops = torch.stack(
+            [_looped(recordings.sounds[which].view(-1, HOP), at, frames) for which, at in places]
+        )
         levels, present = torch.rand(2, rows, LAYERS, 1, generator=generator)
         present[:, 0] = 1
         gains = 10 ** (SPREAD_DB * (2 * levels - 1) / 20) * (present > 0.5)
@@ -69,13 +69,22 @@ def learn(path: Path, output: Path, budget: Budget, overwrite: bool) -> dict[str
     def flow_loss(model: SmallFlow, generator: torch.Generator) -> Tensor:
         rows, frames = FLOW_BATCH
         places = recordings.places(rows, generator)
-        crops = torch.stack([latents[which][:, at : at + frames] for which, at in places])
+        crops = torch.stack([_looped(latents[which].T, at, frames).T for which, at in places])
         return model.loss(crops, recordings.conditions[[which for which, _ in places]], generator)
 
     first, second = budget.part(AUTOENCODER_SHARE), budget.part(1 - AUTOENCODER_SHARE)
-    codec = train(
-        output / AUTOENCODER, lambda: Autoencoder(autoencoder.Shape()), codec_loss, data, first, LEARNING_RATE
-    )
+    if (output / FLOW).exists():
+        # The flow has learnt these latents, so only it may train further.
+        codec = load(output / AUTOENCODER, Autoencoder)[0].requires_grad_(False)
+    else:
+        codec = train(
+            output / AUTOENCODER,
+            lambda: Autoencoder(autoencoder.Shape()),
+            codec_loss,
+            data,
+            first,
+            LEARNING_RATE,
+        )
     latents = [
         torch.cat([codec.encode(part[None]) for part in sound.split(ENCODING_FRAMES * HOP)], 1)
         for sound in recordings.sounds
@@ -87,3 +96,8 @@ def learn(path: Path, output: Path, budget: Budget, overwrite: bool) -> dict[str
         "autoencoder_loss": sum(float(codec_loss(codec, generator_for(n))) for n in range(TESTS)) / TESTS,
         "flow_loss": sum(float(flow_loss(model, generator_for(n))) for n in range(TESTS)) / TESTS,
     }
+
+
+def _looped(frames: Tensor, start: int, count: int) -> Tensor:
+    """A crop runs on from a recording's end to its start, so a short one does not teach silence."""
+    return frames[torch.arange(start, start + count) % len(frames)]

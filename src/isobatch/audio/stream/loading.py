@@ -1,5 +1,6 @@
 """Finding a model by its folder or its name."""
 
+import os
 import re
 from pathlib import Path
 
@@ -14,11 +15,11 @@ AUTOENCODER, FLOW = "autoencoder.safetensors", "flow.safetensors"
 
 def load_model(name: str) -> Model:
     folder = Path(name)
-    if (folder / FLOW).exists():
+    if os.access(folder / FLOW, os.F_OK):
         flow, codec = load(folder / FLOW, SmallFlow)[0], load(folder / AUTOENCODER, Autoencoder)[0]
         return Model(flow, codec, flow, [block.out for block in flow.blocks])
-    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not folder.parent.exists()
-    if not (on_hub or (folder / "model_index.json").exists()):
+    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not os.access(folder.parent, os.F_OK)
+    if not (on_hub or os.access(folder / "model_index.json", os.F_OK)):
         missing = f"{folder} has neither {FLOW} nor a diffusers pipeline"
         raise SetupError(f"{missing}. Make a model with: isobatch audio train stream AUDIO -o {folder}")
     need_extra("A diffusers pipeline", "ace-step", "diffusers", "transformers")

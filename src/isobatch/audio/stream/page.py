@@ -25,6 +25,7 @@ FILES = {
 
 class Page(ThreadingHTTPServer):
     def __init__(self, player: Player, port: int) -> None:
+        self._player, self._lock, self._threads_wanted = player, threading.Lock(), torch.get_num_threads()
         try:
             super().__init__((HOST, port), Handler)
         except OSError as error:
@@ -32,7 +33,11 @@ class Page(ThreadingHTTPServer):
                 f"Cannot listen on port {port}: {error.strerror}. Choose another --port."
             ) from error
         self.url = f"http://{HOST}:{self.server_port}/"
-        self._player, self._lock, self._threads_wanted = player, threading.Lock(), torch.get_num_threads()
+
+    def server_close(self) -> None:
+        """It keeps the lock, since a thread that is inside PyTorch when Python exits aborts the process."""
+        super().server_close()
+        self._lock.acquire()
 
     def state(self) -> dict[str, Any]:
         player, codec = self._player, self._player.model.codec

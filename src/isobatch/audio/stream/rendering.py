@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from isobatch.audio.files import write_sound
-from isobatch.audio.outputs import writing
 from isobatch.audio.stream.player import Player
 from isobatch.audio.stream.script import NEUTRAL, Event, Script
 from isobatch.errors import SetupError
+from isobatch.outputs import writing
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ def render(player: Player, script: Script, output: Path) -> dict[str, float]:
     # By default, one whole loop is heard with the last settings.
     last = max((event.at + event.over for event in events), default=0)
     seconds = script.seconds or last + player.loop.frames * codec.hop / codec.rate
+    if last > seconds:
+        log.warning("The script's events go on to %g s, but it ends at %g s.", last, seconds)
     sound = torch.empty(codec.channels, max(round(seconds * codec.rate), 1))
     started = reported = time.monotonic()
     parts = sound.split(player.stride * codec.hop, 1)

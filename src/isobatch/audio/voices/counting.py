@@ -7,7 +7,8 @@ from torch import Tensor
 
 from isobatch.audio.voices.separator import LEAST_VOICES
 
-THRESHOLDS = torch.logspace(-5, -1, 161).tolist()
+# None is the paper's, which therefore marks a model that is not calibrated.
+THRESHOLDS = torch.logspace(-5, -1, 160).tolist()
 
 
 def levels_of(estimates: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from isobatch import machine
 from isobatch.audio import checkpoints
 from isobatch.audio.training import Budget, digest_of, generator_for, prepare_folder, train
 from isobatch.audio.voices import counting, identity
@@ -17,6 +18,7 @@ from isobatch.audio.voices.models import CLASSIFIER, SEPARATORS, Models
 from isobatch.audio.voices.pieces import estimates_of
 from isobatch.audio.voices.separator import LEAST_VOICES, RATE, Separator, Shape
 from isobatch.audio.voices.speakers import Speakers, read_speakers, split
+from isobatch.errors import SetupError, gigabytes
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,10 @@ BATCH, CLIPS, CLASSIFIER_RATE = 4, 32, 3e-3
 IDENTITY_WEIGHT = 0.1
 # Of the budget. The model for two voices gets more, since each other starts from the one before.
 CLASSIFIER_SHARE, FIRST_WEIGHT = 0.01, 3
-# Mixtures of each count, for calibrating and for testing.
-MIXTURES = 200
+# Of mixtures of each count, for calibrating and for testing.
+TEST_SAMPLES = 200 * RATE
+# That a step keeps for each feature and LSTM unit of each frame and pair, as measured.
+UNIT_BYTES = 310
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,14 @@ def learn(
     overwrite: bool,
 ) -> dict[str, Scores]:
     """Models for up to `shape.voices`. The scores are on held-out recordings, and on any unseen speakers."""
+    if (needed := _memory_for(shape)) > machine.available_memory():
+        raise SetupError(f"A model of this --size needs {gigabytes(needed)} of memory to train.")
     learning, calibrating, testing = split(read_speakers(folder, shape.voices), shape.segment)
     tests = {"held_out_recordings": testing}
     if unseen:
         others = read_speakers(unseen, LEAST_VOICES)
+        if known := sorted(others.keys() & learning.names):
+            log.warning("%r is among the speakers for training too, so may not be unseen.", known[0])
         tests["unseen_speakers"] = Speakers({k: torch.cat(v) for k, v in others.items()}, shape.segment)
     prepare_folder(output, [CLASSIFIER, *SEPARATORS.values()], overwrite)
     data, counts = digest_of(learning.sounds), range(LEAST_VOICES, shape.voices + 1)
@@ -79,7 +87,7 @@ def learn(
     for count in counts:
         part = budget.part(unit * (FIRST_WEIGHT if count == LEAST_VOICES else 1))
         models.separators[count] = train(output / SEPARATORS[count], fresh, loss_of, data, part, rate)
-    log.info("Calibrating the count of voices, and testing")
+    log.info("Calibrating the count of voices")
     _calibrate(models, calibrating, output)
     return {name: scores_of(models, speakers) for name, speakers in tests.items()}
 
@@ -87,6 +95,7 @@ def learn(
 def scores_of(models: Models, speakers: Speakers) -> Scores:
     scores = Scores({}, {}, {})
     for count, targets in _mixtures(models, speakers).items():
+        log.info("Testing on %d voices", count)
         scores.si_snr_improvement[count] = improvement(
             estimates_of(models.separators[count], targets.sum(1)), targets
         )
@@ -94,6 +103,11 @@ def scores_of(models: Models, speakers: Speakers) -> Scores:
         found = [counting.count(each.__getitem__, models.thresholds) for each in _levels(models, targets)]
         scores.counted[count] = {each: found.count(each) for each in models.separators}
     return scores
+
+
+def _memory_for(shape: Shape) -> int:
+    frames = BATCH * 2 * shape.segment // shape.kernel
+    return UNIT_BYTES * frames * shape.pairs * (shape.features + shape.hidden)
 
 
 def _classifier(path: Path, speakers: Speakers, data: str, budget: Budget) -> Classifier:
@@ -117,7 +131,8 @@ def _calibrate(models: Models, speakers: Speakers, output: Path) -> None:
 
 def _mixtures(models: Models, speakers: Speakers) -> dict[int, Tensor]:
     counts = [count for count in models.separators if count <= len(speakers.names)]
-    return {count: speakers.voices(MIXTURES, count, generator_for("test", count)) for count in counts}
+    rows = TEST_SAMPLES // speakers.samples
+    return {count: speakers.voices(rows, count, generator_for("test", count)) for count in counts}
 
 
 def _levels(models: Models, targets: Tensor) -> list[dict[int, Tensor]]:

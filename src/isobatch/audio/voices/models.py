@@ -1,6 +1,7 @@
 """A folder of trained models: a speaker classifier, and a separator for each count of voices."""
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +31,7 @@ class Models:
     def read(cls, folder: Path) -> "Models":
         separators = {}
         for count, name in SEPARATORS.items():
-            if not (folder / name).exists():
+            if not os.access(folder / name, os.F_OK):
                 break
             separators[count] = load(folder / name, Separator)[0]
             if separators[count].shape.voices != count:

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from isobatch.audio.files import is_silent, read_sound, write_sound
-from isobatch.audio.outputs import check_outputs, writing
 from isobatch.audio.voices.models import Models
-from isobatch.audio.voices.separator import LEAST_VOICES, MOST_VOICES, RATE
+from isobatch.audio.voices.separator import LEAST_VOICES, MOST_VOICES, RATE, THRESHOLD
 from isobatch.errors import SetupError, count_of
+from isobatch.outputs import check_outputs, writing
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ def separate_file(path: Path, folder: Path, output: Path, count: int | None, ove
         raise SetupError(f"{path} is shorter than {LEAST_SECONDS} s.")
     models = Models.read(folder)
     if count is None:
+        if any(each.threshold == THRESHOLD for n, each in models.separators.items() if n > LEAST_VOICES):
+            log.warning("The training in %s is unfinished, so counting is not calibrated.", folder)
         count = models.count(sound)
         log.info("Taking it to have %d voices. These models know of up to %d.", count, max(models.separators))
     elif count_of("voices", count, LEAST_VOICES, MOST_VOICES) not in models.separators:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isobatch.audio.files import read_sounds, sounds_in
 from isobatch.audio.voices.separator import RATE, at_unit_level
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, excerpt
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,8 @@ def read_speakers(folder: Path, least: int) -> dict[str, list[Tensor]]:
     if len(recordings) < least:
         found = f"{folder} has {len(recordings)} of the {least} speakers that are needed"
         raise SetupError(f"{found}. Give each a folder, or name files like 7_anna_1.wav.")
-    log.info("%d recordings of %d speakers", sum(map(len, recordings.values())), len(recordings))
+    count, names = sum(map(len, recordings.values())), excerpt(sorted(recordings), 200)
+    log.info("%d recordings of %d speakers: %s", count, len(recordings), names)
     return dict(sorted(recordings.items()))
 
 
@@ -78,11 +79,13 @@ def split(recordings: dict[str, list[Tensor]], samples: int) -> Split:
         own = random.Random(0).sample(own, len(own))
         sound, lengths = torch.cat(own), torch.tensor([len(each) for each in own])
         least = max(len(sound) // PARTS, samples + 2 * STRIDE)
-        ends = lengths.cumsum(0) if lengths.max() <= least else torch.arange(1, 4) * least
-        first = int(ends[ends >= least][:1].sum())
-        second = int(ends[ends >= first + least][:1].sum())
-        if not second or len(sound) - second < least:
-            needs = f"and needs about {4 * least / RATE:.0f} s"
+        for ends in (lengths.cumsum(0), torch.arange(1, 3) * least):
+            first = int(ends[ends >= least][:1].sum())
+            second = int(ends[ends >= first + least][:1].sum())
+            if second and len(sound) - second >= max(least, len(sound) // 2):
+                break
+        if len(sound) - second < least:
+            needs = f"and needs about {3 * least / RATE:.1f} s"
             raise SetupError(f"The speaker {name!r} has {len(sound) / RATE:.1f} s of sound, {needs}.")
         for part, piece in zip(parts, (sound[second:], sound[first:second], sound[:first]), strict=True):
             part[name] = piece

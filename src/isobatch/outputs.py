@@ -1,4 +1,4 @@
-"""Checks on where results go, made before the work that they would waste."""
+"""For the tools on PyTorch: checks on where results go, made before the work that they would waste."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
