@@ -18,6 +18,7 @@ from isobatch.cli.run import run
 from isobatch.cli.serve import serve
 from isobatch.cli.stack import stack
 from isobatch.cli.tenants import tenants
+from isobatch.cli.train import train
 from isobatch.cli.tune import tune
 from isobatch.cli.verify import verify
 from isobatch.errors import IsobatchError, SetupError
@@ -30,6 +31,7 @@ for command in (run, verify, plan, tune, serve, info, bench, stack):
 app.add_typer(tenants, name="tenants")
 app.add_typer(audit, name="audit")
 app.add_typer(audio, name="audio")
+app.add_typer(train, name="train")
 
 
 def _show_version(asked: bool) -> None:
