@@ -40,7 +40,7 @@ class Images(NamedTuple):
     classes: list[str]
 
 
-def read_images(folder: Path, size: int | None, leaving: Path) -> Images:
+def read_images(folder: Path, size: int | None, leaving: Path | None = None) -> Images:
     """Without images for testing, a tenth is held out. The folder `leaving` is passed over."""
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder.")
@@ -48,7 +48,7 @@ def read_images(folder: Path, size: int | None, leaving: Path) -> Images:
         if sets := read_idx_sets(folder):
             classes = list(map(str, range(1 + max(int(labels.max()) for _, labels in sets.values()))))
         else:
-            sets, classes = _read_folders(folder, size or SIZE, leaving.resolve())
+            sets, classes = _read_folders(folder, size or SIZE, leaving and leaving.resolve())
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
     found = {part: _examples_of(*each, size) for part, each in sets.items()}
@@ -73,7 +73,9 @@ def _examples_of(images: Bytes, labels: Bytes, size: int | None) -> Examples:
     return Examples(pixels, torch.tensor(labels, dtype=torch.long))
 
 
-def _read_folders(folder: Path, size: int, leaving: Path) -> tuple[dict[str, tuple[Bytes, Bytes]], list[str]]:
+def _read_folders(
+    folder: Path, size: int, leaving: Path | None
+) -> tuple[dict[str, tuple[Bytes, Bytes]], list[str]]:
     roots = {"train": folder}
     if (folder / "train").is_dir() and (tests := [n for n in TEST_FOLDERS if (folder / n).is_dir()]):
         roots = {"train": folder / "train", "test": folder / tests[0]}
@@ -93,7 +95,7 @@ def _read_folders(folder: Path, size: int, leaving: Path) -> tuple[dict[str, tup
     }, list(map(valid_text, classes))
 
 
-def _files_in(root: Path, leaving: Path) -> dict[Path, str]:
+def _files_in(root: Path, leaving: Path | None) -> dict[Path, str]:
     """With the class of each."""
     files = dict[Path, str]()
     for entry in sorted(root.glob("[!.]*")):
