@@ -86,12 +86,13 @@ def test_the_export_scores_as_reported_and_is_proved_isolated(digits, tmp_path, 
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_audit_catches_batch_statistics_that_are_still_in_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "fold", lambda model: model)
+@pytest.mark.parametrize(("in_use", "verdict"), [(True, "may leak"), (False, "isolated")])
+def test_the_audit_catches_batch_statistics_that_are_still_in_use(tmp_path, monkeypatch, in_use, verdict):
+    monkeypatch.setattr(results, "fold", lambda model: model.train(in_use))
     results.export(
         Unit(2, 2, norm=lambda width: IterNorm(width, iterations=1)), (2, 4, 4), [], tmp_path / "model.onnx"
     )
-    assert report("audit", "graph", tmp_path / "model.onnx", "--no-run")["verdict"] == "may leak"
+    assert report("audit", "graph", tmp_path / "model.onnx", "--no-run")["verdict"] == verdict
 
 
 def test_a_broken_run_goes_on_to_the_same_model(digits, tmp_path, monkeypatch, no_export):
@@ -129,11 +130,30 @@ def test_folders_of_pictures_and_what_is_said_of_privacy(pictures, no_export, ca
     assert "5 of the images are taken to be public" in caplog.text
 
 
+def test_one_private_picture_changes_nothing_but_itself(pictures):
+    before = read_images(pictures, 8, private=True)
+    assert (before.train.images.shape[1], read_images(pictures, 8).train.images.shape[1]) == (3, 1)
+    (pictures / "even" / "0.png").unlink()
+    Image.new("RGB", (8, 8), "red").save(pictures / "<odd>" / "0.png")
+    after = read_images(pictures, 8, private=True)
+    moved = [
+        (old.images != new.images).flatten(1).any(1) for old, new in zip(before[:2], after[:2], strict=True)
+    ]
+    assert torch.cat(moved).sum() == 1
+
+
+def test_a_private_run_does_not_resume_on_other_images(digits, tmp_path, no_export):
+    command(*(given := ("train", "private", digits, "-o", tmp_path, "--epochs", 1)))
+    (digits / "t10k-images-idx3-ubyte").write_bytes(idx(IMAGES[:297]))
+    with pytest.raises(SetupError, match="other data"):
+        command(*given)
+
+
 def test_pictures_of_every_kind_look_the_same(pictures, tmp_path):
     grey = Image.fromarray(IMAGES[0])
     turned = Image.Exif()
     turned[0x0112] = 6
-    (folder := tmp_path / "set" / "test" / "even").mkdir(parents=True)
+    (folder := tmp_path / "set" / "Testing" / "even").mkdir(parents=True)
     shutil.move(pictures, tmp_path / "set" / "train")
     grey.save(folder / "plain.bmp")
     grey.convert("RGB").convert("P", palette=Image.Palette.ADAPTIVE).save(folder / "palette.gif")
@@ -185,6 +205,9 @@ def test_bad_pictures_and_options(pictures, tmp_path):
     ):
         with pytest.raises(IsobatchError, match=message):
             command(*given)
+    Image.new("F", (8, 8)).save(pictures / "even" / "00.tif")
+    with pytest.raises(SetupError, match="32-bit pixels"):
+        command(*private)
     (pictures / "even" / "0.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     with pytest.raises(SetupError, match=r"0\.png is damaged"):
         command(*private)

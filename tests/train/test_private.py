@@ -8,7 +8,8 @@ from opacus.optimizers import DPOptimizer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
-from torch.utils.data import TensorDataset
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 from isobatch.errors import IsobatchError, SetupError
 from isobatch.train import IterNorm, PrivateTraining, epsilon_of, gradients
@@ -110,7 +111,8 @@ def test_statistics_that_groups_shared_would_break_that_bound():
     assert (sums[0] - sums[1]).norm() > 0.2
 
 
-def test_the_noise_has_its_size_and_is_fresh_whatever_torch_was_seeded_with():
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_the_noise_has_its_size_and_is_fresh_whatever_torch_was_seeded_with(layerwise):
     def loss(outputs, _):
         return outputs.square().mean()
 
@@ -122,13 +124,13 @@ def test_the_noise_has_its_size_and_is_fresh_whatever_torch_was_seeded_with():
         data, public = (
             TensorDataset(x, torch.zeros(16)) for x in (torch.zeros(16, 100), torch.randn(16, 100))
         )
-        private = training(model, data, 0, loss, public=public, layerwise=True, clip=0.5, noise=3)
+        private = training(model, data, 0, loss, public=public, layerwise=layerwise, clip=0.5, noise=3)
         for _ in range(2):
             epoch(private)
             deviations = torch.stack([each.grad.std() for each in model.parameters()])
-            torch.testing.assert_close(deviations, 2 * private.constants * 3 / 4, rtol=0.05, atol=0)
+            torch.testing.assert_close(deviations, 2 * private.constants.expand(2) * 3 / 4, rtol=0.05, atol=0)
             found.append(model[0].weight.grad.flatten())
-    assert private.constants.max() == 0.5 and private.constants.min() < 0.25
+    assert private.constants.max() == 0.5 and (private.constants.min() < 0.25) == layerwise
     assert (torch.stack(found).corrcoef() - torch.eye(4)).abs().max() < 0.07
 
 
@@ -147,6 +149,82 @@ def test_constants_and_statistics_come_from_the_public_data_alone(either_way, no
     assert not first[-1].equal(third[-1]) and not first[3].equal(third[3])
 
 
+class Checkpointed(nn.BatchNorm2d):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def used_twice(width):
+    return nn.Sequential(norm := nn.BatchNorm2d(width), nn.Tanh(), norm)
+
+
+@pytest.mark.parametrize("norm", [Checkpointed, used_twice])
+def test_a_step_leaves_the_buffers_of_awkward_models_alone(norm):
+    private, before = training(model := network(norm), rate=0, batch_size=8), network(norm).state_dict()
+    private.step(*(batch := next(private.batches())))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(type(each) is nn.Parameter for each in model.parameters())
+    model(batch[0])
+    assert not all(map(torch.equal, model.state_dict().values(), before.values()))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, IterNorm])
+def test_logging_a_loss_within_the_loop_leaves_no_trace(norm):
+    epoch(training(quiet := network(norm), rate=0, batch_size=8))
+    for batch in (private := training(model := network(norm), rate=0, batch_size=8)).batches():
+        private.step(*batch)
+        model(batch[0])
+        assert not model[1].running_mean.equal(quiet[1].running_mean)
+    torch.testing.assert_close(model.state_dict(), quiet.state_dict(), rtol=0, atol=0)
+
+
+def test_a_frozen_norm_stays_frozen_and_a_later_change_of_parameters_is_refused():
+    (model := network())[1].eval().running_mean.fill_(5)
+    private = epoch(training(model))
+    assert (model[1].running_mean == 5).all()
+    model[0].requires_grad_(False)
+    with pytest.raises(SetupError, match="frozen or unfrozen"):
+        epoch(private)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, IterNorm])
+def test_groups_side_by_side_have_the_gradients_that_they_have_alone(norm, caplog):
+    model, data = network(norm), examples().tensors
+    (found,) = gradients.Gradients(model, cross_entropy, 4)(*data)
+    (other,) = gradients.Gradients(model, cross_entropy, 8)(*data)
+    for group, (images, labels) in enumerate(zip(*(each.split(4) for each in data), strict=True)):
+        wanted = torch.autograd.grad(cross_entropy(model(images), labels), list(model.parameters()))
+        torch.testing.assert_close([each[group] for each in found], list(wanted))
+    assert not torch.allclose(found[0].mean(0), other[0].mean(0), atol=1e-3) and not caplog.text
+
+
+def test_half_precision_is_rounded_only_after_the_sum():
+    data, found = TensorDataset(torch.ones(1024, 64).bfloat16(), torch.zeros(1024)), []
+    given = {"batch_size": 1024, "group_size": 32, "noise": 20, "insecure_seed": 0}
+    for weight in (0, 1):
+        model = nn.Linear(64, 64, bias=False).bfloat16()
+        epoch(training(model, data, 0, lambda y, _, weight=weight: weight * y.sum(), **given))
+        found.append(model.weight.grad.float().sum())
+    assert found[1] - found[0] == pytest.approx(64, rel=0.05)
+
+
+def test_going_back_to_an_earlier_state_gives_nothing_back():
+    private = training(network(), batch_size=4, noise=2)
+    private.step(*next(private.batches()))
+    state = copy.deepcopy(private.state_dict())
+    for epochs in (1, 2):
+        epoch(private).load_state_dict(state)
+        assert private.epsilon == pytest.approx(epsilon_of(2, epochs))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [(nn.Embedding(4, 4, max_norm=1), "max_norm"), (nn.LazyLinear(2), "lazy")]
+)
+def test_models_that_cannot_be_used(model, message):
+    with pytest.raises(SetupError, match=message):
+        training(model)
+
+
 def test_an_epoch_uses_no_example_twice_and_is_charged_at_its_start():
     data = [(torch.full((1, 4, 4), float(n)), 0) for n in range(18)]
     private, orders = training(network(), data, batch_size=4, noise=None, epsilon=3, epochs=2), []
@@ -162,7 +240,7 @@ def test_an_epoch_uses_no_example_twice_and_is_charged_at_its_start():
         next(private.batches())
 
 
-def test_a_batch_cannot_be_used_twice_or_come_from_elsewhere():
+def test_each_step_needs_a_draw_of_its_own():
     private = training(network())
     with pytest.raises(IsobatchError, match="its own batch"):
         private.step(*examples().tensors)
@@ -208,6 +286,7 @@ def test_a_model_that_cannot_be_mapped_runs_in_turn_and_a_vast_epsilon_gets_a_wa
         ({"batch_size": 32}, "batch_size is 32"),
         ({"epsilon": 8}, "either epsilon and epochs"),
         ({"noise": -1}, "noise is -1"),
+        ({"public": DataLoader(examples())}, "a loader's .dataset"),
     ],
 )
 def test_settings_that_cannot_be_used(given, message):

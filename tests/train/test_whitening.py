@@ -125,3 +125,10 @@ def test_one_bias_for_the_whole_image_would_be_wrong_at_its_edge():
     bordered = fold(unit)[1]
     errors = (bordered.convolution(x) + bordered.offsets.sum((1, 2, 3))[:, None, None] - unit.eval()(x)).abs()
     assert errors[:, :, 1:-1, 1:-1].max() < 1e-5 and errors.max() > 1e-3
+
+
+def test_one_row_is_refused_in_training_and_a_resnet_can_be_sliced():
+    with pytest.raises(SetupError, match="two values a channel"):
+        IterNorm(4)(torch.ones(1, 4))
+    assert IterNorm(4).eval()(torch.ones(1, 4)).equal(torch.ones(1, 4))
+    assert ResNet(1, 3, (2, 4))[:-1](torch.randn(2, 1, 8, 8)).shape == (2, 4)

@@ -129,8 +129,10 @@ def _run(
 ) -> None:
     from isobatch.train.course import LEAST_SIDE, run
     from isobatch.train.images import read_images
+    from isobatch.train.lessons import PrivateSettings
 
-    images = read_images(data, None if size is None else count_of("size", size, LEAST_SIDE, 512), output)
+    size = None if size is None else count_of("size", size, LEAST_SIDE, 512)
+    images = read_images(data, size, output, private=isinstance(settings, PrivateSettings))
     report = run(images, settings, output, overwrite)
     line = f"Accuracy {report['accuracy']:.2%} on {len(images.test.labels):,} held-out images"
     if "epsilon" in report:

@@ -7,6 +7,7 @@ for the shuffle, so the order need not be secret.
 
 import math
 from collections.abc import Callable
+from numbers import Real
 
 import torch
 
@@ -47,7 +48,7 @@ def epsilon_at(mu: float, delta: float) -> float:
 
 
 def check_range(name: str, value: object, least: float, most: float) -> None:
-    if not (isinstance(value, int | float) and least <= value <= most):
+    if not (isinstance(value, Real) and least <= float(value) <= most):
         raise SetupError(f"{name} is {excerpt(value)}, but must be from {least:g} to {most:g}.")
 
 

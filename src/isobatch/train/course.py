@@ -81,9 +81,9 @@ def tested(model: nn.Module, examples: Examples) -> dict[str, float]:
 
 
 def _digest_of(images: Images, settings: object) -> str:
-    """A digest of private images would tell which of two candidates was among them, so it is left out."""
+    """A digest of private images would tell which of two candidates was among them. Test images are not."""
     digest = blake3(repr((tuple(images.train.images.shape), images.classes)).encode())
-    for part in () if isinstance(settings, PrivateSettings) else images.train:
+    for part in images.test if isinstance(settings, PrivateSettings) else images.train:
         digest.update(part.contiguous().numpy().view("uint8").reshape(-1))
     return digest.hexdigest(8)
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from isobatch.errors import first_line
+from isobatch.errors import SetupError, first_line
+from isobatch.train.buffers import on_copies
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,19 @@ class Gradients:
 
     def __init__(self, model: nn.Module, loss: Loss, size: int) -> None:
         self._model, self._loss, self._size, self._mapped = model, loss, size, size <= LARGEST_MAPPED
+        self._modules, self._all = list(model.modules()), list(model.parameters())
+        _check_modules(model)
+        self._trained = [each.requires_grad for each in self._all]
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         elements = sum(each.numel() for each in self.parameters.values())
         self._at_once = max(min(MOST_EXAMPLES // size, MOST_ELEMENTS // max(elements, 1)), 1)
 
     def __call__(self, inputs: Tensor, targets: Tensor) -> Iterator[list[Tensor]]:
         """For a few mini-batches at a time, [mini-batches, ...] for each parameter."""
+        if self._trained != [each.requires_grad for each in self._all]:
+            raise SetupError(
+                "Parameters were frozen or unfrozen. Make a new PrivateTraining, and add its epsilon."
+            )
         inputs, targets = (each.unflatten(0, (-1, self._size)) for each in (inputs, targets))
         for some in zip(inputs.split(self._at_once), targets.split(self._at_once), strict=True):
             if self._mapped and len(some[0]) > 1 and (found := self._side_by_side(*some)):
@@ -41,10 +49,10 @@ class Gradients:
                 yield from (self._alone(*each) for each in zip(*some, strict=True))
 
     def _alone(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
-        buffers = {name: each.clone() for name, each in self._model.named_buffers()}
-        loss = self._loss(functional_call(self._model, buffers, (inputs,)), targets).mean()
-        found = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
-        return [each[None] for each in found]
+        with on_copies(self._modules):
+            loss = self._loss(self._model(inputs), targets).mean()
+            found = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
+        return [_widened(each)[None] for each in found]
 
     def _side_by_side(self, inputs: Tensor, targets: Tensor) -> list[Tensor] | None:
         def loss(weights: dict[str, Tensor], buffers: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -55,14 +63,28 @@ class Gradients:
             name: each.expand(len(inputs), *each.shape).clone() for name, each in self._model.named_buffers()
         }
         try:
-            found = vmap(grad(loss), (None, 0, 0, 0), randomness="different")(
-                weights, buffers, inputs, targets
-            )
+            with on_copies(self._modules):
+                mapped = vmap(grad(loss), (None, 0, 0, 0), randomness="different")
+                found = mapped(weights, buffers, inputs, targets)
         except RuntimeError as error:
             log.warning("The model's mini-batches will run in turn, which is slower: %s", first_line(error))
             self._mapped = False
             return None
-        return list(found.values())
+        return [_widened(each) for each in found.values()]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """In half precision, a clipped gradient would be lost in the rounding of the noise."""
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def _check_modules(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.max_norm or module.sparse):
+            reason = "has max_norm or is sparse, which would show the rows that private data used"
+            raise SetupError(f"The embedding {name!r} {reason}.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise SetupError("The model has lazy parameters. Run it once on a public or made-up input first.")
 
 
 def norms_of(gradients: Sequence[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Labelled images, from a folder with one for each class or from IDX files."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -10,13 +11,15 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from isobatch import machine
-from isobatch.errors import SetupError, first_line, valid_text
+from isobatch.errors import SetupError, excerpt, first_line, valid_text
 from isobatch.train.idx import Bytes, read_idx_sets
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 # Pillow knows others, and runs an outside program for some.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-TEST_FOLDERS = ("test", "val", "valid", "validation")
+PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 SIZE, HELD_OUT, LEAST_IMAGES = 32, 10, 10
 
 
@@ -40,15 +43,18 @@ class Images(NamedTuple):
     classes: list[str]
 
 
-def read_images(folder: Path, size: int | None, leaving: Path | None = None) -> Images:
-    """Without images for testing, a tenth is held out. The folder `leaving` is passed over."""
+def read_images(folder: Path, size: int | None, leaving: Path | None = None, private: bool = False) -> Images:
+    """Without images for testing, a tenth is held out. The folder `leaving` is passed over.
+
+    Grey pictures get one channel, unless they are `private`: the shape would tell that none had colour.
+    """
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder.")
     try:
         if sets := read_idx_sets(folder):
             classes = list(map(str, range(1 + max(int(labels.max()) for _, labels in sets.values()))))
         else:
-            sets, classes = _read_folders(folder, size or SIZE, leaving and leaving.resolve())
+            sets, classes = _read_folders(folder, size or SIZE, leaving and leaving.resolve(), private)
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
     found = {part: _examples_of(*each, size) for part, each in sets.items()}
@@ -74,20 +80,21 @@ def _examples_of(images: Bytes, labels: Bytes, size: int | None) -> Examples:
 
 
 def _read_folders(
-    folder: Path, size: int, leaving: Path | None
+    folder: Path, size: int, leaving: Path | None, private: bool
 ) -> tuple[dict[str, tuple[Bytes, Bytes]], list[str]]:
-    roots = {"train": folder}
-    if (folder / "train").is_dir() and (tests := [n for n in TEST_FOLDERS if (folder / n).is_dir()]):
-        roots = {"train": folder / "train", "test": folder / tests[0]}
-    elif [each.name for each in folder.glob("[!.]*/") if each.resolve() != leaving] == ["train"]:
-        roots = {"train": folder / "train"}
+    inner = {each.name.casefold(): each for each in folder.glob("[!.]*/") if each.resolve() != leaving}
+    roots = {part: inner[name] for part, names in PARTS.items() for name in names[::-1] if name in inner}
+    # Beside other folders and with no test set, "train" is a class, as "bus" is.
+    if "train" not in roots or len(roots) == 1 < len(inner):
+        roots = {"train": folder}
     files = {part: _files_in(root, leaving) for part, root in roots.items()}
     classes = sorted(set(files["train"].values()))
     if strangers := set(files.get("test", {}).values()) - set(classes):
         raise SetupError(f"{roots['test'] / min(strangers)} is a class that {roots['train']} lacks.")
+    log.info("%d classes: %s", len(classes), excerpt(classes, 200))
     _check_memory(sum(map(len, files.values())), 3, size)
     images = {part: np.stack([_pixels_of(path, size) for path in own]) for part, own in files.items()}
-    grey = all((each == each[:, :1]).all() for each in images.values())
+    grey = not private and all((each == each[:, :1]).all() for each in images.values())
     numbers = {name: number for number, name in enumerate(classes)}
     return {
         part: (images[part][:, : 1 if grey else 3], np.array([numbers[name] for name in own.values()]))
@@ -96,7 +103,7 @@ def _read_folders(
 
 
 def _files_in(root: Path, leaving: Path | None) -> dict[Path, str]:
-    """With the class of each."""
+    """With the class of each. They are in order of name, so that another label moves none to another set."""
     files = dict[Path, str]()
     for entry in sorted(root.glob("[!.]*")):
         if entry.is_file() and entry.suffix.lower() in SUFFIXES and root.resolve() != leaving:
@@ -106,10 +113,12 @@ def _files_in(root: Path, leaving: Path | None) -> dict[Path, str]:
             shown = [
                 path for path in paths if not any(p.startswith(".") for p in path.relative_to(root).parts)
             ]
+            if not shown:
+                log.warning("%s is left out, as it has no image of a kind that can be read.", entry)
             files |= dict.fromkeys(shown, entry.name)
     if not files:
         raise SetupError(f"{root} has neither IDX files nor a folder of images for each class.")
-    return files
+    return dict(sorted(files.items(), key=lambda each: each[0].name))
 
 
 def _pixels_of(path: Path, size: int) -> Bytes:
@@ -118,6 +127,8 @@ def _pixels_of(path: Path, size: int) -> Bytes:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
             opened.draft(None, (2 * size, 2 * size))
             image = ImageOps.exif_transpose(opened)
+            if image.mode == "F" or (image.mode, opened.format) == ("I", "TIFF"):
+                raise SetupError(f"{path} has 32-bit pixels, whose range is unknown. Save it with 8 or 16.")
             if image.mode.startswith("I"):  # Of 16 bits, which Pillow would clip and not scale.
                 image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             image = ImageOps.fit(image.convert("RGBA"), (size, size))

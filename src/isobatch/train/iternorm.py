@@ -35,6 +35,10 @@ class IterNorm(nn.Module):  # type: ignore[misc]
         self.register_buffer("running_mean", torch.zeros(num_features))
         self.register_buffer("running_whitening", torch.eye(size).repeat(num_features // size, 1, 1))
 
+    def reset_running_stats(self) -> None:
+        self.running_mean.zero_()
+        self.running_whitening.copy_(torch.eye(self.group_size))
+
     def extra_repr(self) -> str:
         return f"{self.num_features}, group_size={self.group_size}, iterations={self.iterations}"
 
@@ -43,6 +47,8 @@ class IterNorm(nn.Module):  # type: ignore[misc]
             raise SetupError(
                 f"IterNorm has {self.num_features} channels, and got the shape {tuple(x.shape)}."
             )
+        if self.training and x.numel() < 2 * self.num_features:
+            raise SetupError(f"To train, IterNorm needs two values a channel, and got {tuple(x.shape)}.")
         # The iteration diverges in half precision.
         with torch.autocast(x.device.type, enabled=False):
             last = x.movedim(1, -1)
@@ -61,7 +67,7 @@ class IterNorm(nn.Module):  # type: ignore[misc]
         covariance = groups.mT @ groups / groups.shape[1] + self.eps * identity
         trace = (covariance * identity).sum((1, 2), keepdim=True)
         # P <- (3 P - P^3 S) / 2 in its coupled form, which carries S P beside P. The iterates are the same,
-        # but rounding errors do not grow.
+        # but it is stable where the plain form is not.
         root, inverse_root = covariance / trace, identity
         for _ in range(self.iterations):
             step = 1.5 * identity - 0.5 * inverse_root @ root

@@ -102,7 +102,7 @@ class PrivateLesson:
                 "--clipping individual without --layerwise needs none.",
                 len(public.labels),
             )
-        group = min(settings.group_size, len((public or examples).labels))
+        group = min(settings.group_size, len((public if settings.layerwise and public else examples).labels))
         batch = max(min(settings.batch_size, len(examples.labels)) // group, 1) * group
         self.steps = len(examples.labels) // batch
         self._optimizer = torch.optim.SGD(self.model.parameters(), 0, MOMENTUM)

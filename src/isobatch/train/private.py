@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from isobatch.errors import IsobatchError, SetupError, excerpt
 from isobatch.train.accountant import MEANINGLESS, check_range, epsilon_at, mu_of, noise_for
+from isobatch.train.buffers import has_statistics, measure_afresh
 from isobatch.train.gradients import Gradients, Loss, clipped_sums, norms_of
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ VERSION = 1
 # Of the largest constant.
 LEAST_CONSTANT = 1e-3
 # The public examples behind the constants, and the batches behind running statistics.
-MEASURED, PUBLIC_BATCH, PUBLIC_BATCHES = 2048, 128, 50
+MEASURED, PUBLIC_BATCH, PUBLIC_BATCHES = 2048, 128, 32
 
 
 class PrivateTraining:
@@ -48,6 +49,8 @@ class PrivateTraining:
         delta: float = 1e-5,
         insecure_seed: int | None = None,
     ) -> None:
+        if any(isinstance(each, DataLoader) or not hasattr(each, "__len__") for each in (data, public or ())):
+            raise SetupError("data and public must be data sets with a length, such as a loader's .dataset.")
         check_range("batch_size", batch_size, 1, len(data))
         check_range("group_size", group_size, 1, batch_size)
         check_range("clip", clip, 1e-12, 1e12)
@@ -55,9 +58,10 @@ class PrivateTraining:
             raise SetupError(f"batch_size, {batch_size}, is not a multiple of group_size, {group_size}.")
         if (epsilon is None) == (noise is None) or (epsilon is None) != (epochs is None):
             raise SetupError("Give either epsilon and epochs, or noise.")
-        self._statistics = any(getattr(each, "running_mean", None) is not None for each in model.modules())
         least = max(group_size if layerwise else 0, 2)
-        if (layerwise or self._statistics) and (public is None or len(public) < least):
+        if (layerwise or any(map(has_statistics, model.modules()))) and (
+            public is None or len(public) < least
+        ):
             reason = "Layerwise constants" if layerwise else "The model's running statistics"
             raise SetupError(f"{reason} need public data, of at least {least} examples.")
         self._model, self._optimizer, self._data, self._public = model, optimizer, data, public
@@ -71,6 +75,7 @@ class PrivateTraining:
         """Sigma. Each clipped sum gets noise of 2 sigma times its constant."""
         self.constants = torch.full((self._layers,), float(clip))
         self.steps, self._mu, self._left, self._drawn = 0, 0.0, torch.zeros(0, dtype=torch.long), False
+        self._measured = list[tuple[Tensor, Tensor]]()
         epsilon_at(mu_of(self.noise, 1, self._layers), delta)
         if delta * len(data) >= 1:
             log.warning("A delta of %g allows one of %d examples to be published whole.", delta, len(data))
@@ -86,13 +91,17 @@ class PrivateTraining:
             self._begin_epoch()
         while len(self._left):
             chosen, self._left, self._drawn = self._left[: self._batch], self._left[self._batch :], True
+            self._measured = []
             yield _examples_of(self._data, chosen)
+        # The loop's body may have run the model on its batch after the last step, to log a loss.
+        for buffer, measured in self._measured:
+            buffer.copy_(measured)
 
     def step(self, inputs: Tensor, targets: Tensor) -> None:
         """On the batch just drawn. Its examples may have been changed one by one, but never mixed."""
         if not self._drawn or not len(inputs) == len(targets) == self._batch:
             raise IsobatchError("Each step needs its own batch from batches(), or epsilon would be false.")
-        self._model.train()
+        self._start_training()
         self._drawn, sums = False, self._noises()
         for gradients in self._gradients(*self._placed(inputs, targets)):
             torch._foreach_add_(sums, clipped_sums(gradients, self.constants))
@@ -100,22 +109,25 @@ class PrivateTraining:
         # Whatever else the optimiser holds must not learn from an ordinary gradient that was left on it.
         self._optimizer.zero_grad()
         for parameter, total in zip(self._parameters, sums, strict=True):
-            parameter.grad = total
+            parameter.grad = total.to(parameter.dtype)
         self._optimizer.step()
         self.steps += 1
         if not len(self._left):
             self.update_statistics()
 
-    @torch.no_grad()
     def update_statistics(self) -> None:
         """From the public data. The last step of an epoch does it, so call it only to stop within one."""
-        if self._statistics and self._public is not None:
-            was, generator = self._model.training, torch.Generator().manual_seed(0)
-            self._model.train()
-            for _ in range(PUBLIC_BATCHES):
-                chosen = torch.randperm(len(self._public), generator=generator)[:PUBLIC_BATCH]
-                self._model(self._placed(*_examples_of(self._public, chosen))[0])
-            self._model.train(was)
+        if (public := self._public) is None or not list(self._model.buffers()):
+            return
+        was, generator = self._model.training, torch.Generator().manual_seed(0)
+        draws = (
+            torch.randperm(len(public), generator=generator)[:PUBLIC_BATCH] for _ in range(PUBLIC_BATCHES)
+        )
+        self._start_training()
+        measure_afresh(self._model, (self._placed(*_examples_of(public, chosen))[0] for chosen in draws))
+        self._measured = [(each, each.clone()) for each in self._model.buffers()]
+        if not was:
+            self._model.eval()
 
     def state_dict(self) -> dict[str, Any]:
         """The optimiser, the account and the place in the epoch. Save it with the model's own."""
@@ -140,9 +152,17 @@ class PrivateTraining:
                 f"The epoch began with {state['settings']}, and cannot go on with {self._settings()}."
             )
         self._optimizer.load_state_dict(state["optimizer"])
-        self._mu, self.steps, self._left, self._drawn = state["mu"], state["steps"], state["left"], False
+        # Going back to an earlier state gives back nothing that was spent, so a new epoch must follow.
+        rewinds = (state["mu"], -len(state["left"])) < (self._mu, -len(self._left))
+        self._mu, self._left = max(self._mu, state["mu"]), state["left"][: 0 if rewinds else None]
+        self.steps, self._drawn, self._measured = state["steps"], False, []
         if len(self._left):
             self.constants = state["constants"]
+
+    def _start_training(self) -> None:
+        """A model that is in training mode keeps any modules that were frozen with eval()."""
+        if not self._model.training:
+            self._model.train()
 
     def _settings(self) -> dict[str, float]:
         return {
@@ -168,7 +188,7 @@ class PrivateTraining:
         assert self._public is not None
         count = min(len(self._public), max(MEASURED, self._group)) // self._group * self._group
         chosen = torch.randperm(len(self._public), generator=torch.Generator().manual_seed(0))[:count]
-        self._model.train()
+        self._start_training()
         groups = self._gradients(*self._placed(*_examples_of(self._public, chosen)))
         norms = torch.cat([norms_of(each) for each in groups], 1).mean(1).cpu()
         return self._clip * (norms / norms.max()).nan_to_num(1).clamp(LEAST_CONSTANT)
@@ -176,7 +196,9 @@ class PrivateTraining:
     def _noises(self) -> list[Tensor]:
         generator, bounds = self._generator(), self.constants.expand(len(self._parameters)).tolist()
         return [
-            torch.from_numpy(generator.normal(0, 2 * self.noise * bound, each.shape)).to(each)
+            torch.from_numpy(generator.normal(0, 2 * self.noise * bound, each.shape)).to(
+                each.device, torch.promote_types(each.dtype, torch.float32)
+            )
             for each, bound in zip(self._parameters, bounds, strict=True)
         ]
 

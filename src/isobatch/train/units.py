@@ -101,3 +101,7 @@ class ResNet(nn.Sequential):  # type: ignore[misc]
         # Before the pooling, where there are rows enough for a covariance.
         layers += [] if old else [norm(before)]
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, classes))
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        """Sequential would make a slice by calling this class with the layers."""
+        return nn.Sequential(*self)[index]
