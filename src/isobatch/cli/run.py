@@ -79,7 +79,8 @@ def run(
         "resumed": totals.resumed,
     }
     notes = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
-    log.info(f"{totals.rows:,} rows in {totals.seconds:,.1f} s{notes}. Results are in {place_of(output)}")
+    rows = f"{totals.rows:,} row{'s' * (totals.rows != 1)}"
+    log.info(f"{rows} in {totals.seconds:,.1f} s{notes}. Results are in {place_of(output)}")
     raise Exit(3 if totals.failed else 0)
 
 

@@ -41,6 +41,8 @@ def verify(
             if verdict.wrong
             else "Passed"
         )
-        counts = f"{verdict.rows:,} rows checked, {verdict.recomputed:,} computed again"
+        counts = (
+            f"{verdict.rows:,} row{'s' * (verdict.rows != 1)} checked, {verdict.recomputed:,} computed again"
+        )
         print(f"{outcome}: {counts} on {verdict.isa}.")
     raise Exit(3 if verdict.wrong else 0)
