@@ -71,7 +71,7 @@ def by_opacus(images: Images, settings: PrivateSettings, poisson: bool) -> tuple
         for step, batch in enumerate(loader):
             settings.set_rate(optimizer, number + (step + 0.5) / len(loader))
             plain_step(model, optimizer, *batch)
-    epsilon = engine.get_epsilon(DELTA) if poisson else epsilon_of(noise, settings.epochs, 1, DELTA)
+    epsilon = float(engine.get_epsilon(DELTA)) if poisson else epsilon_of(noise, settings.epochs, 1, DELTA)
     return tested(model, images.test)["accuracy"], epsilon
 
 
