@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 # Up to this size, mini-batches are faster side by side than in turn.
 LARGEST_MAPPED = 16
 # At once: the examples, and the elements of their gradients.
-MOST_EXAMPLES, MOST_ELEMENTS = 256, 1 << 26
+MOST_EXAMPLES, MOST_ELEMENTS = 512, 1 << 26
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
