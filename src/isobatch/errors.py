@@ -64,6 +64,10 @@ def amount_of(name: str, text: str, example: str, in_bytes: bool) -> int:
     return count_of(name, int(float(found[1] + (found[2] or "")) * UNITS[found[3]]))
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 999e6 else f"{size / 1e6:.3g} MB"
 

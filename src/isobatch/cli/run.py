@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from isobatch.cli import options
 from isobatch.cli.job_options import with_job_options
 from isobatch.cli.options import value
-from isobatch.errors import IsobatchError, SetupError
+from isobatch.errors import IsobatchError, SetupError, plural
 
 if TYPE_CHECKING:
     from isobatch.jobs.preview import Preview
@@ -79,7 +79,7 @@ def run(
         "resumed": totals.resumed,
     }
     notes = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
-    rows = f"{totals.rows:,} row{'s' * (totals.rows != 1)}"
+    rows = plural(totals.rows, "row")
     log.info(f"{rows} in {totals.seconds:,.1f} s{notes}. Results are in {place_of(output)}")
     raise Exit(3 if totals.failed else 0)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from isobatch.cli import options
+from isobatch.errors import plural
 
 
 @options.with_engine_options
@@ -36,13 +37,7 @@ def verify(
     else:
         for problem in verdict.problems:
             print(options.printable(problem))
-        outcome = (
-            f"Failed, with {verdict.wrong:,} problem{'s' * (verdict.wrong > 1)}"
-            if verdict.wrong
-            else "Passed"
-        )
-        counts = (
-            f"{verdict.rows:,} row{'s' * (verdict.rows != 1)} checked, {verdict.recomputed:,} computed again"
-        )
+        outcome = f"Failed, with {plural(verdict.wrong, 'problem')}" if verdict.wrong else "Passed"
+        counts = f"{plural(verdict.rows, 'row')} checked, {verdict.recomputed:,} computed again"
         print(f"{outcome}: {counts} on {verdict.isa}.")
     raise Exit(3 if verdict.wrong else 0)
