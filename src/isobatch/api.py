@@ -16,6 +16,7 @@ import numpy as np
 
 from isobatch.arguments import ENGINE, JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
 from isobatch.cluster.leader import crew_of, open_service
+from isobatch.cluster.recipe import Recipe
 from isobatch.engine.devices import as_begun, on_cpu
 from isobatch.errors import RequestError, SetupError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
@@ -111,21 +112,20 @@ class LLM:
 
     def _answer(self, url: str, field: str, bodies: Iterable[Json]) -> list[Result]:
         """A body's seed comes from its `field`, if it names none."""
-        service, pending = self._service, enumerate(bodies)
+        service = self._service
         outcomes: dict[object, Json | RequestError] = {}
         with service.cleared_on_error():
-            while True:
-                while service.hungry and (found := next(pending, None)):
-                    index, given = found
-                    try:
-                        body = _as_json(given)
-                        if body.get("model") not in (None, service.model):
-                            raise RequestError(f"model is not {service.model}, which is loaded.", "model")
-                        service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
-                    except RequestError as error:
-                        outcomes[index] = error
-                if not service.busy:
-                    break
+            for index, given in enumerate(bodies):
+                try:
+                    body = _as_json(given)
+                    if body.get("model") not in (None, service.model):
+                        raise RequestError(f"model is not {service.model}, which is loaded.", "model")
+                    service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
+                except RequestError as error:
+                    outcomes[index] = error
+                while not service.hungry:
+                    outcomes.update(service.step())
+            while service.busy:
                 outcomes.update(service.step())
         ordered = (outcomes[index] for index in range(len(outcomes)))
         return [Result(error_body(each) if isinstance(each, RequestError) else each) for each in ordered]
@@ -152,7 +152,7 @@ def run(
         )
     if on_ray:
         from isobatch.cluster.connection import check_installed
-        from isobatch.cluster.crew import ray_crew
+        from isobatch.cluster.crew import RayCrew, ray_workers
 
         count_of("workers", 1 if workers is None else workers, most=MAX_WORKERS)
         engine = on_cpu(engine, "A job on Ray")
@@ -164,7 +164,8 @@ def run(
             log.info("Loading %s", name)
             tuned = with_profile(name, as_begun(engine, parts), on_ray)
             if on_ray and engine.ranks == 1:
-                return stack.enter_context(ray_crew(name, commit, tuned, day, workers, ray_address))
+                recipe = Recipe.of(name, commit, tuned, day, 1)
+                return RayCrew(*stack.enter_context(ray_workers(recipe, workers, ray_address)))
             return crew_of(stack.enter_context(closing(open_service(name, commit, tuned, day, ray_address))))
 
         return run_job(job, place_of(output), hire)

@@ -1,6 +1,5 @@
 """Running a job's rows on Ray Data. This process plans them and keeps the journal, as it does alone."""
 
-import datetime
 import inspect
 import logging
 import pickle
@@ -15,8 +14,7 @@ from isobatch.cluster.blocks import blocks_of
 from isobatch.cluster.connection import connected
 from isobatch.cluster.recipe import Recipe
 from isobatch.cluster.worker import Worker, probe
-from isobatch.engine.options import EngineOptions
-from isobatch.errors import IsobatchError, SetupError
+from isobatch.errors import IsobatchError, SetupError, plural
 from isobatch.files.places import reason
 from isobatch.jobs.crew import Facts, Work
 from isobatch.jobs.forecast import RowRate
@@ -33,19 +31,6 @@ PATIENCE_SECONDS = 30
 
 
 @contextmanager
-def ray_crew(
-    model: str,
-    revision: str | None,
-    options: EngineOptions,
-    date: datetime.date,
-    workers: int | None,
-    address: str | None,
-) -> Iterator["RayCrew"]:
-    with ray_workers(Recipe.of(model, revision, options, date, 1), workers, address) as found:
-        yield RayCrew(*found)
-
-
-@contextmanager
 def ray_workers(
     recipe: Recipe, workers: int | None, address: str | None
 ) -> Iterator[tuple[Any, Recipe, int]]:
@@ -59,7 +44,7 @@ def ray_workers(
         cpus = options.threads or max(min(sizes) // -(-workers // len(sizes)), 1)
         if (room := sum(size // cpus for size in sizes)) < workers:
             raise SetupError(
-                f"The cluster has room for {room} workers of {cpus} CPUs, not {workers}. "
+                f"The cluster has room for {plural(room, 'worker')} of {plural(cpus, 'CPU')}, not {workers}. "
                 "Lower --workers or --threads."
             )
         yield ray, replace(recipe, cpus=cpus), workers
@@ -78,7 +63,8 @@ class RayCrew:
             remote = self._ray.remote(probe).options(num_cpus=self._recipe.cpus, max_retries=1)
             answer = remote.remote(self._recipe, task)
             while not self._ray.wait([answer], timeout=PATIENCE_SECONDS)[0]:
-                log.info("Waiting for a worker of %d CPUs to start and load the model", self._recipe.cpus)
+                cpus = plural(self._recipe.cpus, "CPU")
+                log.info("Waiting for a worker of %s to start and load the model", cpus)
             facts: Facts | str = self._ray.get(answer)
         if isinstance(facts, str):
             raise SetupError(facts)

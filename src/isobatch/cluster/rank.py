@@ -1,7 +1,6 @@
 """One rank's part in a job, and the life of every rank but the first, which gives the orders."""
 
 import contextlib
-import time
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -66,22 +65,16 @@ class Shift:
     """One rank's rows in one job. Each turn makes exactly one pass, so that all ranks keep in step."""
 
     def __init__(self, service: Service, task: Task) -> None:
-        self._service, self._answerer, self._before = (
-            service,
-            answerer_of(service, task),
-            work_so_far(service),
-        )
+        self._service, self._before = service, work_so_far(service)
+        self._answerer = answerer_of(service, task)
         self._queue: deque[Row] = deque()
 
     def turn(self, rows: list[Row]) -> Report:
-        service, party, records = self._service, self._service.party, []
+        service, party = self._service, self._service.party
         assert party
         self._queue += rows
-        deadline, passes = time.monotonic() + FEED_SECONDS, party.passes
-        while self._queue and self._answerer.hungry and time.monotonic() < deadline:
-            if record := self._answerer.submit(row := self._queue.popleft()):
-                records.append((row.line, record))
-        records += self._answerer.step()
+        passes, waiting = party.passes, (self._queue.popleft() for _ in range(len(self._queue)))
+        records = [*self._answerer.feed(waiting, FEED_SECONDS), *self._answerer.step()]
         if party.passes == passes:
             party.idle_pass()
         busy = self._answerer.busy or bool(self._queue)

@@ -1,5 +1,7 @@
 """Rows in, records out. A job, a Ray worker, a pipeline's stage and `verify` all answer rows this way."""
 
+import math
+import time
 from collections.abc import Hashable, Iterable, Iterator
 
 from isobatch.errors import RequestError
@@ -35,6 +37,15 @@ class Answerer:
         self.open[row.line] = row._replace(data=b"", outline=None)
         return None
 
+    def feed(self, rows: Iterator[Row], seconds: float = math.inf) -> Iterator[tuple[int, Json]]:
+        """Submits rows until the next step can be full, or the time is up. Gives those that end at once."""
+        deadline = time.monotonic() + seconds
+        while self.hungry and (row := next(rows, None)):
+            if record := self.submit(row):
+                yield row.line, record
+            if time.monotonic() > deadline:
+                return
+
     def step(self) -> Iterator[tuple[int, Json]]:
         """The line and record of each row that ends."""
         for line, outcome in self._service.step():
@@ -45,9 +56,7 @@ class Answerer:
         waiting = iter(rows)
         with self._service.cleared_on_error():
             while True:
-                while self.hungry and (row := next(waiting, None)):
-                    if record := self.submit(row):
-                        yield row.line, record
+                yield from self.feed(waiting)
                 if not self.busy:
                     return
                 yield from self.step()

@@ -90,13 +90,10 @@ class LocalCrew:
         return work_so_far(service, before)
 
     def _feed(self, ledger: Ledger, answerer: Answerer) -> bool:
-        """Submits rows until the next step can be full. Says whether there is anything left to do."""
+        """Says whether there may be anything left to do."""
         if not ledger.scanned:
             ledger.scan(SCAN_SECONDS)
-        waiting, deadline = ledger.waiting(), time.monotonic() + FEED_SECONDS
-        while answerer.hungry and (row := next(waiting, None)):
-            if record := answerer.submit(row):
-                ledger.write(row.line, record)
-            if time.monotonic() > deadline:
-                return True
-        return answerer.busy or not ledger.scanned
+        before = ledger.tally.rows
+        for line, record in answerer.feed(ledger.waiting(), FEED_SECONDS):
+            ledger.write(line, record)
+        return answerer.busy or ledger.tally.rows > before or not ledger.scanned

@@ -68,9 +68,8 @@ class Trials:
         answerer, waiting = answerer_of(service, self._task), iter(rows)
         tokens, started = engine.counters.tokens, time.perf_counter()
         while (seconds := time.perf_counter() - started) < most_seconds and tally.rows < len(rows):
-            while answerer.hungry and (row := next(waiting, None)):
-                if record := answerer.submit(row):
-                    tally.add(records.outcome_of(record))
+            for _, record in answerer.feed(waiting):
+                tally.add(records.outcome_of(record))
             ended = [records.outcome_of(record) for _, record in answerer.step()]
             widest = max(widest, len(engine.scheduler.running) + len(ended))
             for outcome in ended:
