@@ -12,6 +12,7 @@ import pytest
 import isobatch
 from isobatch.jobs import crew
 from isobatch.jobs.output_file import OutputFile
+from isobatch.protocol.tokenizer import Tokenizer
 from support import batches
 from support.tables import REVIEWS, jsonl_text, numbered
 from support.tiny import edit_json
@@ -178,6 +179,13 @@ def test_truncation_cuts_the_longest_cell_and_only_when_asked(table):
     )
     with pytest.raises(isobatch.SetupError, match="truncate"):
         table.run(**options)
+
+
+def test_truncation_tokenises_a_row_that_fits_once(table, monkeypatch):
+    encode, seen = Tokenizer.encode_chat, []
+    monkeypatch.setattr(Tokenizer, "encode_chat", lambda *given: seen.append(given[1]) or encode(*given))
+    assert table.run([{"id": "1", "text": "It fits."}], truncate=True).succeeded == 1
+    assert sum("It fits." in text for text in seen) == 1
 
 
 def test_retry_failed_runs_the_failed_rows_only(table, monkeypatch):

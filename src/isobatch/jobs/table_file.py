@@ -115,8 +115,10 @@ class TableTask:
             return self._body(self.template.fill([cell[:characters] for cell in cells]))
 
         def room(body: Body) -> int:
+            assert isinstance(body, RowBody)
             try:
-                return prompts_of(body, language)[0].max_tokens
+                body.prompts = prompts = prompts_of(body, language)
+                return prompts[0].max_tokens
             except RequestError as error:
                 if error.code != TOO_LONG:
                     raise
@@ -137,14 +139,14 @@ class TableFile:
     is_table = True
 
     def __init__(self, place: Place, question: Question, reading: Reading) -> None:
-        self.name = str(place)
+        self.name, self.question = str(place), question
         self._task = TableTask(question, 0)
         self.tables = Tables(place, self._task.template.columns, reading)
         self.shards = self.tables.shards
         self.constrained = question.schema is not None
 
     def rows(self) -> Iterator[Row]:
-        task, size = self._task, self._task.question.pack
+        task, size = self._task, self.question.pack
         read = enumerate(self.tables.rows(task.template.columns), 1)
         rows = (task.row(line, row.place, row.cells, row.problem) for line, row in read)
         return packed(rows, size) if size else rows

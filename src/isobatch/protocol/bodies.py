@@ -163,6 +163,8 @@ class RowBody(ChatBody, kw_only=True):
     labels: tuple[str, ...] = ()
     longest_answer: int
     """Without `max_tokens`, the answer gets this many tokens or the rest of the context."""
+    prompts: list[Any] | None = None
+    """What `prompts_of` gives, if cutting the row to fit has tokenised it already."""
 
 
 class CompletionBody(_Generation, kw_only=True):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
-from isobatch.errors import RequestError
+from isobatch.errors import RequestError, plural
 from isobatch.protocol.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, Input, RowBody, TextBody
 from isobatch.protocol.chats import render_chat
 from isobatch.protocol.labels import LabelTree, label_tree
@@ -29,6 +29,8 @@ def check_kind(language: Language, embeds: bool) -> None:
 
 
 def prompts_of(body: Body, language: Language) -> list[Prompt]:
+    if isinstance(body, RowBody) and body.prompts:
+        return body.prompts
     check_kind(language, isinstance(body, EmbeddingBody))
     if isinstance(body, EmbeddingBody):
         return [Prompt(_embedded(item, body, language), 0) for item in _items(body.input, "input", 1)]
@@ -47,9 +49,10 @@ def prompts_of(body: Body, language: Language) -> list[Prompt]:
             raise RequestError(f"{field} is empty.", field)
         _check_tokens(tokens, language, field)
         if len(tokens) + (1 if limit is None else limit) > context:
+            count = plural(len(tokens), "token")
             asked = "" if limit is None else f" and max_tokens is {limit:,}"
             raise RequestError(
-                f"The prompt has {len(tokens):,} tokens{asked}, but the model's context is {context:,}.",
+                f"The prompt has {count}{asked}, but the model's context is {context:,}.",
                 field,
                 TOO_LONG,
             )
