@@ -8,6 +8,7 @@ import pytest
 
 import isobatch
 from isobatch.files.places import place_of
+from isobatch.jobs.remote_store import RemoteStore
 from support.batches import choices_by_id, varied_rows
 from support.tables import numbered, read_table
 
@@ -24,6 +25,14 @@ def test_a_batch_file(job):
     assert not isobatch.verify(job.input.as_uri(), remote.as_uri()).wrong
     with pytest.raises(isobatch.SetupError, match="both the input and the output"):
         isobatch.run(job.input, job.input.as_uri(), model=job.model, overwrite=True)
+
+
+def test_verify_downloads_each_file_once(job, monkeypatch):
+    job.run(varied_rows(2))
+    download, seen = RemoteStore._download, []
+    monkeypatch.setattr(RemoteStore, "_download", lambda *given: seen.append(given[1]) or download(*given))
+    assert not isobatch.verify(job.input, job.output.as_uri()).wrong
+    assert seen == [f"{job.output}.manifest.json", str(job.output)]
 
 
 def test_a_killed_job_resumes_on_another_machine(table, tmp_path_factory, monkeypatch):

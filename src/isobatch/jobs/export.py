@@ -14,17 +14,14 @@ from isobatch.files.writers import Writer
 from isobatch.jobs.answers import Answers
 from isobatch.jobs.ledger import Ledger
 from isobatch.jobs.manifest import START_OVER, Manifest
-from isobatch.jobs.question import Question
 from isobatch.jobs.store import Store
 from isobatch.jobs.table_file import TableFile
 
 
-def write_table(
-    file: BinaryIO, source: TableFile, question: Question, output: Place, count: int, lines: Iterable[bytes]
-) -> None:
+def write_table(file: BinaryIO, source: TableFile, output: Place, count: int, lines: Iterable[bytes]) -> None:
     """`lines` are the journal's records of the first `count` rows, in order."""
     writer = Writer(source.tables, count, output)
-    answers = Answers(question, writer.columns)
+    answers = Answers(source.question, writer.columns)
     writer.write(file, answers.columns, (answers.values(msgspec.json.decode(line)) for line in lines))
 
 
@@ -40,11 +37,11 @@ def check_untouched(store: Store, earlier: Manifest | None) -> None:
         )
 
 
-def export(ledger: Ledger, source: TableFile, question: Question, manifest: Manifest) -> None:
+def export(ledger: Ledger, source: TableFile, manifest: Manifest) -> None:
     store = ledger.store
     with replacing(store.output) as file:
         lines = (line for _, line in ledger.journal.lines())
-        write_table(file, source, question, store.place, ledger.tally.rows, lines)
+        write_table(file, source, store.place, ledger.tally.rows, lines)
         file.flush()
         ledger.check_input()
         check_untouched(store, manifest)

@@ -106,8 +106,8 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, 
             with progress.shown() if progress else contextlib.nullcontext():
                 work = crew.run(ledger, task, progress)
                 ledger.finish()
-                if isinstance(source, TableFile) and job.question:
-                    export(ledger, source, job.question, manifest)
+                if isinstance(source, TableFile):
+                    export(ledger, source, manifest)
                 store.publish()
         except SetupError as error:  # It is too late to be a refusal.
             raise IsobatchError(f"{error} Finished rows are saved.") from error

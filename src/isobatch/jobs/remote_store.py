@@ -46,22 +46,23 @@ class RemoteStore(Store):
         self.output.parent.mkdir(parents=True, exist_ok=True)
         with closing(OutputFile(self.output.parent.with_name("lock"), self.name)), self._leased():
             try:
-                self.fetch()
+                shutil.rmtree(self.output.parent, ignore_errors=True)
+                self.fetch(*self._copies)
                 yield
             finally:
                 with contextlib.suppress(OSError):
                     self.appended(last=True)
                 shutil.rmtree(self.output.parent, ignore_errors=True)
 
-    def fetch(self) -> None:
-        shutil.rmtree(self.output.parent, ignore_errors=True)
-        self.output.parent.mkdir(parents=True)
+    def fetch(self, *wanted: Path) -> None:
+        self.output.parent.mkdir(parents=True, exist_ok=True)
         for local, remote in self._copies.items():
-            if self._fs.get_file_info(remote).is_file:
+            if local in wanted and self._fs.get_file_info(remote).is_file:
                 self._download(remote, local)
-        listed = self._fs.get_file_info(fs.FileSelector(self._pieces, allow_not_found=True))
-        for piece in sorted(info.path for info in listed if info.base_name.isdigit()):
-            self._download(piece, self.journal)
+        if self.journal in wanted:
+            listed = self._fs.get_file_info(fs.FileSelector(self._pieces, allow_not_found=True))
+            for piece in sorted(info.path for info in listed if info.base_name.isdigit()):
+                self._download(piece, self.journal)
 
     def publish(self) -> None:
         if not self.output.exists() and self._fs.get_file_info(self.place.path).is_file:

@@ -30,8 +30,8 @@ class Store:
         """The files are up to date within it."""
         yield
 
-    def fetch(self) -> None:
-        """Brings the files up to date, for a reader."""
+    def fetch(self, *wanted: Path) -> None:
+        """Brings those of the files up to date, for a reader."""
 
     def publish(self) -> None:
         """The files were rewritten."""

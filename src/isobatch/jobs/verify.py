@@ -67,12 +67,11 @@ def verify_job(
         folder = Path(temporary)
         store = store_of(output, True, folder)
         with explained(store):
-            store.fetch()
+            store.fetch(store.manifest)
             manifest = read_manifest(store, "")
             job = _job_of(input, manifest, store)
-            if not job.question:
-                store = store_of(output, False, folder)
-                store.fetch()
+            store = store_of(output, job.question is not None, folder)
+            store.fetch(store.journal, store.output)
             for path, name in ((store.journal, store.journal_name), (store.output, store.name)):
                 if not path.exists():
                     raise SetupError(f"There is no {name} to verify.")
@@ -92,10 +91,10 @@ def verify_job(
                 if job.limit == index.rows:
                     log.info(f"The job ran with --limit {job.limit:,}, so later rows are not checked.")
                 _match(index, journal, store, verdict)
-                if isinstance(source, TableFile) and job.question and not verdict.wrong:
+                if isinstance(source, TableFile) and not verdict.wrong:
                     with (folder / "expected").open("wb") as file:
                         lines = (read(*span) for span in index.records())
-                        write_table(file, source, job.question, output, index.rows, lines)
+                        write_table(file, source, output, index.rows, lines)
                     _compare_tables(store, folder / "expected", index, verdict)
                 for entry in sorted(index.entries(answered=True, count=sample, at_random=True)):
                     data = read(entry.record_offset, entry.record_size)
