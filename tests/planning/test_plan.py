@@ -188,6 +188,7 @@ def test_azures_traces_are_read_as_they_are(data):
     [
         ("ContextTokens,GeneratedTokens\n5,6\n7,-1\n", "line 3: GeneratedTokens is '-1'"),
         ("ContextTokens,GeneratedTokens\n5,6\n", "needs --rate"),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n,5,6\n,7,8\nTotal,12,14\n", "line 4: This is a total"),
         ("ContextTokens,GeneratedTokens\n", "no requests"),
         ("a,b\n1,2\n", "ContextTokens"),
     ],

@@ -1,6 +1,7 @@
 """A log of requests, as Azure's LLM inference traces have it."""
 
 import datetime
+import re
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from isobatch.files.tables import Reading, Tables
 
 COLUMNS, TIME = ["ContextTokens", "GeneratedTokens"], "TIMESTAMP"
 MOST_ROWS = 200_000
+# How spreadsheets label a row of sums, which would pass for one huge request.
+TOTAL = re.compile("(grand |sub)?totals?:?", re.IGNORECASE)
 Counts = NDArray[np.int64]
 
 
@@ -30,6 +33,8 @@ def read_trace(place: Place) -> Trace:
     for row in islice(tables.rows(), MOST_ROWS):
         if row.problem:
             raise SetupError(f"{place}, {row.place}: {row.problem}")
+        if any(TOTAL.fullmatch(cell.strip()) for cell in row.cells.values() if isinstance(cell, str)):
+            raise SetupError(f"{place}, {row.place}: This is a total, not a request. Delete the row.")
         for name in COLUMNS:
             text = cell_text(row.cells.get(name)).strip().removesuffix(".0")
             if not (text.isascii() and text.isdigit() and len(text) < 10):
