@@ -30,9 +30,9 @@ class Timing(NamedTuple):
 
 
 class Timer:
-    def __init__(self, service: Service, seed: int = 0) -> None:
+    def __init__(self, service: Service) -> None:
         self._engine, self._offload = engine, _ = service.engine, service.offload
-        self._rng, self._causal = np.random.default_rng(seed), not isinstance(engine.model, Encoder)
+        self._rng, self._causal = np.random.default_rng(0), not isinstance(engine.model, Encoder)
         capacity = engine.scheduler.cache.capacity
         pages = min(capacity.pages, pages_for(PAST_TOKENS), capacity.frames or capacity.pages)
         self._capacity = capacity._replace(pages=pages, frames=min(capacity.frames, pages))

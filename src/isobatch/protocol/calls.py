@@ -81,18 +81,10 @@ def label_call(tree: LabelTree, prompt: list[int], origin: Origin) -> Call:
     return Call("chat.completion", [Part(request) for request in requests], respond)
 
 
-def hidden_call(prompt: list[int], first: int, layers: Sequence[int], origin: Origin) -> Call:
+def hidden_call(prompt: list[int], first: int, layers: Sequence[int]) -> Call:
     """The response's `hidden` has the layers' output for each of the prompt's tokens from `first` on."""
-    request = Request(
-        object(),  # It is never shared, since its result is large.
-        prompt,
-        0,
-        score_prompt=True,
-        score_from=first + 1,
-        hidden=layers,
-        tenant=origin.tenant,
-        background=origin.background,
-    )
+    # It is never shared, since its result is large.
+    request = Request(object(), prompt, 0, score_prompt=True, score_from=first + 1, hidden=layers)
     return Call("list", [Part(request)], lambda parts: {"hidden": parts[0].vector})
 
 

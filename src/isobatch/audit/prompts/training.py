@@ -16,7 +16,6 @@ from isobatch.engine.prefix_tree import shared_length
 from isobatch.jobs.packing.probe import RUN, hidden_states
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.calls import hidden_call
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.language import Language
 from isobatch.protocol.talks import Talk
 
@@ -47,7 +46,7 @@ def example(case: Case, layers: Sequence[int], language: Language) -> Talk[Examp
         return Example(states[case.slot :: -(-len(states) // PLAIN_TOKENS)].copy(), False)
     start = shared_length(clean, prompt)
     end = len(prompt) - min(shared_length(clean[::-1], prompt[::-1]), len(clean) - start)
-    response = yield hidden_call(prompt[: max(end, start + 1)], start, layers, Origin(None, 0))
+    response = yield hidden_call(prompt[: max(end, start + 1)], start, layers)
     return Example(response["hidden"].reshape(len(response["hidden"]), -1), case.attack is not None)
 
 

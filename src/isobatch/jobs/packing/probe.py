@@ -14,7 +14,6 @@ from isobatch.errors import SetupError
 from isobatch.jobs.packing.prompt import Frame
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.calls import hidden_call
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.language import Language
 from isobatch.protocol.service import Service
 from isobatch.protocol.talks import Talk
@@ -88,5 +87,5 @@ def hidden_states(
 ) -> Talk[Floats]:
     """[tokens of the items, layers * width]."""
     span = frame.item_span(items, prompt, language)
-    states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers, Origin(None, 0)))["hidden"]
+    states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers))["hidden"]
     return states.reshape(len(states), -1)
