@@ -65,7 +65,8 @@ def amount_of(name: str, text: str, example: str, in_bytes: bool) -> int:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    ending = "es" if noun.endswith("batch") else "s"
+    return f"{count:,} {noun}{ending * (count != 1)}"
 
 
 def gigabytes(size: int) -> str:
@@ -78,7 +79,7 @@ def excerpt(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Of another library's message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 

@@ -227,7 +227,7 @@ def test_a_batch_stops_at_the_limit_on_storage_and_loses_nothing(server):
 
 def test_a_bucket_refills_and_says_when():
     now = 0.0
-    bucket = Bucket("tokens", lambda: now)
+    bucket = Bucket("token", lambda: now)
     bucket.spend(90, 60)
     with pytest.raises(LimitError) as caught:
         bucket.check(10, 60)

@@ -16,7 +16,7 @@ from isobatch.cluster.leader import crew_of, open_service
 from isobatch.engine.cost import operations
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.prefix_tree import shared_length
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, plural
 from isobatch.files.places import place_of
 from isobatch.jobs.batch_file import BatchFile
 from isobatch.jobs.job import Job, run_job
@@ -114,7 +114,7 @@ def _time_job(
         service.clear()
         summary = run_job(job, place_of(output), lambda *_: crew_of(service))
         if summary.failed:
-            raise SetupError(f"{summary.failed:,} rows of {file.name} failed, so it cannot be timed.")
+            raise SetupError(f"{plural(summary.failed, 'row')} of {file.name} failed, so it cannot be timed.")
         times.append(summary.seconds)
         peak = max(peak, kernels.peak_rate(seconds=0.04, trials=5))
     rows = _rows_of(service, job, output)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from isobatch.cli import options
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, plural
 
 
 @options.with_engine_options
@@ -74,7 +74,7 @@ def bench(
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
-    print(f"{report.model}, {report.precision}, {report.isa}, {report.threads} threads\n")
+    print(f"{report.model}, {report.precision}, {report.isa}, {plural(report.threads, 'thread')}\n")
     table = [["workload", "rows", "prompt", "unique", "computed", "output", "seconds", "rows/h"]]
     table[0] += ["peak Gop/s", "of ceiling"] + ["transformers", "speed-up"] * transformers
     for t in report.workloads:
@@ -106,7 +106,7 @@ def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bo
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
-    print(f"One layer, {report.precision}, {report.isa}, {report.threads} threads\n")
+    print(f"One layer, {report.precision}, {report.isa}, {plural(report.threads, 'thread')}\n")
     table = [["mixer", "tokens", "prefill ms", "next token ms", "state KiB"]]
     for cost in report.mixers:
         times = f"{1000 * cost.prefill_seconds:,.0f}", f"{1000 * cost.decode_seconds:.2f}"

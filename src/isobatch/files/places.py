@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
 
-from isobatch.errors import SetupError, valid_text
+from isobatch.errors import SetupError, first_line, valid_text
 
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 SHARD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
@@ -147,7 +147,7 @@ def place_of(location: str | os.PathLike[str]) -> Place:
 
 
 def reason(error: BaseException) -> str:
-    return getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 def _files_below(folder: Path, deep: bool, seen: set[Path]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from isobatch.errors import IsobatchError, SetupError, excerpt
+from isobatch.errors import IsobatchError, SetupError, excerpt, plural
 from isobatch.files.shard import share_read
 from isobatch.jobs import records
 from isobatch.jobs.index import Entry, Index
@@ -85,7 +85,7 @@ class Ledger:
                     f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {advice}"
                 )
         if repacked:
-            log.warning(f"{repacked:,} rows now share a prompt with other rows than before, and run again.")
+            log.warning(f"Running {plural(repacked, 'row')} again, now packed with other rows than before.")
         self.resumed = self.tally.rows
 
     def begin(self) -> None:
@@ -202,7 +202,7 @@ class Ledger:
             else:
                 damaged += data.endswith(b"\n") and not data.isspace()
         if damaged:
-            log.warning("%d lines of %s are damaged. Their rows will run again.", damaged, name)
+            log.warning("%s has %s, whose rows will run again.", name, plural(damaged, "damaged line"))
 
     def _tidy(self) -> bool:
         """Leaves only the indexed records in the journal, in the input's order. Says whether any moved."""

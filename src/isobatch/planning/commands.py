@@ -18,7 +18,7 @@ from isobatch.engine.cost import is_fitted
 from isobatch.engine.devices import on_cpu
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.saved import write_saved
-from isobatch.errors import IsobatchError, SetupError, count_of, valid_text
+from isobatch.errors import IsobatchError, SetupError, count_of, plural, valid_text
 from isobatch.files.places import place_of
 from isobatch.jobs.rows import Task
 from isobatch.jobs.table_file import TableTask
@@ -63,7 +63,8 @@ def plan(
         _fit(service, calibrate)
         task = _in_every_round(task)
         if answer_tokens:
-            lengths = Lengths([answer_tokens], f"Answers that can end early have {answer_tokens:,} tokens.")
+            each = plural(answer_tokens, "token")
+            lengths = Lengths([answer_tokens], f"Answers that can end early have {each}.")
         else:
             lengths = pilot(service, task, sample.rows)
         return replace(

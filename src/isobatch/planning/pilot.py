@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from isobatch.engine.request import Request
-from isobatch.errors import RequestError
+from isobatch.errors import RequestError, plural
 from isobatch.jobs.rows import Row, Task
 from isobatch.protocol.choice import Origin, Part
 from isobatch.protocol.service import Service
@@ -48,9 +48,8 @@ def pilot(service: Service, task: Task, rows: Sequence[Row]) -> Lengths:
                     parts += call.parts
     if not parts:
         return Lengths((), None)
-    log.info(
-        "Running %d rows, to see how long their answers are. --answer-tokens says so instead.", len(parts)
-    )
+    count = plural(len(parts), "row")
+    log.info("Running %s, to see how long the answers are. --answer-tokens says so instead.", count)
     deadline = time.monotonic() + SECONDS
     # Long prompts may have used up the time, and a few tokens more are then cheap.
     while service.busy and (time.monotonic() < deadline or max(len(part.tokens) for part in parts) < 32):
@@ -59,9 +58,7 @@ def pilot(service: Service, task: Task, rows: Sequence[Row]) -> Lengths:
     found = lengths_of([(len(part.tokens), part.finish_reason == "stop") for part in parts if part.tokens])
     unfinished = sum(part.finish_reason is None for part in parts)
     rest = f", of which {unfinished} had not ended. Any that are longer than all that did run to their limit"
-    return Lengths(
-        found, f"Answers are as long as those of {len(parts)} rows that were run{rest * bool(unfinished)}."
-    )
+    return Lengths(found, f"Answers are as long as in a pilot run of {count}{rest * bool(unfinished)}.")
 
 
 def lengths_of(seen: Sequence[tuple[int, bool]]) -> list[float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from isobatch.errors import gigabytes
+from isobatch.errors import gigabytes, plural
 from isobatch.jobs.tuned import flags_of
 from isobatch.planning.job import JobPlan
 from isobatch.planning.service import Limit, Ours, ServerPlan
@@ -13,7 +13,7 @@ UNITS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes"
 
 def job_lines(plan: JobPlan) -> Iterator[str]:
     workers = f" on each of {plan.workers:,} workers" * (plan.workers > 1)
-    yield f"{plan.model} in {plan.precision}, with {plan.threads} threads{workers}"
+    yield f"{plan.model} in {plan.precision}, with {plural(plan.threads, 'thread')}{workers}"
     yield f"Time     {_span(plan.seconds)}, and {_span(plan.load_seconds)} to load"
     if plan.workers > 1:
         engines, driver = _span(plan.engine_seconds), _span(plan.driver_seconds)
@@ -30,7 +30,7 @@ def job_lines(plan: JobPlan) -> Iterator[str]:
 def server_lines(plan: ServerPlan) -> Iterator[str]:
     yield f"{plan.model} in {plan.precision}, at {plan.rate:.3g} requests a second"
     means = f"{plan.mean_prompt:,.0f} prompt and {plan.mean_answer:,.0f} answer tokens"
-    yield f"{plan.requests:,} requests, with a mean of {means}"
+    yield f"{plural(plan.requests, 'request')}, with a mean of {means}"
     yield from ("", _row("One at a time (M/G/1)", "limit", "load", "wait s", "clipped", "kept"))
     yield _limit("no limit", plan.unlimited)
     yield _limit("best limit", plan.best_limit) if plan.best_limit else "  No limit lets it keep up."
@@ -53,8 +53,8 @@ def server_lines(plan: ServerPlan) -> Iterator[str]:
 
 def tuning_lines(found: Tuning) -> Iterator[str]:
     yield (
-        f"{len(found.trials)} trials in {found.batches} batches, among {found.choices} settings, "
-        f"on {found.sample_rows:,} rows"
+        f"{plural(len(found.trials), 'trial')} in {plural(found.batches, 'batch')}, "
+        f"among {found.choices} settings, on {plural(found.sample_rows, 'row')}"
     )
     if found.candidate:
         speeds = ", ".join(f"{speed:.2f}x" for speed in found.fresh_speeds)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from isobatch.engine.options import EngineOptions
-from isobatch.errors import IsobatchError, SetupError
+from isobatch.errors import IsobatchError, SetupError, plural
 from isobatch.jobs.rows import Row
 from isobatch.jobs.tuned import Settings
 from isobatch.planning.bandit import Bandit
@@ -111,7 +111,7 @@ def search(
         raise SetupError(
             f"A trial takes {each:,.1f} s, so tuning needs --minutes {math.ceil(least / 60)} or more."
         )
-    log.info(f"Trying up to {len(choices):,} settings on {len(sample):,} rows, which take {each:.1f} s")
+    log.info(f"Trying up to {len(choices):,} settings on {plural(len(sample), 'row')}, {each:.1f} s each")
     bandit, pulls, batches = bandit_for(choices, benches.defaults, widest, seed), list[Pull](), 0
     bandit.tell([0], [0.0])
     while len(pulls) < MOST_PULLS:
@@ -129,7 +129,7 @@ def search(
             pulls + [Pull(choices[a].given(), s) for a, s in zip(arms, speeds, strict=True)],
             batches + 1,
         )
-        log.info(f"{len(pulls)} trials. The best so far: {choices[bandit.best]}")
+        log.info(f"{plural(len(pulls), 'trial')}. The best so far: {choices[bandit.best]}")
     best = choices[bandit.best]
     fresh = _confirm(benches, best, rows[-len(sample) :]) if best.given() else []
     gain = statistics.geometric_mean(fresh or [1])

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from isobatch.errors import RequestError, excerpt
+from isobatch.errors import RequestError, excerpt, plural
 from isobatch.protocol.bodies import Strict
 from isobatch.protocol.responses import Json
 from isobatch.server.database import Database
@@ -52,7 +52,7 @@ class BatchStore:
                 raise RequestError("The input file must have the purpose batch.", "input_file_id")
             unfinished = sum(batch["tenant"] == tenant.name for batch in self.unfinished())
             if limits.batches is not None and unfinished >= limits.batches:
-                message = f"You have {unfinished:,} unfinished batches, which is your limit."
+                message = f"You have {plural(unfinished, 'unfinished batch')}, which is your limit."
                 raise LimitError(message, "queue_full", BATCH_RETRY_SECONDS)
             if limits.storage_bytes is not None and self._files.used(tenant.name) >= limits.storage_bytes:
                 raise storage_error(limits.storage_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from isobatch.errors import RequestError
+from isobatch.errors import RequestError, plural
 from isobatch.server.tenants import Limits
 
 # What one tenant's open requests may take of the server's memory, by `Ticket.weight` and their bodies.
@@ -30,7 +30,7 @@ def storage_error(limit: int) -> LimitError:
 class Bucket:
     """A minute's allowance, which refills steadily. It counts what is spent, so the limit can change."""
 
-    def __init__(self, unit: str, clock: Callable[[], float]) -> None:
+    def __init__(self, unit: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._unit, self._clock = unit, clock
         self._spent, self._at = 0.0, clock()
 
@@ -38,9 +38,9 @@ class Bucket:
         if per_minute is None:
             return
         self.spend(0, per_minute)
-        limit = f"your limit of {per_minute:,} {self._unit} a minute"
+        limit = f"your limit of {plural(per_minute, self._unit)} a minute"
         if amount > per_minute:
-            message = f"This request alone has {amount:,} {self._unit}, which is above {limit}."
+            message = f"This request alone has {plural(amount, self._unit)}, which is above {limit}."
             raise LimitError(message, "request_too_large", 60)
         if (short := self._spent + amount - per_minute) > 0:
             raise LimitError(f"You have reached {limit}.", "rate_limit_exceeded", 60 * short / per_minute)
@@ -55,8 +55,8 @@ class Bucket:
 class Gate:
     """One tenant's."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.requests, self.tokens = Bucket("requests", clock), Bucket("tokens", clock)
+    def __init__(self) -> None:
+        self.requests, self.tokens = Bucket("request"), Bucket("token")
         self.open = self.held = self.uploading = 0
         self.preparing = asyncio.Lock()
         """One request at a time is parsed and tokenised, so that a flood cannot take all the threads."""
@@ -64,7 +64,8 @@ class Gate:
     @contextmanager
     def visit(self, limits: Limits) -> Iterator["Visit"]:
         if limits.queue is not None and self.open >= limits.queue:
-            raise LimitError(f"You have {self.open:,} requests open, which is your limit.", "queue_full", 1)
+            message = f"You have {plural(self.open, 'request')} open, which is your limit."
+            raise LimitError(message, "queue_full", 1)
         self.requests.check(1, limits.requests_per_minute)
         self.requests.spend(1, limits.requests_per_minute)
         visit = Visit(self)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from isobatch.engine.request import Request
-from isobatch.errors import RequestError
+from isobatch.errors import RequestError, plural
 from isobatch.protocol.bodies import Body, CompletionBody, EmbeddingBody
 from isobatch.protocol.choice import Origin, Part
 from isobatch.protocol.responses import Json
@@ -38,8 +38,9 @@ class Ticket:
         self.weight = each * tokens + sum(_answer_bytes(part.request, body) for part in self.parts)
         if self.weight > HELD_BYTES:
             raise RequestError(
-                f"The request's {len(self.parts):,} choices, with {tokens:,} prompt tokens in all, would "
-                "take too much memory. Split it into several, or ask for fewer tokens or log probabilities.",
+                f"The request's {plural(len(self.parts), 'choice')}, with {plural(tokens, 'prompt token')} "
+                "in all, would take too much memory. Split it into several, or ask for fewer tokens or log "
+                "probabilities.",
                 code="request_too_large",
             )
 

@@ -14,7 +14,7 @@ from isobatch.audio.mix.graph import Graph, graph_of, read_graph, subgroups_of
 from isobatch.audio.mix.picture import draw
 from isobatch.audio.mix.search import Search, Settings
 from isobatch.audio.mix.song import Song, read_stems, read_target, stems_in
-from isobatch.errors import IsobatchError
+from isobatch.errors import IsobatchError, plural
 from isobatch.outputs import check_outputs, writing
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def search_mix(
     outputs = [output / name for name in (GRAPH, PICTURE, MIX)]
     names = stems_in(folder, [target, output, *outputs])
     check_outputs(outputs, [target], overwrite)
-    log.info("Reading %d stems", len(names))
+    log.info("Reading %s", plural(len(names), "stem"))
     names, stems = read_stems(folder, names, rate)
     song, started = Song(stems, read_target(target, stems, rate), rate), time.monotonic()
     found = Search(song, Console(rate, subgroups_of(names)[1]), settings).run()

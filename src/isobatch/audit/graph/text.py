@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from isobatch.audit.graph.binding import Binding
 from isobatch.audit.graph.proof import Proof
 from isobatch.audit.graph.report import Report
+from isobatch.errors import plural
 
 MOST_LISTED = 4
 
 
 def lines_of(report: Report) -> Iterator[str]:
-    yield f"{report.model}: {report.nodes:,} nodes, BLAKE3 {report.digest}"
+    yield f"{report.model}: {plural(report.nodes, 'node')}, BLAKE3 {report.digest}"
     yield from _proof(report.proof)
     if witness := report.witness:
         size = "" if witness.difference is None else f" by up to {witness.difference:.3g}"

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from isobatch.audit.isolation.comparison import Finding
 from isobatch.audit.isolation.report import Report
+from isobatch.errors import plural
 
 
 def lines_of(report: Report) -> Iterator[str]:
     cause = "a later token" if report.audit == "causal" else "another request"
-    size = f"{report.layers} layers, {report.trials} trials of {report.tokens} tokens"
+    size = f"{plural(report.layers, 'layer')}, {plural(report.trials, 'trial')} of {report.tokens} tokens"
     yield f"{report.model} in {report.engine}, {report.precision}: {size}"
     for finding in report.findings:
         if finding.kind == "leak":
@@ -18,7 +19,7 @@ def lines_of(report: Report) -> Iterator[str]:
         yield f"  Results are not finite, from {_place(broken[0], report)} on"
     if rounded := [finding for finding in report.findings if finding.kind == "rounding"]:
         most = max(finding.differences[0] for finding in rounded)
-        where = f"in {len(rounded)} places, from {_place(rounded[0], report)} on"
+        where = f"in {plural(len(rounded), 'place')}, from {_place(rounded[0], report)} on"
         yield f"  Rounding depends on {cause} {where}, by up to {most:.1e}"
     if not report.findings:
         yield f"  No bit of any layer depends on {cause}"

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from isobatch.audit.prompts.canaries import Answer, Canaries, Split, last_number, share
-from isobatch.errors import RequestError, SetupError
+from isobatch.errors import RequestError, SetupError, plural
 from isobatch.files.places import Place
 from isobatch.files.table import cell_text
 from isobatch.files.tables import Reading, Tables
@@ -53,7 +53,7 @@ class Setting:
     def __post_init__(self) -> None:
         if len(self.groups) < LEAST_GROUPS:
             raise SetupError(
-                f"{self.name} fills {len(self.groups)} packs, and the audit needs {LEAST_GROUPS}."
+                f"{self.name} fills {plural(len(self.groups), 'pack')}, and the audit needs {LEAST_GROUPS}."
             )
 
     def fitting(self, language: Language, pool_tokens: int) -> "Setting":
@@ -71,7 +71,7 @@ class Setting:
         if len(groups := list(filter(fits, self.groups))) < LEAST_GROUPS:
             most = min(language.context, pool_tokens)
             raise SetupError(
-                f"Only {len(groups)} packs of {self.name} fit in {most:,} tokens, "
+                f"Only {plural(len(groups), 'pack')} of {self.name} fit in {most:,} tokens, "
                 f"and the audit needs {LEAST_GROUPS}. Shorter packs, or a higher --kv-tokens, may."
             )
         return replace(self, groups=groups)
