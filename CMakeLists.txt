@@ -16,4 +16,12 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 file(STRINGS csrc/flags.txt flags)
 target_compile_options(_native PRIVATE ${flags})
 
+# For scripts/sanitize. At -O3 the instrumented kernels take far longer to compile.
+option(ISOBATCH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(ISOBATCH_SANITIZE)
+  set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${checks} -O1 -g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  target_link_options(_native PRIVATE ${checks})
+endif()
+
 install(TARGETS _native LIBRARY DESTINATION isobatch/kernels)

@@ -7,6 +7,18 @@
 #include <new>
 
 namespace isobatch {
+
+#ifdef __SANITIZE_ADDRESS__
+
+// A rounded or recycled block would hide an overrun or a late use from the sanitizer.
+constexpr std::align_val_t kAlignment{64};
+
+Scratch::Scratch(size_t bytes) : capacity_(bytes), data_(operator new(bytes, kAlignment)) {}
+
+Scratch::~Scratch() { operator delete(data_, kAlignment); }
+
+#else
+
 namespace {
 
 constexpr size_t kSmallest = 4096;
@@ -58,5 +70,7 @@ Scratch::~Scratch() {
     shelf.blocks.pop_front();
   }
 }
+
+#endif
 
 }  // namespace isobatch
