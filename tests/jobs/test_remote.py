@@ -7,8 +7,11 @@ import time
 import pytest
 
 import isobatch
+from isobatch.checkpoint.packed_cache import cache_folder
 from isobatch.files.places import place_of
+from isobatch.jobs.job import store_of
 from isobatch.jobs.remote_store import RemoteStore
+from isobatch.protocol.service import hash_of
 from support.batches import choices_by_id, varied_rows
 from support.tables import numbered, read_table
 
@@ -70,3 +73,27 @@ def test_credentials_in_a_uri_are_never_shown():
     with pytest.raises(isobatch.SetupError) as refusal:
         place_of("nosuch://key:secret@bucket/a.csv")
     assert "secret" not in str(refusal.value)
+
+
+def test_a_job_that_dies_while_it_writes_its_lease_resumes_at_once(job):
+    digest, remote = job.run(varied_rows(2)).digest, job.output.with_name("remote.jsonl").as_uri()
+
+    class Dying:
+        """The file has been opened, and so emptied, when the process ends."""
+
+        def __init__(self, real):
+            self.real = real
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def open_output_stream(self, path):
+            self.real.open_output_stream(path).close()
+            raise SystemExit
+
+    store = store_of(place_of(remote), False, cache_folder() / "jobs" / hash_of(str(place_of(remote))))
+    store._fs = Dying(store._fs)
+    with pytest.raises(SystemExit), store.held():
+        pass
+    assert isobatch.run(job.input, remote, model=job.model).digest == digest
+    assert not list(job.output.parent.glob("*.lease*"))

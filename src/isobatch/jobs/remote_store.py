@@ -96,14 +96,20 @@ class RemoteStore(Store):
             shutil.copyfileobj(source, target, 8 << 20)
 
     def _upload(self, local: Path, remote: str) -> None:
+        with self._replacing(remote) as draft:
+            fs.copy_files(
+                os.fspath(local.absolute()),
+                draft,
+                source_filesystem=fs.LocalFileSystem(),
+                destination_filesystem=self._fs,
+                use_threads=False,
+            )
+
+    @contextmanager
+    def _replacing(self, remote: str) -> Iterator[str]:
+        """The name to write to, so that the file appears whole or not at all."""
         draft = remote if self._fs.type_name in OBJECT_STORES else f"{remote}.partial"
-        fs.copy_files(
-            os.fspath(local.absolute()),
-            draft,
-            source_filesystem=fs.LocalFileSystem(),
-            destination_filesystem=self._fs,
-            use_threads=False,
-        )
+        yield draft
         if draft != remote:
             self._fs.move(draft, remote)
 
@@ -116,7 +122,8 @@ class RemoteStore(Store):
         )
 
         def renew() -> None:
-            with self._fs.open_output_stream(self._lease) as file:
+            # A kill must not leave an empty lease, which the next run would take for another machine's.
+            with self._replacing(self._lease) as draft, self._fs.open_output_stream(draft) as file:
                 file.write(holder)
 
         def keep() -> None:
