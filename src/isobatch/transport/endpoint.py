@@ -74,13 +74,16 @@ class Endpoint:
         try:
             if len(offer) != 8 or len(files) != self.shared:
                 raise PeerGone(f"Rank {peer} closed its connection.")
+            open_bytes = int.from_bytes(offer, "little")
+            if open_bytes > (os.fstat(files[0]).st_size - HEADER_BYTES if files else MOST_WINDOW_BYTES):
+                raise PlacementError(f"Rank {peer} offers {open_bytes:,} bytes, more than its window holds.")
             window = _mapped(files[0]) if files else None
         finally:
             for file in files:
                 os.close(file)
         fds = [line.detach() for line in lines]
         outgoing, incoming = (fds[::2], fds[1::2]) if self.rank < peer else (fds[1::2], fds[::2])
-        self.native.attach(peer, window, int.from_bytes(offer, "little"), outgoing, incoming)
+        self.native.attach(peer, window, open_bytes, outgoing, incoming)
 
 
 @contextlib.contextmanager

@@ -2,17 +2,19 @@
 
 import contextlib
 import hmac
+import ipaddress
 import secrets
 import socket
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import msgspec
 
 from isobatch import machine
-from isobatch.errors import PlacementError
+from isobatch.errors import PlacementError, excerpt
 
 Address = str | tuple[str, int]
 """The name of an abstract Unix socket, or a host and a port."""
@@ -20,6 +22,7 @@ Address = str | tuple[str, int]
 NONCE_BYTES = 32
 CLAIM = struct.Struct("<8sHH")  # The protocol, the caller's rank and the line's number.
 PROTOCOL = b"isobat/1"
+MOST_MESSAGE_BYTES = 1 << 20
 # A caller who says nothing holds up the others for this long.
 GREETING_SECONDS = 5
 # A machine that vanishes is noticed within two minutes, even while nothing is being sent.
@@ -80,7 +83,7 @@ def gather(
     """Rank 0's part. It tells each of the others where the rest listen."""
     mesh = _mesh(0, ranks, door.admit(0, ranks, 2 * queues + 1, secret, check))
     with _explained():
-        addresses = [door.address, *(msgspec.json.decode(_hear(mesh, peer)) for peer in range(1, ranks))]
+        addresses = [door.address, *(_address(_hear(mesh, peer, Address)) for peer in range(1, ranks))]
         for talk in mesh.talk.values():
             talk.send_bytes(msgspec.json.encode(addresses))
     return mesh
@@ -94,7 +97,9 @@ def join(address: Address, rank: int, ranks: int, queues: int, secret: bytes) ->
         # The interface that reached rank 0 is taken to reach the others.
         door = Door(None if isinstance(address, str) else mesh.lines[0][0].getsockname()[0])
         mesh.talk[0].send_bytes(msgspec.json.encode(door.address))
-        addresses = msgspec.json.decode(_hear(mesh, 0), type=list[Address])
+        addresses = list(map(_address, _hear(mesh, 0, list[Address])))
+        if len(addresses) != ranks:
+            raise ConnectionError(f"rank 0 counts {len(addresses)} ranks, and rank {rank} counts {ranks}")
         lines = {
             peer: [_call(addresses[peer], rank, peer, line, secret) for line in range(count)]
             for peer in range(1, rank)
@@ -116,10 +121,25 @@ def _mesh(rank: int, ranks: int, lines: dict[int, list[socket.socket]]) -> Mesh:
     return Mesh(rank, ranks, lines, talk)
 
 
-def _hear(mesh: Mesh, peer: int) -> bytes:
+def _hear(mesh: Mesh, peer: int, kind: Any) -> Any:
     if not mesh.talk[peer].poll(machine.deadline()):
         raise TimeoutError(f"rank {peer} is silent")
-    return mesh.talk[peer].recv_bytes()
+    try:
+        return msgspec.json.decode(mesh.talk[peer].recv_bytes(MOST_MESSAGE_BYTES), type=kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise ConnectionError(f"rank {peer} sent a message that cannot be read ({error})") from error
+
+
+def _address(heard: Address) -> Address:
+    """Only what a `Door` can have: an abstract socket, or a host in numbers and a port."""
+    with contextlib.suppress(ValueError):
+        if isinstance(heard, str):
+            if heard.startswith("\0"):
+                return heard
+        elif 0 < heard[1] < 1 << 16 and heard[0].isprintable() and heard[0].encode("idna"):
+            ipaddress.ip_address(heard[0])
+            return heard
+    raise ConnectionError(f"a rank claims to listen at {excerpt(heard)}")
 
 
 def _call(address: Address, rank: int, peer: int, number: int, secret: bytes) -> socket.socket:
