@@ -83,7 +83,7 @@ class PackedCache(CacheEntry):
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             size = max(0, len(mapping) - 8 - int.from_bytes(mapping[-8:], "little"))
             trailer = msgspec.json.decode(mapping[max(size, len(mapping) - 4096) : -8], type=_Trailer)
-        except (OSError, ValueError, msgspec.MsgspecError):
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
             return None
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)

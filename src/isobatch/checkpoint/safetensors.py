@@ -7,6 +7,7 @@ process's memory, which would hold the weights twice while they are packed.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -23,12 +24,14 @@ MAX_HEADER_BYTES = 100 << 20
 # Older checkpoints store these tables, which are derived from the config.
 DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids", ".attn.bias", ".attn.masked_bias")
 
-Size = Annotated[int, msgspec.Meta(ge=0)]
+# An empty tensor takes no bytes, so the size of the file does not bound its other axes.
+MOST_ELEMENTS = 1 << 56
+Size = Annotated[int, msgspec.Meta(ge=0, le=MOST_ELEMENTS)]
 
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[Size, ...]
+    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=32)]
     data_offsets: tuple[Size, Size]
 
 
@@ -55,6 +58,8 @@ class StoredTensor:
         return replace(self, offset=self.offset + first * self.row_bytes, shape=(count, self.width))
 
     def slabs(self) -> Iterator[NDArray[np.uint8]]:
+        if not all(self.shape):
+            return
         rows = max(1, min(self.height, SLAB_BYTES // max(self.row_bytes, 1)))
         buffer = np.empty((rows, self.row_bytes), np.uint8)
         try:
@@ -69,7 +74,8 @@ class StoredTensor:
             raise SetupError(f"Cannot read {self.path}: {error.strerror}.") from error
 
     def raw(self) -> NDArray[np.uint8]:
-        return np.concatenate([slab.copy() for slab in self.slabs()])
+        slabs = [slab.copy() for slab in self.slabs()]
+        return np.concatenate(slabs) if slabs else np.empty((self.height, self.row_bytes), np.uint8)
 
     def floats(self) -> Floats:
         raw = self.raw()
@@ -106,5 +112,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         tensor = StoredTensor(path, 8 + length + begin, entry.dtype.lower(), entry.shape)
         if end - begin != tensor.height * tensor.row_bytes or 8 + length + end > size:
             raise SetupError(f"{path} is cut short or damaged: the data of tensor {name} is not all there.")
+        if math.prod(filter(None, entry.shape)) > MOST_ELEMENTS:
+            raise SetupError(f"{path} is damaged: tensor {name} has the shape {excerpt(list(entry.shape))}.")
         tensors[name] = tensor
+    # A wrong offset would give one tensor another's numbers, and nothing later could tell.
+    spans = sorted((*entries[name].data_offsets, name) for name, each in tensors.items() if all(each.shape))
+    for (_, end, first), (begin, _, second) in pairwise(spans):
+        if begin < end:
+            raise SetupError(f"{path} is damaged: the tensors {first} and {second} overlap.")
     return tensors
