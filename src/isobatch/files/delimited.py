@@ -19,6 +19,8 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 # How far to look for the first byte that is not ASCII.
 SNIFFED_MIB = 256
+# Each open quote reads on for its end. Without a limit, a file of them would take quadratic time.
+MOST_REREADINGS = 16
 
 
 class Delimited:
@@ -86,6 +88,7 @@ def _records(
 ) -> Iterator[tuple[int, list[str], str | None]]:
     """Each record's first line, cells and problem. A stray quote costs its own line, and none that follow."""
     lines, ahead = iter(numbered), deque[tuple[int, str]]()
+    rereadings = 0
 
     def take() -> tuple[int, str] | None:
         return ahead.popleft() if ahead else next(lines, None)
@@ -93,13 +96,14 @@ def _records(
     def continued(line: str, taken: list[tuple[int, str]]) -> Iterator[str]:
         size = len(line)
         yield line
-        while size <= MAX_LINE and (more := take()):
+        while size <= MAX_LINE and rereadings <= MOST_REREADINGS and (more := take()):
             taken.append(more)
             size += len(more[1])
             yield more[1]
 
     while found := take():
         number, line = found
+        rereadings *= bool(ahead)
         if len(line) > MAX_LINE:
             yield number, [], LINE_TOO_LONG
             continue
@@ -123,6 +127,7 @@ def _records(
         if cells and (_fits(cells, width) or not (taken or literal)):
             yield number, cells, None
         else:
+            rereadings += len(taken) > MOST_REREADINGS
             ahead.extendleft(reversed(taken))
             yield (
                 number,

@@ -84,11 +84,12 @@ class Header:
         if twice := [name for name in self.wanted if counts[name] > 1]:
             raise SetupError(f"{shard}, {unit} {self.number}: two columns are called {excerpt(twice[0])}.")
         names: dict[str, None] = {}
+        copies: Counter[str] = Counter()
         for key in self._keys:
-            name, copy = key, 0
-            while name in names or (copy and name in counts):
-                copy += 1
-                name = f"{key}.{copy}"
+            name = key
+            while name in names or (name != key and name in counts):
+                copies[key] += 1
+                name = f"{key}.{copies[key]}"
             names[name] = None
         return list(names)
 
