@@ -28,6 +28,14 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+class _Resumed(msgspec.Struct):
+    """The settings that a resume goes by."""
+
+    model: str = ""
+    revision: str | None = None
+    written: list[str] = []
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     version: int = VERSION
     fingerprint: str
@@ -73,7 +81,9 @@ def read_manifest(store: Store, advice: str = START_OVER) -> Manifest:
             raise SetupError(
                 f"{name} has version {version}, from a newer isobatch. This one reads {VERSION}."
             )
-        return msgspec.json.decode(data, type=Manifest)
+        manifest = msgspec.json.decode(data, type=Manifest)
+        msgspec.convert(manifest.settings, _Resumed)
+        return manifest
     except FileNotFoundError as error:
         raise SetupError(
             f"There is no {name}, which says what made {store.name}. {advice}".strip()
