@@ -182,6 +182,9 @@ def _arrange(graph: GraphProto, outer: frozenset[str]) -> None:
     """Refuses whatever a runtime might read otherwise than we do, and puts the nodes in order."""
     if graph.sparse_initializer:
         raise Damaged("it has sparse weights, which are not supported")
+    # The library gives bytes for a name that is not UTF-8.
+    if not all(isinstance(e.name, str) for e in (*graph.input, *graph.output, *graph.initializer)):
+        raise Damaged("the name of a tensor is not text")
     for tensor in stored_tensors(graph):
         _check_tensor(tensor)
     makers = {name: number for number, node in enumerate(graph.node) for name in node.output if name}
@@ -233,6 +236,8 @@ def _check_tensor(tensor: TensorProto) -> None:
         raise Damaged(f"the tensor {excerpt(tensor.name)} has the shape {excerpt(list(tensor.dims))}")
     if tensor.data_type not in helper.get_all_tensor_dtypes():
         raise Damaged(f"the tensor {excerpt(tensor.name)} has no known type")
+    if not all(isinstance(entry.value, str) for entry in tensor.external_data):
+        raise Damaged(f"the file of the tensor {excerpt(tensor.name)} has a name that is not text")
     # The narrowest types take two bits.
     if tensor.data_location != TensorProto.EXTERNAL and 4 * tensor.ByteSize() < math.prod(tensor.dims):
         raise Damaged(f"the tensor {excerpt(tensor.name)} has less data than its shape needs")

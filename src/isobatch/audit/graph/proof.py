@@ -16,6 +16,7 @@ from isobatch.audit.graph.labels import (
     Labels,
     TooLarge,
     check_size,
+    core,
     of_rows,
     per,
     total,
@@ -130,7 +131,8 @@ def _first_to_move(graph: GraphProto, scope: Scope, output: str, batch: int) -> 
     """No element is mixed. This goes back from the output until all rows lie in order along some axis."""
 
     def in_order(labels: Labels) -> bool:
-        for axis in (axis for axis, size in enumerate(labels.shape) if size and size % batch == 0):
+        # Rows cannot lie along an axis whose labels are all alike, and it may be too long to write out.
+        for axis in (axis for axis, size in enumerate(core(labels).shape) if size and size % batch == 0):
             found, rows = per(labels, axis) & ROWS, of_rows([batch], 0, batch)
             times = len(found) // batch
             if np.array_equal(found, rows.repeat(times)) or np.array_equal(found, np.tile(rows, times)):

@@ -72,18 +72,15 @@ class Rewriter:
         return True
 
     def _per_row(self, node: NodeProto, users: dict[str, list[NodeProto]], scales: set[str]) -> bool:
-        if name_of(node) == "DequantizeLinear" and node.input[1] in scales:
+        if name_of(node) == "DequantizeLinear" and scales.intersection(node.input[1:2]):
             centred = self._add("Sub", self._float(node.input[0]), self._constant(MIDDLE))
             self._add("Mul", centred, node.input[1], output=node.output[0])
             return True
-        if (
-            name_of(node) != "DynamicQuantizeLinear"
-            or node.input[0] in self._constants
-            or len(node.output) < 3
-        ):
+        # A malformed node stays, and the proof of the result then names it.
+        if (name_of(node), len(node.input), len(node.output)) != ("DynamicQuantizeLinear", 1, 3):
             return False
         (x,), (integers, scale, zero) = node.input, node.output
-        if not (axes := self._axes(x, integers, users.get(integers, []))):
+        if x in self._constants or not (axes := self._axes(x, integers, users.get(integers, []))):
             return False
         size = self._add("Abs", x)
         if self._model.opset >= 18:
@@ -104,8 +101,8 @@ class Rewriter:
         axes = set[int]()
         for user in users:
             if name_of(user) == "MatMulInteger":
-                axes |= {-1 - side for side in (0, 1) if user.input[side] == integers}
-            elif name_of(user) == "ConvInteger" and user.input[1] != integers and x in self._ranks:
+                axes |= {-1 - side for side, name in enumerate(user.input[:2]) if name == integers}
+            elif name_of(user) == "ConvInteger" and integers not in user.input[1:2] and x in self._ranks:
                 axes |= set(range(1 - self._ranks[x], 0))
             elif name_of(user) not in ("Cast", "DequantizeLinear", "Shape"):
                 return []

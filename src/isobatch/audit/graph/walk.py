@@ -6,7 +6,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import GraphProto, NodeProto, ValueInfoProto, checker, shape_inference
+from onnx import GraphProto, NodeProto, ValueInfoProto, checker, defs, shape_inference
 
 from isobatch.audit.graph import rules  # noqa: F401
 from isobatch.audit.graph.computing import COMPUTED, computed
@@ -68,6 +68,7 @@ class Walk:
                 TypeError,
                 ValueError,
                 checker.ValidationError,
+                defs.SchemaError,
                 shape_inference.InferenceError,
             ) as error:
                 raise Misfit(proto, first_line(error).rstrip(".")) from error
