@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -20,6 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Each of these has a near relation among the other families, and its golden bits are always checked.
+LIKE_ANOTHER = "mistral|qwen3|qwen2_moe|olmoe|deepseek_v2"
 # The usual run has no time for these. It keeps Granite's golden digest, and most of them on a smaller case.
 THOROUGH = (
     r"real/test_against_transformers.py::test_(f32|bf16).*\[granite",
@@ -33,12 +36,39 @@ THOROUGH = (
     r"test_bench.py::test_the_built_in_workloads_beside",
     r"gpu/test_invariance.py::test_other_families.*isobatch_stack",
     r"gpu/test_offload.py::test_shared_attention.*hybrid",
+    r"gpu/test_invariance.py::test_a_whole_job\[(llama|granitemoehybrid)",
+    r"gpu/test_compiled.py::.*\[80\]",
+    r"engine/test_invariance.py::test_batch_chunks.*every_pair",
+    rf"engine/test_invariance.py::test_a_row_depends.*\[({LIKE_ANOTHER})\]",
+    rf"audit/test_isolation.py::test_every_family.*\[({LIKE_ANOTHER})\]",
+    r"jobs/test_failures.py::test_the_benchmark_of_kills",
+)
+# A process takes a file at a time. These go first, or one would run alone at the end.
+LONGEST = (
+    "gpu/test_invariance.py",
+    "real/test_newcomer.py",
+    "kernels/test_variants.py",
+    "gpu/test_compiled.py",
 )
 
 
 def pytest_itemcollected(item):
     if any(re.search(pattern, item.nodeid) for pattern in THOROUGH):
         item.add_marker(pytest.mark.thorough)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not str(item.path).endswith(LONGEST))
+
+
+def pytest_collection_finish():
+    # PyTorch and transformers are imported by now, and every full collection would walk through them.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or nanobind reports what was frozen as leaked.
 
 
 @pytest.fixture(scope="session", autouse=True)

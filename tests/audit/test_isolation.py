@@ -77,9 +77,12 @@ def faulty(engine, folder, layer, fault):
 @pytest.mark.parametrize("kind", AUDITS)
 def test_each_of_8_faults_at_3_depths_is_placed_in_its_layer(folder, kind, engine):
     assert len(FAULTS) == 8
-    for name, fault in FAULTS.items():
-        for layer in DEPTHS:
-            report = audited(kind, faulty(engine, folder, layer, fault))
+    planted = {}
+    for layer in DEPTHS:
+        subject = faulty(engine, folder, layer, lambda x: planted["fault"](x))
+        for name, fault in FAULTS.items():
+            planted["fault"] = fault
+            report = audited(kind, subject)
             assert (report.verdict, report.first_layer, places(report, "leak")) == (
                 "found",
                 layer,

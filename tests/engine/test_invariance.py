@@ -108,15 +108,26 @@ def test_a_row_depends_on_nothing_but_itself(
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 
 
+def every_pair(family, precision):
+    return usable_variants()
+
+
+def in_turn(family, precision):
+    """A family meets every variant and every precision, and three families in a row meet every pair."""
+    turn = (FAMILIES.index(family) + PRECISIONS.index(precision)) % len(PRECISIONS)
+    return usable_variants()[turn :: len(PRECISIONS)] or usable_variants()[:1]
+
+
+@pytest.mark.parametrize("variants_of", [in_turn, every_pair])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(family):
+def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(family, variants_of):
     prompts = [[*STEM[:21], POISON, 1], [*STEM[:21], 2], STEM[:18], [POISON], STEM[40:60], STEM[:70]]
     sampling, digest = Sampling(temperature=1, logit_bias={POISON: -100}), blake3()
     batch = numbered(Request(0, prompt, 50, sampling, logprobs=1) for prompt in prompts)
     for precision, step_tokens in zip(PRECISIONS, (7, 64, 33), strict=True):
         expected = one_by_one(model_of(family, precision), batch)
         assert [len(updates) for updates in expected.values()] == [1, 50, 50, 1, 50, 50]
-        for isa in usable_variants():
+        for isa in variants_of(family, precision):
             engine = engine_of(model_of(family, precision, 2, isa), 8, step_tokens)
             assert run_requests(engine, batch) == expected
             assert engine.scheduler.preemptions and engine.counters.cached_tokens >= 21

@@ -4,24 +4,38 @@ import json
 import random
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import isobatch as api
 from isobatch.engine.runner import Runner
-from support.batches import COMMAND, heed_interrupts, isobatch, limit_files, read_records, varied_rows
+from support.batches import (
+    COMMAND,
+    Workspace,
+    heed_interrupts,
+    isobatch,
+    limit_files,
+    read_records,
+    varied_rows,
+    write_rows,
+)
 
 ROWS = varied_rows(400)
 
 
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, tiny):
+    job = Workspace(tmp_path_factory.mktemp("undisturbed"), tiny)
+    return job.run(ROWS).digest, job.output.stat().st_size
+
+
 @pytest.fixture
-def undisturbed(job):
-    digest = job.run(ROWS).digest
-    size = job.output.stat().st_size
-    job.output.unlink()
-    job.manifest.unlink()
-    return digest, size
+def undisturbed(job, reference):
+    write_rows(job.input, ROWS)
+    return reference
 
 
 def start(job):
@@ -58,6 +72,12 @@ def test_sigkill_at_random_moments(job, undisturbed):
     assert assert_completes(job, digest) == finished[-1]
 
 
+def test_the_benchmark_of_kills_finds_no_fault_in_any_format():
+    script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
+    done = subprocess.run([sys.executable, script, "--jobs", "39"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_ctrl_c(job, undisturbed):
     with start(job) as process:
         wait_for_size(process, job.output, 1)
@@ -91,7 +111,7 @@ def test_running_out_of_memory(job, undisturbed, monkeypatch):
     assert again.resumed and again.digest == undisturbed[0]
 
 
-def test_an_input_that_changes_under_the_job(job, undisturbed, monkeypatch):
+def test_an_input_that_changes_under_the_job(job, monkeypatch):
     real = Runner.run
 
     def run(self, *step):
@@ -100,4 +120,4 @@ def test_an_input_that_changes_under_the_job(job, undisturbed, monkeypatch):
 
     monkeypatch.setattr(Runner, "run", run)
     with pytest.raises(api.IsobatchError, match="changed at"):
-        job.run(max_running=2)
+        job.run(ROWS[:20], max_running=2)
