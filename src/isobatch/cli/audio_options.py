@@ -22,7 +22,7 @@ Afresh = Annotated[bool, Option("--overwrite", help="Start again, and not from t
 
 
 def start_audio() -> None:
-    options.start_torch("isobatch audio", "audio", "torch", "av")
+    options.start_torch("This command", "audio", "torch", "av")
 
 
 def budget_of(minutes: float, steps: int | None, seed: int) -> "Budget":

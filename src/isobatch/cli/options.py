@@ -99,11 +99,14 @@ def one_of(name: str, value: str, known: Collection[str]) -> str:
 
 def start_torch(command: str, extra: str, *modules: str) -> None:
     need_extra(command, extra, *modules)
+    # Read when PyTorch loads. Threads that spin for each other run many times slower on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
 
     from isobatch.machine import usable_cores
 
-    torch.set_num_threads(usable_cores())
+    if not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(usable_cores())
 
 
 def shown(lines: Iterable[str]) -> str:

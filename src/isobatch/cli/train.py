@@ -60,7 +60,7 @@ def private(
         raise SetupError("--group-size is for --clipping batch.")
     if epsilon is not None and noise is not None:
         raise SetupError("Give --epsilon or --noise, but not both.")
-    start_torch("isobatch train", "train", *NEEDS)
+    start_torch("This command", "train", *NEEDS)
     from isobatch.train.lessons import PrivateSettings
 
     settings = PrivateSettings(
@@ -95,7 +95,7 @@ def whitening(
     as_json: options.Json = False,
 ) -> None:
     """Train a ResNet with batch whitening. Run it again to resume."""
-    start_torch("isobatch train", "train", *NEEDS)
+    start_torch("This command", "train", *NEEDS)
     from isobatch.train.lessons import WhiteningSettings
     from isobatch.train.units import FORMS
 
