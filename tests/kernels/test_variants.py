@@ -87,7 +87,8 @@ def test_arm_has_the_golden_bits_under_emulation(tmp_path):
         Path(__file__).with_name("self_check_main.cpp"),
     }
     with ThreadPoolExecutor(2) as pool:
-        exact, inexact = pool.submit(build, neon), pool.submit(build, neon, "-funsafe-math-optimizations")
+        exact = pool.submit(build, neon)
+        inexact = pool.submit(build, neon, "-funsafe-math-optimizations", "-O1")  # It compiles sooner.
         rest = list(pool.map(build, sources - {neon}))
     assert run([*rest, exact.result()]) == dict.fromkeys(["neondot", "neon", "portable"], GOLDEN)
     assert run([*rest, exact.result()], "cortex-a53") == dict.fromkeys(["neon", "portable"], GOLDEN)

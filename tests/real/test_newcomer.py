@@ -24,9 +24,11 @@ def test_the_example_runs_from_a_wheel_within_its_memory(tmp_path):
     def call(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
-    call(sys.executable, "-m", "venv", "env")
-    call("env/bin/pip", "install", "--quiet", os.environ.get("ISOBATCH_WHEEL", CHECKOUT))
-    assert "torch" not in call("env/bin/pip", "freeze")
+    # Compiling every module and installing a second pip would take longer than the job.
+    call(sys.executable, "-m", "venv", "--without-pip", "env")
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
+    call(*pip, "install", "--quiet", "--no-compile", os.environ.get("ISOBATCH_WHEEL", CHECKOUT))
+    assert "isobatch" in (installed := call(*pip, "freeze")) and "torch" not in installed
 
     job = ["run", CHECKOUT / "examples/requests.jsonl", "-o", "results.jsonl", "--summary", "summary.json"]
     peak = 1024 * int(call("env/bin/python", "-c", MEASURE, "env/bin/isobatch", *job, "--kv-tokens", "1024"))
