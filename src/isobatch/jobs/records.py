@@ -69,7 +69,8 @@ def is_intact(data: bytes) -> bool:
     holder = record["error"] or record["response"]
     found = holder.get("request_id")
     # The first outputs had no checksums. They repeated the key there, or had no such field.
-    if found == f"req_{record['id'].split('_')[2]}" or holder.keys() == {"code", "message", "line"}:
+    kinds = {name: type(value) for name, value in holder.items()}
+    if found == f"req_{record['id'].split('_')[2]}" or kinds == {"code": str, "message": str, "line": int}:
         return True
     sealed(record)
     return bool(found == holder["request_id"])
