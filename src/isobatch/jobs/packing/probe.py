@@ -55,7 +55,9 @@ class Probe(msgspec.Struct, kw_only=True):
             ) from error
 
     def text(self) -> str:
-        return msgspec.json.encode(self).decode()
+        """A job's fingerprint covers it, so it must not follow the order of the keys in a file."""
+        identity = {name: self.identity[name] for name in MODEL if name in self.identity} | self.identity
+        return msgspec.json.encode(msgspec.structs.replace(self, identity=identity)).decode()
 
     def check(self, service: Service, prompt: str) -> None:
         model = service.engine.model
