@@ -1,0 +1,163 @@
+"""Inputs that once broke a parser, and a check that the harnesses in fuzz/ still fit the product."""
+
+import importlib
+import json
+import socket
+import struct
+import time
+from itertools import islice
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from onnx import TensorProto
+
+from isobatch.audit.graph.binding import Choices
+from isobatch.audit.graph.report import audit_graph
+from isobatch.checkpoint.safetensors import read_header
+from isobatch.errors import PlacementError, SetupError
+from isobatch.files.places import Place
+from isobatch.files.tables import Reading, Tables
+from isobatch.jobs import records
+from isobatch.jobs.manifest import read_manifest
+from isobatch.jobs.packing.probe import Probe
+from isobatch.jobs.store import local_store
+from isobatch.transport import meeting
+from support.graphs import parsed, proof_of, saved
+
+FUZZ = Path(__file__).parents[1] / "fuzz"
+
+
+@pytest.fixture
+def target(monkeypatch):
+    monkeypatch.syspath_prepend(FUZZ)
+    return lambda name: importlib.import_module(f"targets.{name}")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FUZZ.glob("targets/[!_]*.py")))
+def test_a_harness_passes_its_first_seeds(target, name, tmp_path):
+    for number, seed in enumerate(islice(target(name).seeds(tmp_path), 6)):
+        (folder := tmp_path / str(number)).mkdir()
+        target(name).check(seed, folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("transport", b"2\n[]"),
+        ("transport", b'2\n["\\u0000",["::1",-426],"\\u0000"]'),
+        ("transport", b'2\n["\\u0000",["a..b",1],"\\u0000"]'),
+        ("transport", b"o" + struct.pack("<QH", 2**63, 30000)),
+        ("transport", b"o" + struct.pack("<QH", 0, 0)),
+        ("weights", b'trailer\n{"a":' + b"[" * 2000),
+        ("weights", b'header\n{"a":{"dtype":"F32","shape":[0,2],"data_offsets":[0,0]}}'),
+        ("weights", b'header\n{"a":{"dtype":"F32","shape":[1000000000000000,0],"data_offsets":[0,0]}}'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_input_that_broke_a_harness(target, name, data, tmp_path):
+    target(name).check(data, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        (b"\0\0\0\0", "rank 1 sent a message that cannot be read"),
+        (b'\0\0\0\4"/a"', "claims to listen at '/a'"),
+        (b"\xff" * 12, "bad message length"),
+    ],
+)
+def test_a_rank_that_talks_nonsense(said, cause, monkeypatch):
+    ours, theirs = socket.socketpair()
+    with theirs, Connection(ours.detach()) as talk:
+        theirs.sendall(said)
+        monkeypatch.setattr(meeting, "_mesh", lambda *_: meeting.Mesh(0, 2, {}, {1: talk}))
+        with pytest.raises(PlacementError, match=cause):
+            meeting.gather(SimpleNamespace(address="\0a", admit=lambda *_: {}), 2, 1, b"")
+
+
+@pytest.mark.parametrize(
+    ("shape", "offsets", "cause"),
+    [([2], [4, 12], "the tensors a and b overlap"), ([2**40, 2**40, 0], [8, 8], "tensor b has the shape")],
+)
+def test_a_header_that_cannot_be_true(shape, offsets, cause, tmp_path):
+    entries = {"a": ([2], [0, 8]), "b": (shape, offsets)}
+    header = json.dumps({n: {"dtype": "F32", "shape": s, "data_offsets": o} for n, (s, o) in entries.items()})
+    (path := tmp_path / "model").write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(16))
+    with pytest.raises(SetupError, match=cause):
+        read_header(path)
+
+
+@pytest.mark.parametrize("name", ["model", "revision", "written"])
+def test_a_setting_of_another_type_in_the_manifest(name, tmp_path):
+    store = local_store(Place(str(tmp_path / "out.jsonl")), True)
+    store.manifest.write_text(
+        json.dumps({"version": 1, "fingerprint": "", "parts": {}, "settings": {name: 1}})
+    )
+    with pytest.raises(SetupError, match=rf"Cannot read .*manifest.json: .*{name}"):
+        read_manifest(store)
+
+
+@pytest.mark.parametrize(("message", "intact"), [("No.", True), (1, False)])
+def test_a_failure_without_a_checksum_must_have_the_old_form(message, intact):
+    record = {"id": f"batch_req_{'0' * 32}_1", "error": {"code": "a", "message": message, "line": 1}}
+    assert records.is_intact(json.dumps(record).encode()) == intact
+
+
+def test_a_probe_that_was_saved_again_with_sorted_keys_is_the_same():
+    text = (Path(__file__).parent / "jobs/format_1_packed/probe.json").read_text().strip()
+    assert Probe.of(json.dumps(json.loads(text), sort_keys=True)).text() == text
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "rows"),
+    [("a," * 20_000 + "text\n1\n", 20_001, 1), ("text,b\n" + 'a","\n' * 8000, 2, 8000)],
+    ids=["equal names", "open quotes"],
+)
+def test_a_table_is_not_read_in_quadratic_time(text, columns, rows, tmp_path):
+    (path := tmp_path / "in.csv").write_text(text)
+    started = time.thread_time()
+    tables = Tables(Place(str(path)), ["text"], Reading())
+    assert (len(tables.columns), len(list(tables.rows()))) == (columns, rows)
+    assert time.thread_time() - started < 3
+
+
+def test_names_in_a_graph_that_are_not_text(tmp_path):
+    model = parsed("(float[batch,4] x, float[batch] in_Q) => (float[batch,4] y) {y = Relu(x)}", w=[1.0])
+    model.graph.initializer[0].data_location = TensorProto.EXTERNAL
+    model.graph.initializer[0].external_data.add(key="location", value="file_Q")
+    for name in (b"in_", b"file_"):
+        (path := tmp_path / "model.onnx").write_bytes(
+            model.SerializeToString().replace(name + b"Q", name + b"\xff")
+        )
+        with pytest.raises(SetupError, match=r"is damaged.*not text"):
+            proof_of(path)
+
+
+def test_an_operator_that_its_opset_lacks(tmp_path):
+    model = parsed("(float[batch,4] x) => (float y) {y = Resize(x, s)}", 7, s=[1.0, 2.0])
+    assert "No schema" in proof_of(saved(tmp_path, model)).reason
+
+
+def test_moved_rows_beside_an_axis_too_long_to_write_out(tmp_path):
+    nodes = "a = Slice(x, back, end, zero, back) b = Unsqueeze(a, two) c = Expand(b, long) y = Identity(c)"
+    constants = {"back": [-1], "end": [-99], "zero": [0], "two": [2], "long": [3 << 40]}
+    proof = proof_of(saved(tmp_path, parsed(f"(float[batch,4] x) => (float y) {{{nodes}}}", **constants)))
+    assert (proof.verdict, proof.node) == ("may leak", "a")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y, s, z = DynamicQuantizeLinear()",
+        "y, s, z, more = DynamicQuantizeLinear(x)",
+        "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q)",
+        "q, s, z = DynamicQuantizeLinear(x) y = MatMulInteger(q)",
+        "q, s, z = DynamicQuantizeLinear(x) y = ConvInteger(q)",
+    ],
+)
+def test_repairing_a_node_with_the_wrong_number_of_ends(nodes, tmp_path):
+    path = saved(tmp_path, parsed(f"(float[batch,4] x) => (float y) {{{nodes}}}"))
+    report = audit_graph(str(path), None, Choices(), False, None, tmp_path / "fixed.onnx")
+    assert (report.fix.proof.verdict, report.fix.path) == ("cannot decide", None)
