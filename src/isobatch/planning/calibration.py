@@ -33,7 +33,7 @@ def calibrate(service: Service) -> FittedCost:
     costs = candidates(batches, knots_for(timer.largest), service.engine.cost)
     fresh = [timing for _ in range(FRESH_BATCHES) for timing in timer.batch(BATCH_STEPS)]
     cost = min(costs, key=lambda cost: error_of(cost, fresh))
-    log.info("The step cost is within %.0f%% of half the fresh timings.", 100 * error_of(cost, fresh))
+    log.info("On fresh timings, the median error of the step cost is %.0f%%.", 100 * error_of(cost, fresh))
     if error_of(cost, fresh) > 2 * NOISE:
         log.warning("The machine's speed is unsteady. Use --calibrate to time it again when it is quiet.")
     if service.engine.kv_tokens >= LEAST_KV_TOKENS:  # A smaller pool has no room for usual steps.

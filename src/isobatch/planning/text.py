@@ -18,7 +18,8 @@ def job_lines(plan: JobPlan) -> Iterator[str]:
     if plan.workers > 1:
         engines, driver = _span(plan.engine_seconds), _span(plan.driver_seconds)
         yield f"         The engines work {engines} in all, and the driver {driver}"
-    yield f"Memory   {gigabytes(plan.memory_bytes)}, and about {gigabytes(plan.output_bytes)} on disk"
+    disk = f"about {gigabytes(plan.output_bytes)}" if plan.output_bytes >= 1e6 else "under 1 MB"
+    yield f"Memory   {gigabytes(plan.memory_bytes)}, and {disk} on disk"
     yield f"Rows     {plan.rows:,}" + f", of which {plan.failed:,} would fail" * bool(plan.failed)
     yield (
         f"Tokens   {plan.prompt_tokens:,} in prompts, of which {plan.computed_prompt_tokens:,} are computed, "
