@@ -140,6 +140,11 @@ def test_an_operator_that_its_opset_lacks(tmp_path):
     assert "No schema" in proof_of(saved(tmp_path, model)).reason
 
 
+def test_the_diagonal_of_an_empty_axis_and_a_full_one(tmp_path):
+    model = parsed('(float[batch,0,4] x) => (float y) {y = Einsum<equation="bii->ib">(x)}')
+    assert "[3, 0, 4] has no diagonal bii" in proof_of(saved(tmp_path, model)).reason
+
+
 def test_moved_rows_beside_an_axis_too_long_to_write_out(tmp_path):
     nodes = "a = Slice(x, back, end, zero, back) b = Unsqueeze(a, two) c = Expand(b, long) y = Identity(c)"
     constants = {"back": [-1], "end": [-99], "zero": [0], "two": [2], "long": [3 << 40]}

@@ -95,6 +95,9 @@ def einsum(node: Node) -> Labels:
     for term, x, count in zip(terms, operands, hidden, strict=True):
         term = term.replace("...", spare[max(hidden) - count : max(hidden)])
         letters = "".join(dict.fromkeys(term))
+        # NumPy lets an empty axis pass for any size here, and its view then reads memory that is not ours.
+        if len(set(zip(term, x.shape, strict=True))) > len(letters):
+            raise ValueError(f"{list(x.shape)} has no diagonal {term}")
         x = np.asarray(np.einsum(f"{term}->{letters}", x))  # A view of the diagonal, with nothing summed.
         order = [letters.index(letter) for letter in wanted if letter in letters]
         summed = [axis for axis in range(x.ndim) if axis not in order]
