@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -17,7 +19,19 @@ namespace avxvnni { extern const Variant variant; }
 namespace avx512 { extern const Variant variant; }
 namespace avx512vnni { extern const Variant variant; }
 namespace avx512bf16 { extern const Variant variant; }
+namespace amx { extern const Variant variant; }
 // clang-format on
+
+#if defined(__x86_64__) && defined(__linux__)
+// A process must ask Linux for the tiles' state before it uses them. Its threads and forks then have it too.
+static bool may_use_amx() {
+  constexpr unsigned kTilesAndInt8 = 3 << 24, kRequestPermission = 0x1023, kTileData = 18;
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 std::vector<const Variant*> supported_variants() {
   std::vector<const Variant*> found;
@@ -29,8 +43,14 @@ std::vector<const Variant*> supported_variants() {
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-  if (has_vnni && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512bf16::variant);
+  const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+  const bool bf16_is_slow = __builtin_cpu_is("intel");  // Two FMAs take half as long there.
+#ifdef __linux__
+  if (has_vnni && may_use_amx()) found.push_back(&amx::variant);
+#endif
+  if (has_bf16 && !bf16_is_slow) found.push_back(&avx512bf16::variant);
   if (has_vnni) found.push_back(&avx512vnni::variant);
+  if (has_bf16 && bf16_is_slow) found.push_back(&avx512bf16::variant);
   if (has_avx512) found.push_back(&avx512::variant);
   if (has_avx2 && features >> 4 & 1) found.push_back(&avxvnni::variant);
   if (has_avx2) found.push_back(&avx2::variant);

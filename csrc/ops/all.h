@@ -9,6 +9,8 @@
 #include "quantise.h"
 #include "int8.h"
 #include "tile.h"
+#include "operands.h"
+#include "unit_product.h"
 #include "product.h"
 #include "linear.h"
 #include "experts.h"

@@ -7,24 +7,20 @@
 template <class F>
 void run_experts(Threads& threads, const std::vector<Group>& blocks, const Operands<F>& inputs,
                  const SortedPairs& sorted, Activation activation, float* out) {
-  // int8 needs a whole hidden row before it can scale any of it, so it keeps the row in f32 until then.
-  constexpr bool kStaged = std::is_same_v<F, Int8>;
-  using Stage = std::conditional_t<kStaged, F32, F>;
   const int width = blocks[0].next->outputs, inner = blocks[0].next->inputs;
   const int first = blocks[0].first_row, count = blocks.back().first_row + blocks.back().rows - first;
-  const Operands<Stage> gated(count, inner);
+  const Hidden<F> gated(count, inner);
   products<F>(
       threads, blocks, [&](int at) { return inputs.row(sorted.rows[at]); },
       [&](int64_t at, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips / 2 * kStrip; i += kLanes) {
           const float* gate = sums + i + i / kStrip * kStrip;
-          Stage::put(gated.row(at - first) + channel / 2 + i,
-                     gated_unit(activation, load(gate), load(gate + kStrip)));
+          gated.put(at - first, channel / 2 + i, gated_unit(activation, load(gate), load(gate + kStrip)));
         }
       });
   std::vector<Group> down;
   for (const Group& block : blocks) down.push_back({block.next, block.first_row, block.rows});
-  const auto project = [&](const Operands<F>& hidden) {
+  gated.read(threads, [&](const Operands<F>& hidden) {
     products<F>(
         threads, down, [&](int at) { return hidden.row(at - first); },
         [&](int64_t at, int channel, const float* sums, int) {
@@ -34,14 +30,7 @@ void run_experts(Threads& threads, const std::vector<Group>& blocks, const Opera
           for (int i = kPanel; i < std::min(2 * kPanel, width - channel); i += kStrip)
             __builtin_prefetch(to + i, 1, 2);
         });
-  };
-  if constexpr (kStaged) {
-    const Operands<F> hidden(count, inner);
-    hidden.fill(threads, gated.row(0), count, inner, gated.stride);
-    project(hidden);
-  } else {
-    project(gated);
-  }
+  });
 }
 
 template <class F>

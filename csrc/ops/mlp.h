@@ -6,33 +6,22 @@
 template <class F>
 void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, Curve curve,
              float* out) {
-  // int8 needs a whole hidden row before it can scale any of it, so it keeps the row in f32 until then.
-  constexpr bool kStaged = std::is_same_v<F, Int8>;
-  using Stage = std::conditional_t<kStaged, F32, F>;
   const Operands<F> inputs(rows, up.inputs);
-  const Operands<Stage> active(rows, up.outputs);
+  const Hidden<F> active(rows, up.outputs);
   inputs.fill(threads, x, rows, up.inputs, up.inputs);
   products<F>(
       threads, {{&up, 0, rows}}, [&](int row) { return inputs.row(row); },
       [&](int64_t row, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips * kStrip; i += kLanes)
-          Stage::put(active.row(row) + channel + i,
-                     curve == Curve::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
+          active.put(row, channel + i, curve == Curve::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
       });
-  const auto project = [&](const Operands<F>& hidden) {
+  active.read(threads, [&](const Operands<F>& hidden) {
     products<F>(
         threads, {{&down, 0, rows}}, [&](int row) { return hidden.row(row); },
         [&](int64_t row, int channel, const float* sums, int) {
           store_panel(out + row * down.outputs + channel, sums, down.outputs - channel);
         });
-  };
-  if constexpr (kStaged) {
-    const Operands<F> hidden(rows, up.outputs);
-    hidden.fill(threads, active.row(0), rows, up.outputs, active.stride);
-    project(hidden);
-  } else {
-    project(active);
-  }
+  });
 }
 
 void mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, Curve curve,

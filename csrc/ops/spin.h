@@ -18,5 +18,14 @@ double spin_as(Threads& threads, int64_t rounds) {
 }
 
 double spin(Threads& threads, Format format, int64_t rounds) {
+#ifdef HAS_MATRIX_UNIT
+  if (format == Format::int8) {
+    threads.run(threads.count(), [&](int) {
+      const MatrixUnit unit(MatrixUnit::kMostHeight);
+      for (int64_t round = 0; round < rounds; round++) unit.spin();
+    });
+    return double(MatrixUnit::kOperations) * rounds * threads.count();
+  }
+#endif
   return with_format(format, [&](auto f) { return spin_as<decltype(f)>(threads, rounds); });
 }

@@ -1,0 +1,86 @@
+// int8 products on a matrix unit.
+//
+// Order of summation: none matters, since the sums are exact integers. They are then finished as those of
+// tile.h are.
+
+#ifdef HAS_MATRIX_UNIT
+// Weights that stay in L2 while all of a task's rows pass over them.
+constexpr int64_t kChunkBytes = 256 << 10;
+
+// Two bands of rows, whose sums for one panel wait to be finished.
+struct Pending {
+  alignas(64) float sums[2 * MatrixUnit::kMostHeight][kPanel];
+  int first = 0, next = 0, end = 0, strip = 0;
+};
+
+// finish(i, sums, strip) takes the sums of the task's row i for the panel at `strip`. The vector units finish
+// one block, a few rows at a time, while the matrix unit multiplies the next.
+template <class Finish>
+void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t stride, const Finish& finish) {
+  const Matrix& matrix = *task.group.matrix;
+  const int rows = task.group.rows, steps = matrix.steps();
+  const int end_strip = std::min(matrix.strips(), task.end_panel * kPanelStrips);
+  // Every band has one height, so the last ones overlap instead of reading past the rows.
+  const int blocks = int(ceil_div(rows, 2 * MatrixUnit::kMostHeight)), height = int(ceil_div(rows, 2 * blocks));
+  const int chunk = kPanelStrips * int(std::max<int64_t>(1, kChunkBytes / (kPanel * 4 * steps)));
+  const int turns = kPanelStrips / 2 * steps / MatrixUnit::kSteps, share = int(ceil_div(2 * height, turns));
+  const MatrixUnit unit(height);
+  Pending both[2], *old = &both[0], *fresh = &both[1];
+  const auto drain = [&](int count) __attribute__((always_inline)) {
+    const int stop = std::min(old->end, old->next + count);
+    for (int row = old->next; row < stop; row++) finish(row, old->sums[row - old->first], old->strip);
+    old->next = stop;
+  };
+  for (int first = task.first_panel * kPanelStrips; first < end_strip; first += chunk) {
+    const int end = std::min(end_strip, first + chunk);
+    Prefetch ahead = strips_after(task, first, chunk, end_strip);
+    ahead.lines = int(ceil_div(ahead.end - ahead.next, ceil_div(end - first, kPanelStrips) * blocks * turns));
+    for (int row = 0; row < rows; row += 2 * height) {
+      const int upper = std::min(row, rows - height), lower = std::min(row + height, rows - height);
+      for (int strip = first; strip < end; strip += kPanelStrips) {
+        for (int s = strip; s < std::min(end, strip + kPanelStrips); s += 2) {
+          const Line *left = matrix.strip(s), *right = matrix.strip(std::min(s + 1, end - 1));
+          unit.clear();
+          for (int step = 0; step < steps; step += MatrixUnit::kSteps) {
+            unit.add(operands + upper * stride + 4 * step, operands + lower * stride + 4 * step, stride,
+                     left + step, right + step);
+            for (const Line* stop = std::min(ahead.end, ahead.next + ahead.lines); ahead.next < stop;)
+              __builtin_prefetch(ahead.next++, 0, 2);
+            drain(share);
+          }
+          const int column = (s - strip) * kStrip;
+          unit.store(fresh->sums[0] + column, fresh->sums[lower - upper] + column, sizeof fresh->sums[0]);
+        }
+        drain(2 * height);
+        fresh->first = upper, fresh->next = row, fresh->end = lower + height, fresh->strip = strip;
+        std::swap(old, fresh);
+      }
+    }
+  }
+  drain(2 * height);
+}
+
+// The unit loads rows that are evenly spaced, so those of an expert are first copied together.
+template <class RowOf, class Finish>
+void product_on_unit(const ProductTask& task, const RowOf& row_of, const Finish& finish) {
+  const int first = task.group.first_row, rows = task.group.rows;
+  const int64_t stride = Operands<Int8>::stride_for(task.group.matrix->inputs);
+  const int8_t* operands = row_of(first);
+  bool even = true;
+  for (int r = 1; even && r < rows; r++) even = row_of(first + r) == operands + r * stride;
+  if (!even) {
+    static thread_local std::vector<Line> memory;
+    if (memory.size() * sizeof(Line) < size_t(rows * stride)) memory.resize(rows * stride / sizeof(Line));
+    int8_t* copies = reinterpret_cast<int8_t*>(memory.data());
+    for (int r = 0; r < rows; r++) {
+      const int8_t *from = row_of(first + r), *later = row_of(first + std::min(r + 2, rows - 1));
+      for (int i = 0; i < stride; i += sizeof(Line))
+        __builtin_prefetch(later + i), store(copies + r * stride + i, load(from + i));
+    }
+    operands = copies;
+  }
+  multiply_on_unit(task, operands, stride, [&](int r, float* sums, int strip) __attribute__((always_inline)) {
+    finish(first + r, operands + r * stride, sums, strip);
+  });
+}
+#endif
