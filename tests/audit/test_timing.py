@@ -173,6 +173,8 @@ def test_the_command_passes_our_cache_and_flags_its_controls():
     report = json.loads(done.stdout)
     flagged = [report["prefix"][name]["flagged"] for name in ("other_tenant", "own_tenant", "shared_cache")]
     assert (done.returncode, report["verdict"], flagged) == (0, "passed", [False, True, True])
+    shown = [report["speculation"][name]["detected"] for name in ("server", "drafting", "drafting_paced")]
+    assert shown == [False, True, False]
     assert report["speculation"]["simulated"]["detected"]
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isobatch
+from isobatch.engine.drafts import Drafting
 from isobatch.engine.request import Request, Sampling
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.variants import usable_variants
@@ -94,16 +95,17 @@ def one_by_one(model, batch):
     threads=st.sampled_from([1, 2, 5]),
     isa=st.sampled_from(usable_variants()),
     parts=st.sampled_from([None, None, 1, 5, 16, 5000]),
+    drafts=st.sampled_from([0, 1, 6]),
 )
 def test_a_row_depends_on_nothing_but_itself(
-    family, precision, batch, step_tokens, spare, threads, isa, parts
+    family, precision, batch, step_tokens, spare, threads, isa, parts, drafts
 ):
     expected = one_by_one(model_of(family, precision), batch)
     pages = max(pages_for(len(request.prompt) + request.max_tokens) for request in batch) + spare
     engine = engine_of(
         model_of(family, precision, threads, isa), pages, step_tokens, frames=3 * spare, slots=3 + spare
     )
-    engine.runner.attention_tokens = parts
+    engine.runner.attention_tokens, engine.scheduler.drafting = parts, Drafting(drafts)
     assert run_requests(engine, batch) == expected
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 

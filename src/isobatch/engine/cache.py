@@ -72,6 +72,11 @@ class Cache:
         if sequence.computed < len(sequence.request.prompt):
             self._publish(sequence, sequence.computed + count)
 
+    def room_to_guess(self, sequence: Sequence, count: int) -> int:
+        """For how many of `count` guesses its own pages have room. A recurrent state cannot take one back."""
+        count = 0 if self.slots else min(count, len(sequence.pages) * PAGE_TOKENS - len(sequence.tokens))
+        return self.frames.cover(sequence, 1 + count) - 1 if self.frames else count
+
     def update(self, plan: Plan) -> None:
         self.pages.release([source for source, _, _ in plan.copies])
         if self.frames:

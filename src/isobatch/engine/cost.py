@@ -13,6 +13,7 @@ from isobatch.models.registry import Model
 # Guesses that suit the CPUs of the last ten years to within a small factor.
 SHARE_OF_PEAK = 0.7
 BYTES_PER_SECOND = 30e9
+CORE_BYTES_PER_SECOND = 12e9
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
@@ -98,6 +99,12 @@ def rough_cost(model: Model, peak_rate: float, bytes_per_second: float = BYTES_P
     fetch = (work.per_token + work.per_output) / bytes_per_second
     state = state_seconds(model) * BYTES_PER_SECOND / bytes_per_second
     return LinearCost(fetch, work.per_token / rate, work.per_key / rate, work.per_output / rate + state)
+
+
+def tokens_in_fetch(model: Model, weight_bytes: int, core_rate: float) -> int:
+    """How many tokens' arithmetic takes as long as reading all the weights. A shorter step waits on memory."""
+    token_seconds = operations(model).seconds(1, 0, 1) / (core_rate * SHARE_OF_PEAK)
+    return round(weight_bytes / CORE_BYTES_PER_SECOND / token_seconds)
 
 
 def state_seconds(model: Model) -> float:

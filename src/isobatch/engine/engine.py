@@ -26,7 +26,7 @@ class Counters:
 
     steps: int = 0
     tokens: int = 0
-    """Tokens that passed through the model, recomputed ones included."""
+    """Tokens that passed through the model, recomputed and guessed ones included."""
     prompt_tokens: int = 0
     """The part of `tokens` that belongs to prompts."""
     cached_tokens: int = 0
@@ -84,6 +84,7 @@ class Engine:
         """Forgets every request and every cached prefix."""
         old = self.scheduler
         self.scheduler = Scheduler(old.cache.capacity, old.step_tokens, old.max_running, old.target)
+        self.scheduler.drafting = old.drafting
         self._sequences.clear()
         self._refused.clear()
 
@@ -118,7 +119,8 @@ class Engine:
             done = len(readings)
             readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
         if routes:
-            self._count_load(places, np.stack(routes, axis=1))
+            each = zip(readings, np.stack(routes, axis=1), strict=True)
+            readings = [reading._replace(experts=experts) for reading, experts in each]
         for row, (sequence, _) in enumerate(places if wanted else ()):
             if layers := sequence.request.hidden:
                 sequence.hidden.append(np.stack([hidden[layer][row] for layer in layers]))
@@ -144,8 +146,8 @@ class Engine:
         self._count(plan, len(places))
         self.scheduler.update(plan)
         for (sequence, at), reading in zip(places, readings, strict=True):
-            if sequence.request.id not in self._sequences:
-                continue
+            if sequence.request.id not in self._sequences or at >= sequence.computed:
+                continue  # It has ended, or this row follows a wrong guess.
             if reading.score and at + 1 < len(sequence.tokens):
                 sequence.prompt_scores.append(reading.score)
                 continue
@@ -153,10 +155,14 @@ class Engine:
             updates.append(update)
             if update.finish:
                 self.abort(update.id)
+            else:
+                sequence.check_draft()
         return updates
 
     def _advance(self, sequence: Sequence, reading: Reading) -> Update:
         request = sequence.request
+        if reading.experts is not None:
+            self._count_load(sequence, reading.experts)
         finish = request.constraint.advance(reading.token) if request.constraint else None
         if reading.token is None:
             return _update(sequence, reading, finish or "not_finite")
@@ -173,15 +179,11 @@ class Engine:
             return _update(sequence, reading, "length")
         return _update(sequence, reading, "out_of_pages" if len(sequence.tokens) > self.kv_tokens else None)
 
-    def _count_load(self, places: list[tuple[Sequence, int]], routes: Ints) -> None:
-        """`routes` is [places, MoE layers, slots]."""
-        layers, experts, _ = expert_shape(self.model)
-        each_layer = np.arange(layers)[:, None]
-        for (sequence, at), choices in zip(places, routes, strict=True):
-            if at + 1 == len(sequence.tokens):
-                if sequence.load is None:
-                    sequence.load = np.zeros((layers, experts), np.int32)
-                sequence.load[each_layer, choices] += 1
+    def _count_load(self, sequence: Sequence, experts: Ints) -> None:
+        """Into a new array, since a stop string may end the answer at an earlier update of the same step."""
+        shape = expert_shape(self.model)[:2]
+        sequence.load = np.zeros(shape, np.int32) if sequence.load is None else sequence.load.copy()
+        sequence.load[np.arange(len(experts))[:, None], experts] += 1
 
     def _count(self, plan: Plan, outputs: int) -> None:
         self.counters.steps += 1

@@ -16,7 +16,8 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.packed_cache import CacheEntry, PackedCache
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine import sizing
-from isobatch.engine.cost import FittedCost, OffloadedCost, StepCost, rough_cost
+from isobatch.engine.cost import FittedCost, OffloadedCost, StepCost, rough_cost, tokens_in_fetch
+from isobatch.engine.drafts import USUAL_DRAFT, Drafting
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import Seat, place
@@ -53,7 +54,13 @@ class Loaded:
 def load_engine(
     files: ModelFiles, config: Config, options: EngineOptions, seat: Seat | None = None
 ) -> Loaded:
-    seat = seat or Seat.here()
+    loaded = _load_anywhere(files, config, options, seat or Seat.here())
+    if options.draft_tokens is not None:
+        loaded.engine.scheduler.drafting = Drafting(options.draft_tokens)
+    return loaded
+
+
+def _load_anywhere(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat) -> Loaded:
     assert seat.ranks == options.ranks
     if options.device == "cuda":
         return _load_on_gpu(files, config, options)
@@ -96,7 +103,8 @@ def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat)
                 digest = tensors.digest(executor)
     cost_path = path_for("costs", type(config).__name__, model.works, model.vocab, precision, threads)
     fitted = None if party else read_saved(cost_path, FittedCost)
-    cost = fitted or rough_cost(model, kernels.peak_rate(seconds=0.002, trials=3))
+    peak = kernels.peak_rate(seconds=0.002, trials=3)
+    cost = fitted or rough_cost(model, peak)
     if offload:
         engine = _offloaded_engine(model, options, cost, seat.free - weight_bytes, offload)
     else:
@@ -106,6 +114,8 @@ def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat)
         )
         capacity = sizing.capacity_for(model, options, room)
         engine = Engine(model, capacity, step_tokens, options.max_running or sys.maxsize, cost)
+        free_tokens = tokens_in_fetch(model, weight_bytes, peak / threads)
+        engine.scheduler.drafting = Drafting(USUAL_DRAFT, free_tokens)
     held = weight_bytes if offload else sum(map(len, kernels.packer.arena.blocks))
     return Loaded(engine, threads, digest, held, cost_path, offload, party)
 

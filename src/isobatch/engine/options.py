@@ -7,6 +7,8 @@ from isobatch.errors import SetupError, amount_of, count_of, excerpt
 PRECISIONS = ("auto", "f32", "bf16", "int8")
 DEVICES = ("auto", "cpu", "cuda")
 OVERLAPS = ("auto", "on", "off")
+# Guesses stay within the pages that a sequence holds, so more would seldom fit.
+MOST_DRAFT_TOKENS = 15
 LIMITS = {
     "threads": 1024,
     "step_tokens": 2**31,
@@ -26,6 +28,7 @@ class EngineOptions:
     step_tokens: int | None = None
     max_running: int | None = None
     kv_tokens: int | None = None
+    draft_tokens: int | None = None
     expert_memory: int | str | None = None
     """For each rank, in bytes or as a size such as "2GB"."""
     expert_ranks: int | None = None
@@ -40,6 +43,8 @@ class EngineOptions:
         for name, limit in LIMITS.items():
             if (value := getattr(self, name)) is not None:
                 count_of(name.replace("_", "-"), value, most=limit)
+        if self.draft_tokens is not None:
+            count_of("draft-tokens", self.draft_tokens, least=0, most=MOST_DRAFT_TOKENS)
         self.expert_bytes()
         if (share := self.cpu_attention) is not None:
             if type(share) not in (int, float) or not 0 <= share <= 1:

@@ -32,6 +32,14 @@ class Plan:
         self.tokens += count
         self.keys += keys_of(sequence.computed, count)
 
+    def add_draft(self, index: int, draft: list[int]) -> None:
+        """Lengthens a chunk of one token. Nothing else in the plan may count on its rows' places."""
+        sequence, _ = self.chunks[index]
+        sequence.draft, self.chunks[index] = draft, (sequence, 1 + len(draft))
+        self.budget -= len(draft)
+        self.tokens += len(draft)
+        self.keys += keys_of(sequence.computed, 1 + len(draft)) - keys_of(sequence.computed, 1)
+
     def copy_page(self, source: int, target: int, tokens: int) -> None:
         """For the sequence that is added next, as is `copy_frame`."""
         self.copies.append((source, target, tokens))
@@ -69,7 +77,7 @@ class Plan:
         for sequence, count in self.chunks:
             start = sequence.computed
             outputs.extend(len(tokens) + at - start for at in _wanted(sequence, count))
-            tokens.extend(sequence.tokens[start : start + count])
+            tokens.extend(sequence.between(start, start + count))
             positions.extend(range(start, start + count))
         on_cpu = []
         if any(sequence.computed + count > sequence.cpu_from for sequence, count in self.chunks):

@@ -77,7 +77,7 @@ class Score(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One request's progress in a step. Its last update has a `finish`."""
+    """One token of a request, of which a step may give several. Its last update has a `finish`."""
 
     id: Hashable
     token: int | None

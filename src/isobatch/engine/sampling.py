@@ -9,6 +9,7 @@ import numpy as np
 from isobatch.engine.request import Score
 from isobatch.engine.sequence import Sequence
 from isobatch.kernels.interface import Array, Draw, Kernels
+from isobatch.step import Ints
 
 
 class Reading(NamedTuple):
@@ -16,13 +17,15 @@ class Reading(NamedTuple):
 
     token: int | None
     score: Score | None
+    experts: Ints | None = None
+    """[MoE layers, slots]: those that the position took, if the engine counts them."""
 
 
 def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, int]]) -> list[Reading]:
     """`places` has the sequence and position of each row."""
     tokens = [sequence.tokens[at + 1] if at + 1 < len(sequence.tokens) else -1 for sequence, at in places]
     if drawn := [row for row, token in enumerate(tokens) if token < 0]:
-        draws = [_draw(places[row][0]) for row in drawn]
+        draws = [_draw(*places[row]) for row in drawn]
         for row, token in zip(
             drawn, kernels.sample(logits, np.array(drawn, np.int32), draws).tolist(), strict=True
         ):
@@ -49,7 +52,7 @@ def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, in
     return readings
 
 
-def _draw(sequence: Sequence) -> Draw:
+def _draw(sequence: Sequence, at: int) -> Draw:
     request, sampling = sequence.request, sequence.request.sampling
     repeats = sampling.repetition_penalty != 1
     penalised = repeats or sampling.frequency_penalty or sampling.presence_penalty
@@ -60,12 +63,12 @@ def _draw(sequence: Sequence) -> Draw:
         sampling.top_k,
         sampling.seed % 2**64,
         request.choice,
-        len(sequence.tokens),
+        at + 1,
         sampling.repetition_penalty,
         sampling.frequency_penalty,
         sampling.presence_penalty,
         request.prompt if repeats else (),
-        sequence.tokens[len(request.prompt) :] if penalised else (),
+        sequence.between(len(request.prompt), at + 1) if penalised else (),
         tuple(sampling.logit_bias),
         tuple(sampling.logit_bias.values()),
         request.constraint.allowed() if request.constraint else b"",

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import islice
 
 from isobatch.engine.cache import Cache
+from isobatch.engine.drafts import Drafting, guess
 from isobatch.engine.lanes import Lane, Lanes
 from isobatch.engine.plan import Plan
 from isobatch.engine.prefix_tree import shared_length
@@ -39,6 +40,7 @@ class Scheduler:
         if capacity.slots:  # A fifth are left for snapshots.
             self.max_running = min(self.max_running, capacity.slots * 4 // 5)
         self.target = target
+        self.drafting = Drafting()
         self.lanes = Lanes()
         self.running: dict[Sequence, None] = {}  # An ordered set, oldest first.
         self.preemptions = 0
@@ -83,11 +85,14 @@ class Scheduler:
             if plan.chunks:  # Until somebody waits for this step's tokens, it may as well be long.
                 plan.target = self.target
             may_admit = self._share(plan, background, may_admit)
+        if self.drafting.each and plan.tokens < self.drafting.step_tokens:
+            self._draft(plan)
         return plan
 
     def update(self, plan: Plan) -> None:
+        """Guesses do not count as computed until the engine finds that they were right."""
         for sequence, count in plan.chunks:
-            sequence.computed += count
+            sequence.computed += count - len(sequence.draft)
         self.cache.update(plan)
         if plan.target:
             plan.target.estimate(plan.tokens, plan.keys, len(plan.chunks))
@@ -140,6 +145,17 @@ class Scheduler:
             self.lanes.charge(lane, before - plan.budget)
             least = 0
         return not blocked
+
+    def _draft(self, plan: Plan) -> None:
+        """Fills a step of decodes alone with guesses. The longest rest on the best matches, and go first."""
+        if plan.copies or not all(count == 1 == s.gap and s.generated for s, count in plan.chunks):
+            return
+        drafts = {i: guess(s, self.drafting.each) for i, (s, _) in enumerate(plan.chunks)}
+        for i in sorted(drafts, key=lambda i: -len(drafts[i])):
+            sequence = plan.chunks[i][0]
+            wanted = min(len(drafts[i]), self.drafting.step_tokens - plan.tokens)
+            count = self.cache.room_to_guess(sequence, plan.room(len(sequence.tokens), wanted))
+            plan.add_draft(i, drafts[i][:count])
 
     def _vacate(self, sequence: Sequence, wanted_tokens: int) -> None:
         del self.running[sequence], self.lanes.of(sequence).running[sequence]

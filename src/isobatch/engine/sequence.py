@@ -19,6 +19,10 @@ class Sequence:
     cpu_from: int = sys.maxsize
     """Beside a GPU, its rows attend on the CPU from here on. They round otherwise, so they are not shared."""
     computed: int = 0
+    draft: list[int] = field(default_factory=list)
+    """Guesses at the tokens after `tokens`, for the step at hand."""
+    text: str = ""
+    """A character for each token, since searching a string is quick."""
     pages: list[int] = field(default_factory=list)
     first_frame: int = 0
     frames: list[int] = field(default_factory=list)
@@ -35,6 +39,15 @@ class Sequence:
 
     Earlier ones are left out because the cache may stand in for them, which depends on other requests.
     """
+
+    def between(self, first: int, end: int) -> list[int]:
+        """Its tokens at those positions, known or guessed."""
+        return self.tokens[first:end] + self.draft[: max(end - len(self.tokens), 0)]
+
+    def check_draft(self) -> None:
+        """After a draw. If the next guess was that token, its row counts. If not, no later one does."""
+        right = self.draft[:1] == self.tokens[-1:]
+        self.computed, self.draft = self.computed + right, self.draft[1:] if right else []
 
     @property
     def slots(self) -> list[int]:

@@ -130,8 +130,8 @@ class Service:
     def step(self) -> Iterator[Answer]:
         """Must be read to its end. Responses are made one at a time, since each can be large."""
         self.advanced.clear()
-        for update in self.engine.step():
-            if not (part := self._running.get(update.id)):  # Another part of its call failed in this step.
+        for update, part in [(update, self._running[update.id]) for update in self.engine.step()]:
+            if self._running.get(update.id) is not part:  # It met a stop string, or its call failed.
                 continue
             part.take(update)
             self.advanced.update(part.readers)

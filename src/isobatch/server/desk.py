@@ -1,5 +1,7 @@
 """Where both kinds of traffic meet the model."""
 
+from dataclasses import replace
+
 from isobatch.cluster.leader import open_service
 from isobatch.engine.profile import profiled_target
 from isobatch.engine.sizing import expert_shape
@@ -17,7 +19,9 @@ from isobatch.server.ticket import Ticket
 
 class Desk:
     def __init__(self, settings: Settings, database: Database) -> None:
-        self.service = open_service(settings.model, settings.revision, settings.engine, settings.date)
+        # Bursts of guessed tokens say something of an answer to whoever can time it, so they must be asked for.
+        options = replace(settings.engine, draft_tokens=settings.engine.draft_tokens or 0)
+        self.service = open_service(settings.model, settings.revision, options, settings.date)
         self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))
         self.identity = self.service.system_fingerprint
         self.loop = EngineLoop(self.service)

@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 ONLY_SOME_FAMILIES = "The audit of the architecture has candidates only for llama and granitemoe."
 LEAST_CONTEXT = 64
 SIMULATED_CONTEXT = 4096
+CONTROL_DRAFT = 7
+# In milliseconds, but for the steps that a slot of the paced control has room for.
+LOOSE_GAP, LEAST_SLOT, SLOT_STEPS = 60_000, 4, 3
 # Trials of the architecture: on random models, and on the operator's own.
 RANDOM_TRIALS, OWN_TRIALS = 20, 3
 
@@ -39,6 +42,9 @@ RANDOM_TRIALS, OWN_TRIALS = 20, 3
 class SpeculationReport:
     verdict: str
     server: Finding
+    drafting: Finding
+    """A control: a real server that drafts. The next is the same behind pacing."""
+    drafting_paced: Finding
     simulated_window: int
     simulated: Finding
     """A control that speculates. The next does not, and the last speculates behind pacing."""
@@ -97,26 +103,31 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
             architecture = audit_architecture(settings, truth, context, trials, random)
         if "speculation" in parts:
             log.info("Looking for speculation")
-            drafting = _audit_speculation(settings, vocab, context, random)
+            drafting = _audit_speculation(settings, vocab, random)
     verdicts = {part.verdict for part in (prefix, architecture, drafting) if part}
     verdict = "found" if "found" in verdicts else "undecided" if "undecided" in verdicts else "passed"
     return TimingReport(verdict, name, prefix, architecture, drafting)
 
 
 def _audit_speculation(
-    settings: Settings, vocab: int, context: int, random: np.random.Generator
+    settings: Settings, vocab: int, random: np.random.Generator
 ) -> SpeculationReport:
     nearest, drafting = speculation.PASSAGE_TOKENS, Simulated()
-    with rig_of(settings) as rig:
-        source = speculation.served(rig, vocab, random)
-        server = speculation.detect(
-            source, nearest, min(context, SIMULATED_CONTEXT) - 2 * speculation.TOKENS, random
-        )
+
+    def probe(server: Settings) -> Finding:
+        with rig_of(server) as rig:
+            return speculation.detect(speculation.served(rig, vocab, random), nearest, nearest, random)
+
+    # A short gap between tokens would leave the control's steps no room for guesses.
+    control = replace(settings, engine=replace(settings.engine, draft_tokens=CONTROL_DRAFT), token_gap=LOOSE_GAP)
+    server, bare = probe(settings), probe(replace(control, pace=None))
+    slot = max(LEAST_SLOT, SLOT_STEPS * 1000 * bare.gap_seconds)
+    behind_pacing = probe(replace(control, pace=settings.pace or slot))
     pace = Pace(2 * drafting.step_seconds, settings.pace_prompt)
     on, off, hidden = (
         speculation.detect(speculation.simulated(kind, paced, random), nearest, SIMULATED_CONTEXT, random)
         for kind, paced in ((drafting, None), (drafting._replace(draft=0), None), (drafting, pace))
     )
-    sound = on.detected and not off.detected and not hidden.detected
+    sound = bare.detected and on.detected and not any(f.detected for f in (behind_pacing, off, hidden))
     verdict = "found" if server.detected else "passed" if sound else "undecided"
-    return SpeculationReport(verdict, server, drafting.window, on, off, hidden)
+    return SpeculationReport(verdict, server, bare, behind_pacing, drafting.window, on, off, hidden)

@@ -45,9 +45,9 @@ class Rig:
     def close(self) -> None:
         self._connection.close()
 
-    def time(self, prompt: Sequence[int], tokens: int, tenant: str = PROBER) -> Timing:
+    def time(self, prompt: Sequence[int], tokens: int, tenant: str = PROBER, **fields: object) -> Timing:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-        data = json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
+        data = json.dumps(body | fields | {"stream_options": {"include_usage": True}}).encode()
         start, response = time.perf_counter(), self._send("POST", "/v1/completions", tenant, data)
         events = [(time.perf_counter() - start, line) for line in response if line.startswith(b"data: {")]
         last: dict[str, Any] = json.loads(events[-1][1].removeprefix(b"data: "))

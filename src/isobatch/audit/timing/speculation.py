@@ -1,7 +1,7 @@
 """Whether a stream's timing shows speculative decoding, and how far back its drafts look."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ LEAST_SPEED_UP = 1.25
 
 
 class Simulated(NamedTuple):
-    """A server that drafts `draft` tokens from the last `window`. The engine itself does not speculate."""
+    """A server that drafts `draft` tokens from the last `window`. The engine itself has no window."""
 
     draft: int = 4
     window: int = 700
@@ -41,6 +41,8 @@ class Finding:
     test: Comparison
     window: tuple[int, int] | None
     """The draft's window is at least the first and below the second, if it was found."""
+    gap_seconds: float
+    """In new text."""
 
 
 def detect(source: Source, nearest: int, furthest: int, random: np.random.Generator) -> Finding:
@@ -56,12 +58,13 @@ def detect(source: Source, nearest: int, furthest: int, random: np.random.Genera
     def reaches(distance: int) -> bool:
         return bool(np.median([np.diff(source(distance)).mean() for _ in range(7)]) < between)
 
-    if not detected or reaches(furthest):
-        return Finding(detected, bursts, speed_up, test, None)
+    found = Finding(detected, bursts, speed_up, test, None, float(np.median(slow)))
+    if not detected or nearest == furthest or reaches(furthest):
+        return found
     while furthest - nearest > max(1, nearest // 32):
         middle = (nearest + furthest) // 2
         nearest, furthest = (middle, furthest) if reaches(middle) else (nearest, middle)
-    return Finding(True, bursts, speed_up, test, (nearest, furthest))
+    return replace(found, window=(nearest, furthest))
 
 
 def simulated(server: Simulated, pace: Pace | None, random: np.random.Generator) -> Source:
@@ -81,12 +84,11 @@ def simulated(server: Simulated, pace: Pace | None, random: np.random.Generator)
 
 
 def served(rig: Rig, vocab: int, random: np.random.Generator) -> Source:
-    """A passage, other tokens, and the passage's start again. A model that copies then repeats the rest."""
+    """A bias makes any model repeat one token. That text predicts itself, so it cannot show a window."""
 
     def stream(distance: int | None) -> list[float]:
-        prompt = random_prompt(random, vocab, (distance or PASSAGE_TOKENS) + PASSAGE_TOKENS // 4)
-        if distance:
-            prompt[distance:] = prompt[: len(prompt) - distance]
-        return rig.time(prompt, TOKENS).times
+        *prompt, token = random_prompt(random, vocab, PASSAGE_TOKENS + 1)
+        bias = {token: 100 if distance else 0}
+        return rig.time(prompt, TOKENS, temperature=2, logit_bias=bias).times
 
     return stream

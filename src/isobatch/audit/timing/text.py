@@ -44,6 +44,8 @@ def _speculation(part: SpeculationReport) -> Iterator[str]:
     yield f"Speculation: {part.verdict}"
     for name, found in (
         ("this server", part.server),
+        ("control: with drafts", part.drafting),
+        ("control: those paced", part.drafting_paced),
         (f"simulated, window {part.simulated_window}", part.simulated),
         ("simulated, without", part.simulated_without),
         ("simulated, paced", part.simulated_paced),
