@@ -10,6 +10,11 @@ INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
   return Reg(_mm512_add_epi32(__m512i(c), _mm512_madd_epi16(__m512i(a), __m512i(b))));
 }
 
+#define HAS_NARROWING
+INLINE void store_low_bytes(int8_t* to, Reg x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+}
+
 #ifdef HAS_QUAD_DOT
 constexpr int kQuadOffset = 128;  // the left bytes are unsigned
 INLINE Reg add_quad_products(Reg a, Reg b, Reg c) {

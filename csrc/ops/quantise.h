@@ -88,13 +88,15 @@ INLINE float quantise(const float* x, int size, int offset, const Put& put) {
 
 // Stores the low byte of each lane.
 INLINE void store_bytes(int8_t* to, Ints x) {
+#ifdef HAS_NARROWING
+  store_low_bytes(to, Reg(x));
+#else
   using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  // Compilers narrow well in one step where there is an instruction for it, and otherwise only in two.
-  Bytes bytes;
-  if constexpr (kLanes == 16) bytes = __builtin_convertvector(x, Bytes);
-  if constexpr (kLanes < 16) bytes = __builtin_convertvector(__builtin_convertvector(x, Halves), Bytes);
+  // In one step, GCC 12 would move the lanes one by one.
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(x, Halves), Bytes);
   std::memcpy(to, &bytes, sizeof bytes);
+#endif
 }
 
 float quantise_weights(const float* x, int size, int8_t* out) {
