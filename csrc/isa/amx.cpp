@@ -26,7 +26,9 @@ struct MatrixUnit {
   // Tiles in use would add 8 KB to every switch of threads.
   ~MatrixUnit() { asm volatile("tilerelease"); }
 
-  INLINE void clear() const { asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3"); }
+  INLINE void clear() const {
+    asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+  }
 
   // Takes kSteps steps. The weights' loads are marked as streaming, so that the rows stay in L1.
   INLINE void add(const void* upper, const void* lower, int64_t stride, const Line* left,

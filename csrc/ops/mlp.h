@@ -13,7 +13,8 @@ void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const
       threads, {{&up, 0, rows}}, [&](int row) { return inputs.row(row); },
       [&](int64_t row, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips * kStrip; i += kLanes)
-          active.put(row, channel + i, curve == Curve::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
+          active.put(row, channel + i,
+                     curve == Curve::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
       });
   active.read(threads, [&](const Operands<F>& hidden) {
     products<F>(

@@ -9,7 +9,9 @@ struct Operands {
   Operands(int64_t rows, int width) : stride(stride_for(width)), memory(rows * stride * sizeof(Operand)) {}
 
   // The extra line keeps the rows of a tile in different cache sets, and holds int8's scale.
-  static int64_t stride_for(int width) { return round_up(width, kSmallestMix) + sizeof(Line) / sizeof(Operand); }
+  static int64_t stride_for(int width) {
+    return round_up(width, kSmallestMix) + sizeof(Line) / sizeof(Operand);
+  }
 
   Operand* row(int64_t index) const { return memory.as<Operand>() + index * stride; }
 

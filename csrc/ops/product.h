@@ -30,8 +30,8 @@ void product_in_tiles(const ProductTask& task, const RowOf& row_of, const Finish
 template <class F, class RowOf, class Emit>
 void run_product(const ProductTask& task, const RowOf& row_of, const Emit& emit) {
   const Matrix matrix = *task.group.matrix;
-  const auto finish = [&](int64_t row, const typename F::Operand* operand, float* sums,
-                          int strip) __attribute__((always_inline)) {
+  const auto finish = [&](int64_t row, const typename F::Operand* operand, float* sums, int strip)
+      __attribute__((always_inline)) {
     const int strips = std::min(kPanelStrips, matrix.strips() - strip);
     if constexpr (std::is_same_v<F, Int8>) F::rescale(sums, strips * kStrip, operand, matrix, strip * kStrip);
     for (int i = 0; matrix.bias && i < strips * kStrip; i += kLanes)

@@ -21,7 +21,8 @@ void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t s
   const int rows = task.group.rows, steps = matrix.steps();
   const int end_strip = std::min(matrix.strips(), task.end_panel * kPanelStrips);
   // Every band has one height, so the last ones overlap instead of reading past the rows.
-  const int blocks = int(ceil_div(rows, 2 * MatrixUnit::kMostHeight)), height = int(ceil_div(rows, 2 * blocks));
+  const int blocks = int(ceil_div(rows, 2 * MatrixUnit::kMostHeight)),
+            height = int(ceil_div(rows, 2 * blocks));
   const int chunk = kPanelStrips * int(std::max<int64_t>(1, kChunkBytes / (kPanel * 4 * steps)));
   const int turns = kPanelStrips / 2 * steps / MatrixUnit::kSteps, share = int(ceil_div(2 * height, turns));
   const MatrixUnit unit(height);
@@ -79,8 +80,9 @@ void product_on_unit(const ProductTask& task, const RowOf& row_of, const Finish&
     }
     operands = copies;
   }
-  multiply_on_unit(task, operands, stride, [&](int r, float* sums, int strip) __attribute__((always_inline)) {
-    finish(first + r, operands + r * stride, sums, strip);
-  });
+  multiply_on_unit(
+      task, operands, stride, [&](int r, float* sums, int strip) __attribute__((always_inline)) {
+        finish(first + r, operands + r * stride, sums, strip);
+      });
 }
 #endif

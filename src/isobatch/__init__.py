@@ -1,7 +1,7 @@
 """Batch inference for language models, with the same bits whatever else is in the batch.
 
-The names in `__all__`, those in `isobatch.planning.__all__` and `isobatch.harness.IsobatchLM` are the public
-API. Everything else may change.
+The public API is the `__all__` of this package and of `planning`, `audio.stream` and `train`, with
+`harness.IsobatchLM`. Everything else may change.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -56,7 +56,9 @@ def test_right_and_wrong_guesses_change_no_bit(family, pages):
         assert pages < 200 or engine.counters.tokens > plain.counters.tokens
     # The cache holds no row of a wrong guess.
     answers = run_requests(plain, BATCH)
-    longer = [replace(r, prompt=[*r.prompt, *(u[0] for u in answers[r.id][:30])], max_tokens=9) for r in BATCH]
+    longer = [
+        replace(r, prompt=[*r.prompt, *(u[0] for u in answers[r.id][:30])], max_tokens=9) for r in BATCH
+    ]
     assert run_requests(engine, longer) == run_requests(plain, longer)
 
 
@@ -104,7 +106,10 @@ def test_a_stop_string_ends_an_answer_inside_a_burst(tiny):
     letter = Tokenizer.from_file(str(tiny / "tokenizer.json")).token_to_id("a")
     fields = {"max_tokens": 40, "stop": "a" * 12, "logit_bias": {letter: 100}}
     plain, quick = (isobatch.LLM(tiny, draft_tokens=n).generate(["b"], **fields)[0] for n in (0, 7))
-    assert (plain.body["choices"][0]["finish_reason"], plain.body["usage"]["completion_tokens"]) == ("stop", 12)
+    assert (plain.body["choices"][0]["finish_reason"], plain.body["usage"]["completion_tokens"]) == (
+        "stop",
+        12,
+    )
     assert quick.body | {"created": 0} == plain.body | {"created": 0}
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights, Routing
+from isobatch.kernels.variants import usable_variants
 from support.engines import bits, ints, step_of, weights
 
 COUNTS = (2, 3, 7, 16, 17, 64, 65)
@@ -67,6 +68,22 @@ def test_threads_do_not_change_a_product(cpu, normal):
     part, x = weights(mixed(normal, 700, 1030)), mixed(normal, 230, 1030)
     others = [CpuKernels(cpu.precision, threads, cpu.isa) for threads in (1, 7, 64)]
     assert len({bits(kernels.linear(x, kernels.matrix(part))) for kernels in (cpu, *others)}) == 1
+
+
+@pytest.mark.parametrize("isa", usable_variants()[:-1])
+def test_int8_blocks_of_every_height_equal_the_portable_ones(isa, normal):
+    """A matrix unit overlaps its last bands of rows, and takes the weights in chunks, two strips at once."""
+    x, choices = mixed(normal, 130, 1030), ints([[i % 3 // 2] for i in range(130)])
+    part = weights(normal(300, 1030), normal(300))
+    gated = GatedWeights(*(weights(normal(*shape)) for shape in [(40, 1030), (40, 1030), (1030, 40)]))
+
+    def results(cpu, counts):
+        matrix, experts = cpu.matrix(part), cpu.expert_set([gated, gated])
+        return [(cpu.linear(x[:n], matrix), cpu.experts(x[:n], choices[:n], experts)) for n in counts]
+
+    (whole,) = results(CpuKernels("int8", 1, "portable"), [130])
+    for got in results(CpuKernels("int8", 1, isa), [*range(1, 70), 97, 130]):
+        assert [bits(each) for each in got] == [bits(each[: len(got[0])]) for each in whole]
 
 
 def round_bf16(x):

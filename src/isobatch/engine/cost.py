@@ -102,7 +102,7 @@ def rough_cost(model: Model, peak_rate: float, bytes_per_second: float = BYTES_P
 
 
 def tokens_in_fetch(model: Model, weight_bytes: int, core_rate: float) -> int:
-    """How many tokens' arithmetic takes as long as reading all the weights. A shorter step waits on memory."""
+    """How many tokens' arithmetic takes as long as reading all the weights. A shorter step waits for them."""
     token_seconds = operations(model).seconds(1, 0, 1) / (core_rate * SHARE_OF_PEAK)
     return round(weight_bytes / CORE_BYTES_PER_SECOND / token_seconds)
 

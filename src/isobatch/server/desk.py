@@ -19,7 +19,7 @@ from isobatch.server.ticket import Ticket
 
 class Desk:
     def __init__(self, settings: Settings, database: Database) -> None:
-        # Bursts of guessed tokens say something of an answer to whoever can time it, so they must be asked for.
+        # Bursts of guessed tokens tell an observer something of an answer, so they must be asked for.
         options = replace(settings.engine, draft_tokens=settings.engine.draft_tokens or 0)
         self.service = open_service(settings.model, settings.revision, options, settings.date)
         self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))

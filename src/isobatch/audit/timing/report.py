@@ -109,9 +109,7 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
     return TimingReport(verdict, name, prefix, architecture, drafting)
 
 
-def _audit_speculation(
-    settings: Settings, vocab: int, random: np.random.Generator
-) -> SpeculationReport:
+def _audit_speculation(settings: Settings, vocab: int, random: np.random.Generator) -> SpeculationReport:
     nearest, drafting = speculation.PASSAGE_TOKENS, Simulated()
 
     def probe(server: Settings) -> Finding:
@@ -119,7 +117,9 @@ def _audit_speculation(
             return speculation.detect(speculation.served(rig, vocab, random), nearest, nearest, random)
 
     # A short gap between tokens would leave the control's steps no room for guesses.
-    control = replace(settings, engine=replace(settings.engine, draft_tokens=CONTROL_DRAFT), token_gap=LOOSE_GAP)
+    control = replace(
+        settings, engine=replace(settings.engine, draft_tokens=CONTROL_DRAFT), token_gap=LOOSE_GAP
+    )
     server, bare = probe(settings), probe(replace(control, pace=None))
     slot = max(LEAST_SLOT, SLOT_STEPS * 1000 * bare.gap_seconds)
     behind_pacing = probe(replace(control, pace=settings.pace or slot))

@@ -57,7 +57,6 @@ class HostedKernels(GpuKernels):
         self._following: dict[int, HostPages] = {}
         """For each layer's cache, the one that came next with the same batch."""
         self._busy: list[SplitBatch] = []
-        self.pages_fetched = 0
 
     def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> HostPages:
         size = self.cpu.page_bytes(heads, head_dim, value_dim)
@@ -147,7 +146,6 @@ class HostedKernels(GpuKernels):
         if (key := (batch.turn, *cache[2:])) not in batch.buffers:
             batch.buffers[key] = super().pages(len(batch.pages), *cache[2:])
         staged = batch.buffers[key]
-        self.pages_fetched += len(batch.pages)
         return (
             cache,
             staged,
