@@ -17,7 +17,9 @@ struct MatrixUnit {
   static constexpr int kMostHeight = 16, kSteps = 16;
   static constexpr int kOperations = 4 * 2 * kMostHeight * kSteps * sizeof(Line);  // in one `add` or `spin`
 
-  explicit MatrixUnit(int height) {
+  const int height;
+
+  explicit MatrixUnit(int height) : height(height) {
     alignas(64) uint8_t shapes[64] = {1};
     for (int tile = 0; tile < 8; tile++)
       shapes[16 + 2 * tile] = sizeof(Line), shapes[48 + tile] = tile < 6 ? height : kSteps;
@@ -26,6 +28,14 @@ struct MatrixUnit {
   // Tiles in use would add 8 KB to every switch of threads.
   ~MatrixUnit() { asm volatile("tilerelease"); }
 
+  // AddressSanitizer does not see into assembly, so it is shown both ends of a tile.
+  static INLINE void touch(const void* first, int64_t stride, int rows) {
+#ifdef __SANITIZE_ADDRESS__
+    const volatile char* bytes = static_cast<const char*>(first);
+    (void)bytes[0], (void)bytes[(rows - 1) * stride + sizeof(Line) - 1];
+#endif
+  }
+
   INLINE void clear() const {
     asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
   }
@@ -33,6 +43,8 @@ struct MatrixUnit {
   // Takes kSteps steps. The weights' loads are marked as streaming, so that the rows stay in L1.
   INLINE void add(const void* upper, const void* lower, int64_t stride, const Line* left,
                   const Line* right) const {
+    touch(upper, stride, height), touch(lower, stride, height);
+    touch(left, sizeof(Line), kSteps), touch(right, sizeof(Line), kSteps);
     asm volatile(
         "tileloadd (%0,%2), %%tmm4; tileloaddt1 (%3,%5), %%tmm6; tdpbusd %%tmm6, %%tmm4, %%tmm0;"
         "tileloaddt1 (%4,%5), %%tmm7; tdpbusd %%tmm7, %%tmm4, %%tmm1;"
