@@ -50,6 +50,14 @@ struct Bf16 {
 };
 #endif
 
+// bf16 whose weights were widened beforehand, into a line for each pass.
+struct WideBf16 : Bf16 {
+  static INLINE Reg right(const uint32_t* words, int pass) { return load(words + pass * kStrip); }
+};
+
+template <class F>
+constexpr int kStepLines = std::is_same_v<F, WideBf16> ? F::kPasses : 1;
+
 // Converts a row, and pads it with zeros to whole strips.
 template <class F>
 INLINE void put_row(typename F::Operand* to, const float* x, int size) {

@@ -2,6 +2,24 @@
 //
 // Order of summation: the chain of tile.h, then int8's scales, and then the bias, if any, in one addition.
 
+// On Intel, widening 16 weights takes the place of an FMA. From so many rows on, it is quicker to widen a
+// panel once and read twice the bytes: by 6% at 128 rows, where 64 gained nothing.
+constexpr int kRowsToWiden = 96;
+
+// Points the strips at a wide copy, which lasts until this thread's next.
+INLINE void widen(Strips& right) {
+  static thread_local std::vector<Line> memory;
+  const size_t stride = 2 * right.steps + 16;  // The strips start in different cache sets.
+  if (memory.size() < kPanelStrips * stride) memory.resize(kPanelStrips * stride);
+  for (int s = 0; s < right.count; s++) {
+    Line* wide = memory.data() + s * stride;
+    const Line* narrow = std::exchange(right.starts[0][s], wide);
+    for (int i = 0; i < 2 * right.steps; i += 2)
+      store(wide + i, Bf16::right(narrow[i / 2].words, 0)),
+          store(wide + i + 1, Bf16::right(narrow[i / 2].words, 1));
+  }
+}
+
 // finish(i, the operand of row i, sums, strip) takes a row's sums for the panel at `strip`.
 template <class F, class RowOf, class Finish>
 void product_in_tiles(const ProductTask& task, const RowOf& row_of, const Finish& finish) {
@@ -14,6 +32,7 @@ void product_in_tiles(const ProductTask& task, const RowOf& row_of, const Finish
   for (int strip = task.first_panel * kPanelStrips; strip < end_strip; strip += kPanelStrips) {
     Strips right = {{}, std::min(kPanelStrips, end_strip - strip), 1, matrix.steps()};
     for (int s = 0; s < right.count; s++) right.starts[0][s] = matrix.strip(strip + s);
+    if constexpr (std::is_same_v<F, WideBf16>) widen(right);
     Prefetch ahead = strips_after(task, strip, kPanelStrips, end_strip);
     ahead.lines = int(ceil_div(ahead.end - ahead.next, std::max(1, matrix.steps() / kBurstSteps) * calls));
     for (int row = first_row, count; row < end_row; row += count) {
@@ -41,6 +60,9 @@ void run_product(const ProductTask& task, const RowOf& row_of, const Emit& emit)
 #ifdef HAS_MATRIX_UNIT
   if constexpr (std::is_same_v<F, Int8>) return product_on_unit(task, row_of, finish);
 #endif
+  if constexpr (std::is_same_v<F, Bf16> && F::kPasses == 2 && kLanes == kStrip) {
+    if (task.group.rows >= kRowsToWiden) return product_in_tiles<WideBf16>(task, row_of, finish);
+  }
   product_in_tiles<F>(task, row_of, finish);
 }
 

@@ -37,19 +37,20 @@ INLINE void accumulate(Reg left, Reg right, Reg& sum) {
 template <class F, int kRows, int kColumns>
 INLINE void tile_step(Reg (&sums)[kRows][kColumns], const typename F::Operand* const* rows,
                       const Line* const* strips, int64_t step) {
+  const int64_t line = step * kStepLines<F>;
   UNROLL for (int pass = 0; pass < F::kPasses; pass++) {
     // Whichever side is shorter stays in registers, and the other streams through one.
     if constexpr (kRows < kColumns) {
       Reg left[kRows];
       UNROLL for (int r = 0; r < kRows; r++) left[r] = F::left(rows[r] + step * F::kDepth, pass);
       UNROLL for (int c = 0; c < kColumns; c++) {
-        const Reg right = F::right(strips[c / kRegs][step].words + c % kRegs * kLanes, pass);
+        const Reg right = F::right(strips[c / kRegs][line].words + c % kRegs * kLanes, pass);
         UNROLL for (int r = 0; r < kRows; r++) accumulate<F>(left[r], right, sums[r][c]);
       }
     } else {
       Reg right[kColumns];
       UNROLL for (int c = 0; c < kColumns; c++) {
-        right[c] = F::right(strips[c / kRegs][step].words + c % kRegs * kLanes, pass);
+        right[c] = F::right(strips[c / kRegs][line].words + c % kRegs * kLanes, pass);
       }
       UNROLL for (int r = 0; r < kRows; r++) {
         const Reg left = F::left(rows[r] + step * F::kDepth, pass);

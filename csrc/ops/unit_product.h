@@ -5,7 +5,7 @@
 
 #ifdef HAS_MATRIX_UNIT
 // Weights that stay in L2 while all of a task's rows pass over them.
-constexpr int64_t kChunkBytes = 256 << 10;
+constexpr int64_t kChunkBytes = 128 << 10;
 
 // Two bands of rows, whose sums for one panel wait to be finished.
 struct Pending {

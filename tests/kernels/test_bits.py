@@ -86,6 +86,14 @@ def test_int8_blocks_of_every_height_equal_the_portable_ones(isa, normal):
         assert [bits(each) for each in got] == [bits(each[: len(got[0])]) for each in whole]
 
 
+def test_many_rows_equal_a_few_at_a_time(cpu, normal):
+    """Enough for the weights to be widened in advance, in the variants that do so."""
+    matrix, x = cpu.matrix(weights(mixed(normal, 530, 131))), mixed(normal, 130, 131)
+    assert bits(cpu.linear(x, matrix)) == bits(
+        np.vstack([cpu.linear(part, matrix) for part in np.split(x, 10)])
+    )
+
+
 def round_bf16(x):
     word = x.view(np.uint32)
     rounded = ((word + 0x7FFF + (word >> 16 & 1)) & 0xFFFF0000).view(np.float32)
