@@ -103,7 +103,7 @@ def _load(files: ModelFiles, config: Config, options: EngineOptions, seat: Seat)
                 digest = tensors.digest(executor)
     cost_path = path_for("costs", type(config).__name__, model.works, model.vocab, precision, threads)
     fitted = None if party else read_saved(cost_path, FittedCost)
-    peak = kernels.peak_rate(seconds=0.002, trials=3)
+    peak = kernels.usable_rate()
     cost = fitted or rough_cost(model, peak)
     if offload:
         engine = _offloaded_engine(model, options, cost, seat.free - weight_bytes, offload)

@@ -16,6 +16,8 @@ from isobatch.kernels.variants import choose_variant
 from isobatch.step import Ints, Step
 
 NUMERICS_VERSION = _native.NUMERICS_VERSION
+# Memory and the vector units keep a matrix unit busy for about this much of the time.
+MATRIX_UNIT_SHARE = 0.3
 
 
 class CpuKernels(_native.Cpu):
@@ -105,6 +107,11 @@ class CpuKernels(_native.Cpu):
 
     def expert_form(self, like: GatedWeights) -> ExpertForm:
         return ExpertForm(self.packer, self._format, like)
+
+    def usable_rate(self) -> float:
+        """A quick figure for the peak, as far as products can be fed at it."""
+        on_unit = self.isa == "amx" and self.precision == "int8"
+        return self.peak_rate(seconds=0.002, trials=3) * (MATRIX_UNIT_SHARE if on_unit else 1)
 
     def peak_rate(self, seconds: float, trials: int) -> float:
         """Operations a second of the products' own instruction, on all threads, with no memory traffic."""
