@@ -22,7 +22,9 @@ from isobatch.files.tables import Reading, Tables
 from isobatch.jobs import records
 from isobatch.jobs.manifest import read_manifest
 from isobatch.jobs.packing.probe import Probe
+from isobatch.jobs.question import Question
 from isobatch.jobs.store import local_store
+from isobatch.jobs.table_file import TableFile
 from isobatch.transport import meeting
 from support.graphs import parsed, proof_of, saved
 
@@ -103,6 +105,26 @@ def test_a_setting_of_another_type_in_the_manifest(name, tmp_path):
 def test_a_failure_without_a_checksum_must_have_the_old_form(message, intact):
     record = {"id": f"batch_req_{'0' * 32}_1", "error": {"code": "a", "message": message, "line": 1}}
     assert records.is_intact(json.dumps(record).encode()) == intact
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "fits"),
+    [
+        ({"labels": ("y", "n")}, {"probabilities": {"y": 0.25, "n": 0.75}}, True),
+        ({"labels": ("y", "n")}, {}, False),
+        ({"labels": ("y", "n")}, {"probabilities": {"y": "a", "n": 1}}, False),
+        ({"labels": ("y", "n")}, {"probabilities": {"yes": 1}}, False),
+        ({}, {"output": [1]}, False),
+        ({"embed": True}, {"output": "AACAPw=="}, True),
+        ({"embed": True}, {"output": "some text"}, False),
+    ],
+)
+def test_a_sealed_record_must_answer_this_question(question, answer, fits, tmp_path):
+    (path := tmp_path / "in.csv").write_text("text\na\n")
+    source = TableFile(Place(str(path)), Question(prompt="{text}", **question), Reading())
+    choice = {"output": "y", "finish_reason": "stop"} | answer
+    record = records.success(next(source.rows()), {"choices": [choice]})
+    assert source.trusts(json.dumps(record).encode()) == fits
 
 
 def test_a_probe_that_was_saved_again_with_sorted_keys_is_the_same():

@@ -58,7 +58,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
 def check(data: bytes, folder: Path) -> None:
     kind, manifest, journal = [*data.split(b"\n", 2), b"", b""][:3]
     is_table = kind == b"t"
-    *_, expected = _whole(is_table, folder)
+    _, genuine, expected = _whole(is_table, folder)
     paths = _paths(is_table, folder)
     paths[0].write_bytes(manifest)
     paths[1].write_bytes(journal)
@@ -71,12 +71,20 @@ def check(data: bytes, folder: Path) -> None:
         return
     found, wanted = (list(map(json.loads, each.splitlines())) for each in (paths[2].read_bytes(), expected))
     if is_table:
-        # The oldest failures have no checksum, so nothing can show a change to their text.
-        if any(b"request_id" not in line and records.read_outcome(line) for line in io.BytesIO(journal)):
+        # The fuzzer learns checksums from our comparisons. No check can catch a change that has one.
+        if any(_is_forged(line, genuine) for line in io.BytesIO(journal)):
+            found, wanted = ([(r["text"], r["n"]) for r in rows] for rows in (found, wanted))
+        # The oldest failures have no checksum, so the same holds for their text.
+        elif any(b"request_id" not in line and records.read_outcome(line) for line in io.BytesIO(journal)):
             found, wanted = ([r | {"error": type(r["error"])} for r in rows] for rows in (found, wanted))
         assert found == wanted
     else:  # Its user may edit the answers, but each row must be there once, in order.
         assert [each["id"][:42] for each in found] == [each["id"][:42] for each in wanted]
+
+
+def _is_forged(line: bytes, genuine: bytes) -> bool:
+    sealed = b"request_id" in line and records.read_outcome(line) and records.is_intact(line)
+    return bool(sealed) and json.loads(line) not in map(json.loads, genuine.splitlines())
 
 
 def _paths(is_table: bool, folder: Path) -> list[Path]:

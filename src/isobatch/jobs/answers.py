@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from isobatch.errors import SetupError, excerpt
@@ -13,6 +14,27 @@ from isobatch.files.writers import Column
 from isobatch.jobs import records
 from isobatch.jobs.question import Question
 from isobatch.protocol.responses import Json
+
+
+class _Answer(msgspec.Struct):
+    output: str | None
+    finish_reason: str
+    probabilities: dict[str, float] | None = None
+    flagged: bool | None = None
+
+
+def answers_it(question: Question, record: Json) -> bool:
+    """Whether a record has the form that this question gives. One from another job's journal may not."""
+    try:
+        if error := records.error_of(record):
+            return isinstance(error["message"], str)
+        (answer,) = msgspec.convert(record["response"]["body"]["choices"], tuple[_Answer])
+        if question.embed:
+            return len(base64.b64decode(answer.output or "=", validate=True)) % 4 == 0
+    except (msgspec.ValidationError, ValueError, LookupError, TypeError):
+        return False
+    labelled = set(answer.probabilities or ()) == set(question.labels or ())
+    return labelled and (answer.flagged is not None or not question.guard)
 
 
 class Answers:

@@ -45,6 +45,10 @@ class BatchFile:
             raise SetupError(f"The rows of {self.name} name no model. Give one with --model.")
         return min(self._models, key=lambda model: (-self._models[model], model))
 
+    def trusts(self, record: bytes) -> bool:
+        """The output is the user's to edit."""
+        return True
+
     def rows(self) -> Iterator[Row]:
         before = 0
         for shard in self.shards:

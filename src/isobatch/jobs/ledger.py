@@ -192,8 +192,7 @@ class Ledger:
         name, damaged = self.store.journal_name, 0
         for number, (offset, data) in enumerate(self.journal.lines(), 1):
             outcome = records.read_outcome(data)
-            # A Batch job's output is the user's to edit. A table's journal is ours, so a change is damage.
-            if outcome and self.source.is_table and not records.is_intact(data):
+            if outcome and not self.source.trusts(data):
                 damaged += 1
             elif outcome:
                 yield offset, len(data), outcome

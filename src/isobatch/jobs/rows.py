@@ -39,6 +39,9 @@ class Source(Protocol):
 
     def rows(self) -> Iterator[Row]: ...
 
+    def trusts(self, record: bytes) -> bool:
+        """Whether a resume may keep this line of its journal, which `read_outcome` takes."""
+
 
 class Task(Protocol):
     """What is asked of each row. It can be pickled, for another machine."""

@@ -10,9 +10,11 @@ from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.places import Place
 from isobatch.files.table import cell_text
 from isobatch.files.tables import Reading, Tables
+from isobatch.jobs.answers import answers_it
 from isobatch.jobs.packing.probe import Probe
 from isobatch.jobs.packing.rows import packed
 from isobatch.jobs.question import Question
+from isobatch.jobs.records import is_intact
 from isobatch.jobs.rows import Row
 from isobatch.jobs.template import Template
 from isobatch.protocol.bodies import Body, EmbeddingBody, Message, NamedSchema, ResponseFormat, RowBody
@@ -144,6 +146,10 @@ class TableFile:
         self.tables = Tables(place, self._task.template.columns, reading)
         self.shards = self.tables.shards
         self.constrained = question.schema is not None
+
+    def trusts(self, record: bytes) -> bool:
+        """The journal is ours, so a change is damage."""
+        return is_intact(record) and answers_it(self.question, msgspec.json.decode(record))
 
     def rows(self) -> Iterator[Row]:
         task, size = self._task, self.question.pack

@@ -26,6 +26,7 @@ class _Start:
 
     def __init__(self, source: Source) -> None:
         self.name, self.shards, self.is_table = source.name, source.shards, source.is_table
+        self.trusts = source.trusts
         self._source, self.constrained, self.share = source, False, 1.0
 
     def rows(self) -> Iterator[Row]:
