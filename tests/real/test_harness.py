@@ -5,18 +5,17 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.real
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKOUT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
-def models():
+def models(smol):
     from lm_eval.models.huggingface import HFLM
 
     from isobatch.harness import IsobatchLM
 
-    return IsobatchLM(SMOL, precision="f32", max_length=48), HFLM(
-        SMOL, dtype="float32", device="cpu", max_length=48
+    return IsobatchLM(smol, precision="f32", max_length=48), HFLM(
+        smol, dtype="float32", device="cpu", max_length=48
     )
 
 

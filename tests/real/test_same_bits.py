@@ -39,16 +39,16 @@ def precision(request):
 
 
 @pytest.fixture(scope="module")
-def expected(model_name, precision, tmp_path_factory):
+def expected(any_model, precision, tmp_path_factory):
     folder = tmp_path_factory.mktemp("expected")
     isobatch.run(
-        write_rows(folder / "in.jsonl", ROWS), folder / "out.jsonl", model=model_name, precision=precision
+        write_rows(folder / "in.jsonl", ROWS), folder / "out.jsonl", model=any_model, precision=precision
     )
     return choices_by_id(folder / "out.jsonl")
 
 
-def test_alone_warm_and_shuffled(model_name, precision, expected, run):
-    llm = isobatch.LLM(model_name, precision=precision, threads=2, max_running=1)
+def test_alone_warm_and_shuffled(any_model, precision, expected, run):
+    llm = isobatch.LLM(any_model, precision=precision, threads=2, max_running=1)
     alone, cold = run(llm)
     shuffled, warm = run(llm, random.Random(0).sample(ROWS, len(ROWS)))
     assert alone == shuffled == expected
@@ -63,17 +63,17 @@ def test_alone_warm_and_shuffled(model_name, precision, expected, run):
     [{"step_tokens": 1}, {"step_tokens": 17, "threads": 1}, {"step_tokens": 10**6, "kv_tokens": 96}],
     ids=str,
 )
-def test_budgets_threads_and_preemption(model_name, precision, expected, run, monkeypatch, options):
+def test_budgets_threads_and_preemption(any_model, precision, expected, run, monkeypatch, options):
     monkeypatch.setattr(
         "isobatch.engine.scheduler.RESERVED_TOKENS", 0
     )  # Or these short answers would all fit.
-    choices, summary = run(isobatch.LLM(model_name, precision=precision, **options))
+    choices, summary = run(isobatch.LLM(any_model, precision=precision, **options))
     assert choices == expected
     assert bool(summary.preemptions) == ("kv_tokens" in options)
 
 
 @pytest.mark.parametrize("isa", usable_variants()[1:])
-def test_variants(model_name, precision, expected, run, monkeypatch, isa):
+def test_variants(any_model, precision, expected, run, monkeypatch, isa):
     monkeypatch.setenv("ISOBATCH_ISA", isa)
-    choices, summary = run(isobatch.LLM(model_name, precision=precision))
+    choices, summary = run(isobatch.LLM(any_model, precision=precision))
     assert (summary.isa, choices) == (isa, expected)

@@ -12,7 +12,7 @@ import isobatch
 from support.tables import read_table
 
 pytestmark = pytest.mark.real
-SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.mark.parametrize(
@@ -26,12 +26,12 @@ SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all
         ("boolq-dev.jsonl", "{passage}\n{question}? Answer yes or no.", ["Yes", "No"]),
     ],
 )
-def test_label_probabilities_match_transformers(data, tmp_path, file, prompt, labels):
+def test_label_probabilities_match_transformers(data, smol, tmp_path, file, prompt, labels):
     output = tmp_path / "out.parquet"
-    isobatch.run(data / file, output, model=SMOL, precision="f32", prompt=prompt, labels=labels, limit=3)
+    isobatch.run(data / file, output, model=smol, precision="f32", prompt=prompt, labels=labels, limit=3)
     tokenizer, model = (
-        AutoTokenizer.from_pretrained(SMOL),
-        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(smol),
+        AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32),
     )
 
     def logprob(row, label):
@@ -50,11 +50,11 @@ def test_label_probabilities_match_transformers(data, tmp_path, file, prompt, la
     assert np.abs(found - expected).max() < 1e-3 < np.abs(found - expected[::-1]).max()
 
 
-def test_gsm8k_answers_fit_their_schema(data, tmp_path):
+def test_gsm8k_answers_fit_their_schema(data, smol, tmp_path):
     fields = {"working": {"type": "string", "maxLength": 80}, "answer": {"type": "integer", "maximum": 10**6}}
     schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
     output, question = tmp_path / "out.parquet", {"prompt": "{question}", "schema": schema, "max_tokens": 80}
-    isobatch.run(data / "gsm8k-test.jsonl", output, model=SMOL, expand=True, limit=12, **question)
+    isobatch.run(data / "gsm8k-test.jsonl", output, model=smol, expand=True, limit=12, **question)
     finished = [row for row in read_table(output) if row["finish_reason"] == "stop"]
     assert len(finished) > 8
     for row in finished:
