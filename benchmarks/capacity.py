@@ -48,9 +48,8 @@ class Replay:
         body = {"prompt": self._text[first : first + prompt], "max_tokens": answer, "temperature": 0}
         start, times = time.perf_counter(), []
         with connect(port) as connection:
-            connection.request(
-                "POST", "/v1/completions", json.dumps(body | {"ignore_eos": True, "stream": True})
-            )
+            data = json.dumps(body | {"ignore_eos": True, "stream": True})
+            connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
             response = connection.getresponse()
             assert response.status == 200, response.read()
             for line in response:

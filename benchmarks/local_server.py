@@ -1,6 +1,8 @@
 """Starting a server on loopback for a benchmark."""
 
 import http.client
+import os
+import signal
 import socket
 import subprocess
 import time
@@ -19,8 +21,8 @@ def connect(port: int) -> closing[http.client.HTTPConnection]:
 
 @contextmanager
 def serving(command: list[str], port: int, log: object = subprocess.DEVNULL) -> Iterator[subprocess.Popen]:
-    """It is killed at the end."""
-    process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+    """It is killed at the end, with any workers that it started."""
+    process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, process_group=0)
     try:
         while not _is_healthy(port):
             if process.poll() is not None:
@@ -28,7 +30,8 @@ def serving(command: list[str], port: int, log: object = subprocess.DEVNULL) -> 
             time.sleep(0.2)
         yield process
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

@@ -75,7 +75,8 @@ def embed(args: argparse.Namespace, folder: Path) -> None:
 
 def schema(args: argparse.Namespace, folder: Path) -> None:
     """The free rows are given the constrained rows' lengths, so that both do the same arithmetic."""
-    llm, output = isobatch.LLM(args.model), folder / "out.jsonl"
+    # A grammar allows no drafts, so the free text has none either.
+    llm, output = isobatch.LLM(args.model, precision=args.precision, draft_tokens=0), folder / "out.jsonl"
     problems = (args.source / "gsm8k-test.jsonl").read_text("utf-8").splitlines()[: args.rows]
     ask = "\nAnswer in JSON, with your working and the answer."
     bodies = [
@@ -134,6 +135,7 @@ def main() -> None:
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("source", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for schema")
+    parser.add_argument("--precision", default="auto", help="for schema")
     parser.add_argument("--rows", type=int, default=64, help="for schema")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
