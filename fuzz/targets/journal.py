@@ -69,7 +69,8 @@ def check(data: bytes, folder: Path) -> None:
     except SetupError:
         assert [path.read_bytes() for path in paths[:2]] == [manifest, journal], "A refusal changed a file."
         return
-    found, wanted = (list(map(json.loads, each.splitlines())) for each in (paths[2].read_bytes(), expected))
+    # Only a line feed ends a line. A carriage return is white space in JSON.
+    found, wanted = (list(map(json.loads, io.BytesIO(each))) for each in (paths[2].read_bytes(), expected))
     if is_table:
         # The fuzzer learns checksums from our comparisons. No check can catch a change that has one.
         if any(_is_forged(line, genuine) for line in io.BytesIO(journal)):

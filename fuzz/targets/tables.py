@@ -4,6 +4,7 @@ import csv
 import datetime
 import gzip
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from decimal import Decimal
@@ -76,8 +77,15 @@ def _well_formed(data: bytes, delimiter: str) -> tuple[bytes, list[list[str]]]:
     """A file as Python's own writer makes it, whose every cell must come back."""
     cells = data.decode(errors="ignore").replace("\ufeff", "").split("\0")
     rows = [[f"{n}", *cell.partition("\1")[::2]] for n, cell in enumerate(cells)]
+    rows = [row for row in rows if delimiter != "\t" or not _is_also_plain_tsv(row)]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["n", "more", "text"], *rows])
     return text.getvalue().encode(), rows
+
+
+def _is_also_plain_tsv(row: list[str]) -> bool:
+    """Whether each of its several lines is a whole row, if quotes are text. The reader takes them so."""
+    first, *others = (line.count("\t") + 1 for line in re.split(r"\r\n?|\n", "\t".join(row)))
+    return first >= len(row) and set(others) == {len(row)}
 
 
 @cache
