@@ -3,6 +3,7 @@
 import pytest
 
 import isobatch
+from isobatch.engine.drafts import Drafting
 from isobatch.protocol.bodies import CHAT_URL, parse_body
 from isobatch.protocol.choice import Origin
 from isobatch.protocol.stream import Stream
@@ -82,7 +83,8 @@ def test_control_a_stream_that_withholds_nothing(llm, monkeypatch):
         check(llm, completion("", stop="aaa", logit_bias=only(llm, "a"), max_tokens=25))
 
 
-def test_text_is_withheld_no_longer_than_it_must_be(llm):
+def test_text_is_withheld_no_longer_than_it_must_be(llm, monkeypatch):
+    monkeypatch.setattr(llm._service.engine.scheduler, "drafting", Drafting())  # One token in each step.
     early, _ = check(llm, completion("", stop="aab", logit_bias=only(llm, "a"), max_tokens=5))
     assert [chunk["choices"][0]["text"] for chunk in early] == ["", "", "a", "a"]
 
