@@ -42,6 +42,25 @@ def usual_fields(model_type: str, layers: int, width: int) -> Fields:
     }
 
 
+def granite_fields(size: float = 1.0) -> Fields:
+    """The shape of Granite 3.1 1B-A400M. A `size` under 1 shrinks every dimension."""
+    width, experts = 128 * max(round(8 * size), 1), 4 * max(round(8 * size), 1)
+    return {
+        "model_type": "granitemoe",
+        "vocab_size": max(round(49155 * size), VOCAB),
+        "hidden_size": width,
+        "intermediate_size": width // 2,
+        "num_hidden_layers": max(round(24 * size), 1),
+        "num_attention_heads": width // 64,
+        "num_key_value_heads": width // 128,
+        "num_local_experts": experts,
+        "num_experts_per_tok": experts // 4,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": True,
+        "residual_multiplier": 0.22,
+    }
+
+
 def random_model(
     fields: Fields, kernels: Kernels, tensors: RandomTensors | None = None, place: Placement = ResidentExperts
 ) -> Decoder:

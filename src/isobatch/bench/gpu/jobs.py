@@ -1,5 +1,6 @@
 """A model of Granite 3.1 1B-A400M's shape: invariance, parity, offload, and speed beside transformers."""
 
+import math
 import random
 import tempfile
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from isobatch.bench.gpu.findings import Check, Figure, Finding, scaled
-from isobatch.bench.random_model import write_random_model
+from isobatch.bench.random_model import granite_fields, write_random_model
 from isobatch.bench.transformers_peer import TransformersPeer
 from isobatch.bench.workloads import workloads_of
 from isobatch.checkpoint.files import ModelFiles
@@ -23,32 +24,20 @@ from isobatch.kernels.gpu.device import Device
 from isobatch.machine import usable_cores
 from isobatch.models.registry import read_config
 
-EXPERTS, SLOTS = 32, 8
 # A GPU needs more rows than the built-in workloads have. transformers gets the batch that suits one.
 MORE_ROWS, PEER_BATCH = 8, 256
 Rows = list[tuple[list[int], int]]
 
 
 def jobs(scale: float) -> Iterator[Finding]:
-    size = min(scale, 1)
-    width, layers, experts = scaled(1024, size, 128), scaled(24, size), scaled(EXPERTS, size, 4)
-    fields = {
-        "model_type": "granitemoe",
-        "vocab_size": max(scaled(49155, size), 257),
-        "hidden_size": width,
-        "intermediate_size": width // 2,
-        "num_hidden_layers": layers,
-        "num_attention_heads": width // 64,
-        "num_key_value_heads": width // 128,
-        "num_local_experts": experts,
-        "num_experts_per_tok": experts * SLOTS // EXPERTS,
-        "max_position_embeddings": 4096,
-        "tie_word_embeddings": True,
-        "residual_multiplier": 0.22,
-    }
+    fields = granite_fields(min(scale, 1))
+    weights = 3 * math.prod(
+        fields[name]
+        for name in ("hidden_size", "intermediate_size", "num_local_experts", "num_hidden_layers")
+    )
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), fields)
-        yield from _exactness(folder, scale, 3 * width * width // 2 * experts * layers)
+        yield from _exactness(folder, scale, weights)
         if scale >= 0.1:  # The workloads' rows do not shrink, and would take the interpreter hours.
             yield from _speed(folder, scale)
 
@@ -87,25 +76,32 @@ def _exactness(folder: str, scale: float, expert_weights: int) -> Iterator[Findi
 
 
 def _speed(folder: str, scale: float) -> Iterator[Finding]:
-    engine = _engine(folder, "bf16", kv_tokens=1 << 18)
-    workloads = workloads_of(random.Random(0), engine.model.vocab, MORE_ROWS * scale)
-    ours = {name: _seconds(engine, rows) for name, rows in workloads.items()}
-    yield from (Figure(f"{name}: rows a second", len(workloads[name]) / ours[name]) for name in ours)
-    experts = sum(work.stored for work in engine.model.works)
-    del engine
-    engine = _engine(folder, "bf16", kv_tokens=1 << 18, expert_memory=experts // 2)
-    for name in ("read", "generate"):
-        yield Figure(
-            f"{name}: speed with a quarter of the experts", ours[name] / _seconds(engine, workloads[name])
-        )
-    del engine
+    ours = dict[tuple[str, str], float]()
+    for precision in ("int8", "bf16"):
+        engine = _engine(folder, precision, kv_tokens=1 << 18)
+        workloads = workloads_of(random.Random(0), engine.model.vocab, MORE_ROWS * scale)
+        for name, rows in workloads.items():
+            ours[name, precision] = _seconds(engine, rows)
+            yield Figure(f"{name}, {precision}: rows a second", len(rows) / ours[name, precision])
+        experts = sum(work.stored for work in engine.model.works)
+        del engine
     if find_spec("transformers"):
         Device().free_memory()
         peer = TransformersPeer(folder, None, "bf16", usable_cores(), "cuda")
         for name, rows in workloads.items():
+            peer.generate([(prompt, min(answer, 2)) for prompt, answer in rows], PEER_BATCH)  # Warms it up.
             start = time.perf_counter()
             peer.generate(rows, PEER_BATCH)
-            yield Figure(f"{name}: speed beside transformers", (time.perf_counter() - start) / ours[name])
+            seconds = time.perf_counter() - start
+            for precision in ("int8", "bf16"):
+                yield Figure(
+                    f"{name}, {precision}: speed beside transformers", seconds / ours[name, precision]
+                )
+        del peer
+    engine = _engine(folder, "bf16", kv_tokens=1 << 18, expert_memory=experts // 2)
+    for name in ("read", "generate"):
+        share = ours[name, "bf16"] / _seconds(engine, workloads[name])
+        yield Figure(f"{name}: speed with a quarter of the experts", share)
 
 
 def _seconds(engine: Engine, rows: Rows) -> float:

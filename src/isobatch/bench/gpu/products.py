@@ -1,6 +1,7 @@
 """The matrix product beside cuBLAS, and the share of attention that would suit the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,23 +29,22 @@ def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
     bf16, int8, name = GpuKernels("bf16"), GpuKernels("int8"), f"{rows} x {outputs} x {inputs}"
     gpu, weights = bf16.gpu, Weights(RandomTensors().take("weight", outputs, inputs))
     x, out = torch.randn(rows, inputs, device=gpu.where), gpu.empty(rows, outputs)
-    matrix = bf16.matrix(weights)
-    left, right = x.bfloat16(), matrix.weight[0, :outputs].T
-    # It writes bf16 and we write f32, which favours it.
-    peer = seconds_of(gpu, lambda: left @ right)
+    expected = x.bfloat16() @ bf16.matrix(weights).weight[0, :outputs].T
 
-    def beside(kernels: GpuKernels, error: float) -> Iterator[Finding]:
+    def beside(kernels: GpuKernels, cublas: Callable[..., object], error: float) -> Iterator[Finding]:
         given, packed = kernels.products.operands.of(x, kernels.dtype), kernels.matrix(weights)
+        peer = seconds_of(gpu, partial(cublas, given.values, packed.weight[0, :outputs].T))
         ours = seconds_of(gpu, lambda: kernels.products.multiply(given, packed, out))
         yield Figure(f"{name}, {kernels.precision}: TFLOP/s", 2e-12 * rows * outputs * inputs / ours)
-        yield Figure(f"{name}, {kernels.precision}: speed beside cuBLAS in bf16", peer / ours)
-        close = bool((out - left @ right).norm() < error * out.norm())
+        yield Figure(f"{name}, {kernels.precision}: speed beside cuBLAS", peer / ours)
+        close = bool((out - expected).norm() < error * out.norm())
         yield Check(f"{name}, {kernels.precision}: agrees with cuBLAS", close)
         alone = kernels.linear(x[-1:].clone(), packed)
         yield Check(f"{name}, {kernels.precision}: a row alone has the same bits", alone.equal(out[-1:]))
 
-    yield from beside(bf16, 0.01)
-    yield from beside(int8, 0.03)
+    # cuBLAS writes bf16 where we write f32, and applies no scales to its integers. Both favour it.
+    yield from beside(bf16, torch.mm, 0.01)
+    yield from beside(int8, torch._int_mm, 0.03)
 
 
 def cpu_share(scale: float) -> Iterator[Finding]:

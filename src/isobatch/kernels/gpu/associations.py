@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from isobatch.kernels.gpu.device import Device, kernel
-from isobatch.kernels.gpu.numbers import blocks_of, dot, sigmoid
+from isobatch.kernels.gpu.numbers import REGISTERS, blocks_of, dot, sigmoid
 from isobatch.kernels.gpu.recurrence import run_at
 from isobatch.kernels.gpu.tables import Runs
 from isobatch.kernels.reference_mixers import MEMORY_EPS
@@ -28,9 +28,8 @@ class AssociativeKernels:
     def recall(self, x: Tensor, queries: Tensor, memory: Tensor, runs: Runs) -> None:
         for wave in runs.waves:
             grid = len(wave), blocks_of(runs.longest, ROWS.value), blocks_of(x.shape[1], COLUMNS.value)
-            self.gpu.launch(
-                _look_up, grid, queries, memory, x, wave, *runs[:2], queries.shape[1], x.shape[1], False
-            )
+            given = queries, memory, x, wave, *runs[:2], queries.shape[1], x.shape[1]
+            self.gpu.launch(_look_up, grid, *given, False, maxnreg=REGISTERS)
 
     def memorise(self, x: Tensor, key_dim: int, memory: Tensor, runs: Runs) -> None:
         width = x.shape[1] - key_dim - 1
@@ -38,7 +37,8 @@ class AssociativeKernels:
         for wave in runs.waves:
             # Two launches, since every column's program reads the normaliser that one of them writes.
             given = x, memory, news, wave, *runs[:2], key_dim, width
-            self.gpu.launch(_look_up, (len(wave), blocks_of(runs.longest, ROWS.value), across), *given, True)
+            grid = len(wave), blocks_of(runs.longest, ROWS.value), across
+            self.gpu.launch(_look_up, grid, *given, True, maxnreg=REGISTERS)
             self.gpu.launch(_write, (len(wave), blocks_of(6 * key_dim, FEATURES.value), across), *given)
 
 

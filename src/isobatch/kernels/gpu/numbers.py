@@ -15,6 +15,8 @@ BY_HAND = constexpr(INTERPRETED)
 HUGE = constexpr(2.0**63)
 LOWEST_RANK = constexpr(-(2**63))
 BLOCK_ELEMENTS = 2048
+# For `maxnreg`. Without one, Triton 3.6's assembler spills in some kernels to fit more programs on an SM.
+REGISTERS = 128
 
 
 def power_of_two(size: int, least: int = 1) -> int:

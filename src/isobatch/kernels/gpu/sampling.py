@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from isobatch.kernels.gpu.device import Device, kernel
-from isobatch.kernels.gpu.numbers import HUGE, LOWEST_RANK, blocks_of, index_of, rank_of, value_of
+from isobatch.kernels.gpu.numbers import HUGE, LOWEST_RANK, REGISTERS, blocks_of, index_of, rank_of, value_of
 from isobatch.kernels.gpu.scoring import best_ranks, run_of
 from isobatch.kernels.interface import Draw
 from isobatch.kernels.reference import random_of
@@ -58,6 +58,7 @@ def sample(device: Device, logits: Tensor, rows: Ints, draws: list[Draw]) -> Ten
         vocab,
         run_of(vocab),
         num_warps=8,
+        maxnreg=REGISTERS,
     )
     return tokens
 
