@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import isobatch
 from support.batches import Workspace
 from support.tables import TableJob
-from support.tiny import write_model
+from support.tiny import edit_json, write_model
 
 # Triton reads this when it is imported. It also keeps `--device auto` on the CPU.
 if not os.environ.get("ISOBATCH_TEST_GPU"):
@@ -29,6 +29,7 @@ THOROUGH = (
     r"real/test_same_bits.py::.*\[granite",
     r"real/test_(experts|guide).py",
     r"real/test_tables.py::.*boolq",
+    r"real/test_cases.py::test_orders",
     r"real/test_harness.py::test_the_example_task",
     r"test_timing.py::test_the_command_ranks_a_given_model",
     r"test_ray.py::test_without_an_address",
@@ -89,6 +90,20 @@ def tiny_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_models):
     return tiny_models["granitemoe"]
+
+
+@pytest.fixture(scope="session")
+def roomy(tiny_models, tmp_path_factory):
+    """With a context that holds a schema too."""
+    folder = Path(shutil.copytree(tiny_models["granitemoe"], tmp_path_factory.mktemp("roomy") / "model"))
+    edit_json(folder / "config.json", max_position_embeddings=2000)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """Small inputs, each of which stands for a kind of file or request that is easily got wrong."""
+    return Path(__file__).with_name("cases")
 
 
 @pytest.fixture

@@ -18,7 +18,8 @@ from isobatch.audit.graph.report import audit_graph
 from isobatch.checkpoint.safetensors import read_header
 from isobatch.errors import PlacementError, SetupError
 from isobatch.files.places import Place
-from isobatch.files.tables import Reading, Tables
+from isobatch.files.reading import Reading
+from isobatch.files.tables import Tables
 from isobatch.jobs import records
 from isobatch.jobs.manifest import read_manifest
 from isobatch.jobs.packing.probe import Probe
@@ -101,16 +102,18 @@ def test_a_setting_of_another_type_in_the_manifest(name, tmp_path):
         read_manifest(store)
 
 
-@pytest.mark.parametrize(("message", "intact"), [("No.", True), (1, False)])
-def test_a_failure_without_a_checksum_must_have_the_old_form(message, intact):
-    record = {"id": f"batch_req_{'0' * 32}_1", "error": {"code": "a", "message": message, "line": 1}}
-    assert records.is_intact(json.dumps(record).encode()) == intact
+@pytest.mark.parametrize("checksum", [{}, {"request_id": f"req_{'0' * 32}"}])
+def test_a_record_without_a_checksum_is_not_intact(checksum):
+    record = {"id": f"batch_req_{'0' * 32}_1", "error": {"code": "a", "message": "No.", "line": 1} | checksum}
+    assert not records.is_intact(json.dumps(record).encode())
+    assert records.is_intact(json.dumps(records.sealed(record)).encode())
 
 
 @pytest.mark.parametrize(
     ("question", "answer", "fits"),
     [
         ({"labels": ("y", "n")}, {"probabilities": {"y": 0.25, "n": 0.75}}, True),
+        ({"labels": ("y", "n")}, {"probabilities": {"y": 0.25, "n": 0.75}, "label_mass": None}, False),
         ({"labels": ("y", "n")}, {}, False),
         ({"labels": ("y", "n")}, {"probabilities": {"y": "a", "n": 1}}, False),
         ({"labels": ("y", "n")}, {"probabilities": {"yes": 1}}, False),
@@ -122,7 +125,11 @@ def test_a_failure_without_a_checksum_must_have_the_old_form(message, intact):
 def test_a_sealed_record_must_answer_this_question(question, answer, fits, tmp_path):
     (path := tmp_path / "in.csv").write_text("text\na\n")
     source = TableFile(Place(str(path)), Question(prompt="{text}", **question), Reading())
-    choice = {"output": "y", "finish_reason": "stop"} | answer
+    choice = (
+        {"output": "y", "finish_reason": "stop"}
+        | ({"label_mass": 1.0} if "labels" in question else {})
+        | answer
+    )
     record = records.success(next(source.rows()), {"choices": [choice]})
     assert source.trusts(json.dumps(record).encode()) == fits
 

@@ -45,14 +45,21 @@ def test_hyperthreads_count_once(tmp_path):
             "sys/fs/cgroup/pod/job/memory.stat": f"anon {GIB}\nfile {GIB}",
         },
         {
+            "proc/self/cgroup": "0::/pod/job",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+            "sys/fs/cgroup/pod/job/memory.max": "max",
+            "sys/fs/cgroup/pod/job/memory.high": str(2 * GIB),
+            "sys/fs/cgroup/pod/job/memory.stat": f"anon {GIB // 4}\nfile {GIB}\nshmem {3 * GIB // 4}",
+        },
+        {
             "proc/self/cgroup": "2:cpu,cpuacct:/job\n1:memory:/job",
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "250000",
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": str(2 * GIB),
-            "sys/fs/cgroup/memory/memory.stat": f"total_rss {GIB}",
+            "sys/fs/cgroup/memory/memory.stat": f"total_rss {GIB // 2}\ntotal_shmem {GIB // 2}",
         },
     ],
-    ids=["cgroup 2", "cgroup 1"],
+    ids=["cgroup 2", "memory.high and tmpfs", "cgroup 1"],
 )
 def test_container_limits(tmp_path, files):
     root = system(tmp_path, files)

@@ -75,9 +75,6 @@ def check(data: bytes, folder: Path) -> None:
         # The fuzzer learns checksums from our comparisons. No check can catch a change that has one.
         if any(_is_forged(line, genuine) for line in io.BytesIO(journal)):
             found, wanted = ([(r["text"], r["n"]) for r in rows] for rows in (found, wanted))
-        # The oldest failures have no checksum, so the same holds for their text.
-        elif any(b"request_id" not in line and records.read_outcome(line) for line in io.BytesIO(journal)):
-            found, wanted = ([r | {"error": type(r["error"])} for r in rows] for rows in (found, wanted))
         assert found == wanted
     else:  # Its user may edit the answers, but each row must be there once, in order.
         assert [each["id"][:42] for each in found] == [each["id"][:42] for each in wanted]

@@ -20,7 +20,7 @@ import isobatch.files.parquet
 import isobatch.files.workbook  # noqa: F401 - only what is imported by now has its coverage measured
 from isobatch.errors import SetupError
 from isobatch.files.places import Place
-from isobatch.files.tables import Reading
+from isobatch.files.reading import Reading
 from isobatch.files.writers import Column, Writer
 from isobatch.jobs.question import Question
 from isobatch.jobs.table_file import TableFile
@@ -83,9 +83,10 @@ def _well_formed(data: bytes, delimiter: str) -> tuple[bytes, list[list[str]]]:
 
 
 def _is_also_plain_tsv(row: list[str]) -> bool:
-    """Whether each of its several lines is a whole row, if quotes are text. The reader takes them so."""
-    first, *others = (line.count("\t") + 1 for line in re.split(r"\r\n?|\n", "\t".join(row)))
-    return first >= len(row) and set(others) == {len(row)}
+    """Whether each of its several lines is a whole row, if quotes are text. The reader says so."""
+    first, *others = re.split(r"\r\n?|\n", "\t".join(row) + '"')
+    widths = {line.count("\t") + 1 for line in others if line.strip()}
+    return first.count("\t") + 1 >= len(row) and widths <= {len(row)} and bool(others)
 
 
 @cache

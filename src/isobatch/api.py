@@ -192,6 +192,7 @@ def verify(
     sample: int = 20,
     model: PathLike | None = None,
     revision: str | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> Verdict:
     """Does what `isobatch verify` does. `options` are the engine's. The rest comes from the manifest."""
@@ -208,7 +209,9 @@ def verify(
         return stack.enter_context(closing(service))
 
     with ExitStack() as stack:
-        return verify_job(place_of(input), place_of(output), count_of("sample", sample, least=0), load)
+        return verify_job(
+            place_of(input), place_of(output), count_of("sample", sample, least=0), encoding, load
+        )
 
 
 def serve(

@@ -9,7 +9,8 @@ from typing import Any
 from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, count_of, excerpt
 from isobatch.files.places import place_of
-from isobatch.files.tables import Reading
+from isobatch.files.reading import OPTIONS as READING
+from isobatch.files.reading import Reading
 from isobatch.jobs import question
 from isobatch.jobs.job import Job
 from isobatch.protocol.chat_template import DEFAULT_DATE
@@ -17,7 +18,6 @@ from isobatch.protocol.chat_template import DEFAULT_DATE
 PathLike = str | os.PathLike[str]
 MAX_WORKERS = 4096
 ENGINE = tuple(vars(EngineOptions()))
-READING = tuple(vars(Reading()))
 JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *question.OPTIONS)
 
 

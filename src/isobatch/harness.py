@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from isobatch.api import LLM
-from isobatch.errors import IsobatchError, SetupError, missing_extra
+from isobatch.errors import IsobatchError, SetupError, excerpt, missing_extra
 from isobatch.protocol.bodies import COMPLETIONS_URL
 from isobatch.protocol.scoring import score_continuations
 
@@ -32,7 +32,7 @@ ANSWER_TOKENS = 256
 
 @register_model("isobatch")
 class IsobatchLM(TemplateLM):  # type: ignore[misc]
-    """Takes `LLM`'s options. Texts are tokenised and cut as by the harness's transformers back end."""
+    """Takes `LLM`'s options. Texts are cut as by the harness's transformers back end."""
 
     def __init__(self, pretrained: str, max_length: int | None = None, **options: Any) -> None:
         super().__init__()
@@ -66,17 +66,23 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        if add_generation_prompt:
-            return self._language.template.render(chat_history)
-        # The last message is to be continued, so what would close it is left off.
-        text, last = self._language.template.render(chat_history, prompts=False), chat_history[-1]["content"]
-        last = last if last in text else last.strip()
-        return text[: text.rindex(last) + len(last)]
+        template = self._language.template
+        return template.render(chat_history) if add_generation_prompt else template.continued(chat_history)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self._language.tokenizer
         encode = tokenizer.encode_chat if add_special_tokens is False else tokenizer.encode_prompt
         return encode(string, sys.maxsize)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness cuts at the context's count of tokens, which loses text that merges into its last."""
+        stem = context.rstrip()
+        tail, tokens = context[len(stem) :] + continuation, self.tok_encode(stem)
+        whole = self.tok_encode(stem + tail)
+        own = whole[len(tokens) :] if whole[: len(tokens)] == tokens else []
+        if tail and not (own := own or self._language.tokenizer.encode_continuation(tail)):
+            raise IsobatchError(f"The continuation {excerpt(tail)} cannot be tokenised by itself.")
+        return tokens or [self.prefix_token_id], own
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any

@@ -44,7 +44,7 @@ def total_memory(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping. Cached files count as free."""
+    """Bytes that can be taken without swapping. Cached files count as free, but not those on tmpfs."""
     kibibytes = _fields(root / "proc/meminfo").get("MemAvailable:")
     system = total_memory(root) if kibibytes is None else kibibytes * 1024
     return max(0, min([system, *(limit - used for limit, used in _memory_limits(root))]))
@@ -74,10 +74,12 @@ def return_freed_memory() -> None:
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
+        # Above memory.high a process is slowed to a crawl. Files on tmpfs count as shmem, and stay in memory.
+        limits = (_read(group / f"memory.{name}") for name in ("max", "high", "limit_in_bytes"))
+        for limit in filter(str.isdigit, limits):
             usage = _fields(group / "memory.stat")
-            yield int(limit), usage.get("anon", usage.get("total_rss", 0))
+            names = ("anon", "shmem") if "anon" in usage else ("total_rss", "total_shmem")
+            yield int(limit), sum(usage.get(name, 0) for name in names)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

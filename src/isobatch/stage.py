@@ -9,10 +9,13 @@ from isobatch import arguments
 from isobatch.cluster.leader import open_service
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.parquet import plain_values
+from isobatch.files.table import binary_problem
 from isobatch.files.writers import arrow_array
 from isobatch.jobs import question
 from isobatch.jobs.answerer import Answerer
 from isobatch.jobs.answers import Answers
+from isobatch.jobs.low_mass import LowMass
+from isobatch.jobs.records import outcome_of
 from isobatch.jobs.table_file import TableTask
 
 
@@ -28,7 +31,7 @@ class Stage:
             raise SetupError("A stage needs a prompt.")
         if asked.pack:
             raise SetupError("A stage cannot pack rows, since Ray chooses its batches. Use isobatch.run.")
-        self._question = asked
+        self._question, self._low_mass = asked, LowMass()
         self._task = TableTask(asked, arguments.seed_of(options.pop("seed", 0)))
         revision, date = options.pop("revision", None), arguments.date_of(options.pop("date", None))
         # Actors that each chose a device would give a row the bits of whichever got it.
@@ -45,12 +48,16 @@ class Stage:
             raise SetupError(f"The batch has no column {excerpt(lacking[0])}. Its columns are {names}.")
         answers = Answers(self._question, table.column_names)
         cells = zip(*(plain_values(table[name]) for name in used), strict=True)
+        named = (dict(zip(used, values, strict=True)) for values in cells)
         rows = [
-            self._task.row(line, "this row", dict(zip(used, values, strict=True)))
-            for line, values in enumerate(cells, 1)
+            self._task.row(line, "this row", row, binary_problem(row)) for line, row in enumerate(named, 1)
         ]
         rows.sort(key=lambda row: row.data)  # Rows that share a prefix run together.
         records = dict(Answerer(self._service, self._task).answer(rows))
+        for record in records.values():
+            self._low_mass.see(outcome_of(record), record.get("wanted"))
+        self._low_mass.tell()
+        answers.widen(records.values())
         added = [answers.values(records[line]) for line in sorted(records)]
         for i, column in enumerate(answers.columns):
             table = table.append_column(

@@ -15,16 +15,15 @@ from hypothesis import strategies as st
 
 import isobatch
 from isobatch.files.places import place_of
+from isobatch.files.reading import Reading
 from isobatch.files.shard import share_read
-from isobatch.files.tables import Reading, Tables
+from isobatch.files.tables import Tables
 from support.tables import REVIEWS, csv_text, jsonl_text
 
 CLEAN, LINES = csv_text(REVIEWS), jsonl_text(REVIEWS)
 SAVED = {
     "bom.csv": codecs.BOM_UTF8 + CLEAN.encode(),
     "utf-16.txt": csv_text(REVIEWS, delimiter="\t").encode("utf-16"),
-    "utf-16-unmarked.csv": CLEAN.encode("utf-16-be"),
-    "windows.csv": CLEAN.encode("cp1252"),
     "crlf.csv": csv_text(REVIEWS, lineterminator="\r\n"),
     "cr.csv": csv_text(REVIEWS, lineterminator="\r", quoting=csv.QUOTE_ALL),
     "semicolons.csv": "sep=;\n" + csv_text(REVIEWS, delimiter=";"),
@@ -51,6 +50,15 @@ def test_files_as_people_save_them(table, name):
     assert [{key: row[key] for key in REVIEWS[0]} for row in expected] == REVIEWS
     assert table.run(SAVED[name], name, overwrite=True).digest == digest
     assert table.rows() == expected
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "utf-16-le"])
+def test_an_encoding_without_a_mark_must_be_named(table, encoding):
+    digest = table.run(REVIEWS).digest
+    with pytest.raises(isobatch.SetupError, match=f"line [12]: .*--encoding.*{encoding}"):
+        table.run(CLEAN.encode(encoding), overwrite=True)
+    assert table.run(overwrite=True, encoding=encoding).digest == digest
+    assert not isobatch.verify(table.input, table.output).wrong
 
 
 def test_the_digest_does_see_a_misread_character(table):
@@ -140,8 +148,8 @@ def test_quotes_and_commas_that_can_only_be_text(tmp_path):
         ("a.json", '[{"text": "a"},', "neither one JSON document"),
         ("a.jsonl", '{"custom_id": "a", "body": {}, "text": "a"}\n', "Batch file"),
         ("a.parquet", b"PAR1 and no more", "as Parquet"),
-        ("a.xlsx", b"PK\x03\x04 and no more", "no readable .xlsx"),
-        ("a.xls", b"\xd0\xcf\x11\xe0", "old or encrypted Excel"),
+        ("a.xlsx", b"PK\x03\x04 and no more", "cannot be read as a workbook"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "cannot be read as a workbook"),
     ],
     ids=range(17),
 )

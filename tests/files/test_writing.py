@@ -20,13 +20,26 @@ def test_every_format_holds_the_same(table, name):
     options = {"labels": "yes,no", "max_tokens": None}
     table.run(REVIEWS, **options)
     expected = table.rows()
-    assert list(expected[0]) == ["id", "text", "note", "output", "finish_reason", "error", "probabilities"]
+    assert list(expected[0]) == [
+        "id",
+        "text",
+        "note",
+        "output",
+        "finish_reason",
+        "error",
+        "probabilities",
+        "label_mass",
+    ]
     table.output = table.folder / name
     table.run(**options)
     rows = table.rows()
     if "sv" in name:
         rows = [
-            row | {"error": row["error"] or None, "probabilities": json.loads(row["probabilities"])}
+            row
+            | {
+                "error": row["error"] or None,
+                **{k: json.loads(row[k]) for k in ("probabilities", "label_mass")},
+            }
             for row in rows
         ]
     assert rows == expected
@@ -109,7 +122,8 @@ def test_no_column_of_the_input_is_replaced(table):
     assert (row["output"], row["error"]) == (1, 2)
 
 
-def test_a_schemas_fields_become_typed_columns(table):
+def test_a_schemas_fields_become_typed_columns(table, roomy):
+    table.options["model"] = roomy
     fields = {
         "n": {"type": "integer", "minimum": 0, "maximum": 9},
         "kind": {"$ref": "#/$defs/kind"},

@@ -12,6 +12,7 @@ import isobatch
 from isobatch.jobs.packing import pack
 from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
 from isobatch.jobs.packing.prompt import Frame
+from isobatch.protocol.labels import Labels, Shares
 from isobatch.protocol.talks import finish
 from support import batches
 from support.tables import jsonl_text
@@ -30,12 +31,17 @@ def sent(monkeypatch, llm):
     """A model that copies each item's first word. The list has each prompt, with its whole reply."""
     calls, real, decode = [], pack.label_call, llm._service.language.tokenizer.decode
 
-    def scripted(tree, tokens, origin):
-        call, text = real(tree, tokens, origin), decode(tokens)
+    def scripted(tree, tokens, *more):
+        call, text = real(tree, tokens, *more), decode(tokens)
         number = re.findall(r"Item (\d+):", text)[-1]
         label = re.search(rf"Item {number}:\nReview: (\w+)", text)[1]
-        calls[len(calls) :] = [(int(number), [*tokens, *tree.paths[label]])]
-        call.respond = lambda _: {"choices": [{"message": {"content": label}, "probabilities": {label: 0.9}}]}
+        calls[len(calls) :] = [
+            (
+                int(number),
+                [*tokens, *(path := tuple(llm._service.language.tokenizer.encode_chat(f" {label}", 9)))],
+            )
+        ]
+        call.respond = lambda _: {"shares": Shares({label: 0.9}, 0.75, label, path)}
         return call
 
     monkeypatch.setattr(pack, "label_call", scripted)
@@ -61,7 +67,7 @@ def test_every_row_gets_its_own_answer(table, sent, size, rounds, seed):
     rows = [*ROWS[:10], ROWS[9], ROWS[9], ROWS[3], ROWS[0]]  # With equal rows, and a short last pack.
     table.run(rows, pack=size, rounds=rounds, seed=seed, early_stop=False)
     assert table.column("output") == [row["text"].split()[0] for row in rows]
-    assert len(sent) == rounds * len(rows)
+    assert len(sent) == rounds * len(rows) and set(table.column("label_mass")) == {0.75}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +156,7 @@ def test_a_flagged_pack_gets_the_answers_of_single_rows(table, llm):
 
 
 def test_a_score_does_not_depend_on_the_batch_and_reads_every_item(llm):
-    service, frame = llm._service, Frame("Head", "Tail", None, ("a", "b"))
+    service, frame = llm._service, Frame("Head", "Tail", None, Labels(("a", "b"), (("a",), ("b",))), "a, b")
 
     def states(*packs):
         service.engine.clear()
@@ -198,4 +204,4 @@ def test_a_guarded_job_stored_in_format_1_resumes(table):
     assert not isobatch.verify(table.input, table.output, model=table.model).wrong
     resumed = table.run(**options)
     assert resumed.resumed == 7 and 0 < resumed.flagged < resumed.rows
-    assert resumed.digest == table.run(overwrite=True, **options).digest
+    assert resumed.digest == "d98e99cacecb387d52515b7e79220315"

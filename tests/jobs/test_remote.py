@@ -10,6 +10,7 @@ import isobatch
 from isobatch.checkpoint.packed_cache import cache_folder
 from isobatch.files.places import place_of
 from isobatch.jobs.job import store_of
+from isobatch.jobs.ledger import Ledger
 from isobatch.jobs.remote_store import RemoteStore
 from isobatch.protocol.service import hash_of
 from support.batches import choices_by_id, varied_rows
@@ -55,7 +56,7 @@ def test_a_killed_job_resumes_on_another_machine(table, tmp_path_factory, monkey
     monkeypatch.setenv("ISOBATCH_CACHE", str(tmp_path_factory.mktemp("elsewhere")))
     with pytest.raises(isobatch.SetupError, match="Another run"):
         resume()
-    monkeypatch.setattr("isobatch.jobs.remote_store.LEASE_SECONDS", 0.2)
+    monkeypatch.setattr("isobatch.jobs.lease.LEASE_SECONDS", 0.2)
     time.sleep(0.2)
     again = resume()
     assert 0 < again.resumed < 400 and again.digest == digest
@@ -92,8 +93,48 @@ def test_a_job_that_dies_while_it_writes_its_lease_resumes_at_once(job):
             raise SystemExit
 
     store = store_of(place_of(remote), False, cache_folder() / "jobs" / hash_of(str(place_of(remote))))
-    store._fs = Dying(store._fs)
+    store._lease._fs = Dying(store._fs)
     with pytest.raises(SystemExit), store.held():
         pass
     assert isobatch.run(job.input, remote, model=job.model).digest == digest
     assert not list(job.output.parent.glob("*.lease*"))
+
+
+@pytest.mark.parametrize("fate", ["taken", "released"])
+def test_a_job_that_has_lost_its_lease_stops_and_changes_nothing(table, monkeypatch, fate):
+    (folder := table.folder / "remote").mkdir()
+    write, lease, seen = Ledger.write, folder / "out.csv.lease", {}
+
+    def files():
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    def suspended(ledger, *given):
+        if ledger.tally.rows == 3:
+            lease.write_bytes(b"elsewhere:/cache\n1") if fate == "taken" else lease.unlink()
+            seen.update(files())
+        write(ledger, *given)
+
+    table.write(numbered(9))
+    monkeypatch.setattr("isobatch.jobs.remote_store.PIECE_SECONDS", 0)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(isobatch.IsobatchError, match=r"lost .*out\.csv\.lease"),
+    ):
+        patch.setattr(Ledger, "write", suspended)
+        isobatch.run(table.input, (folder / "out.csv").as_uri(), max_running=1, **table.options)
+    assert files() == seen
+    lease.unlink(missing_ok=True)
+    assert isobatch.run(table.input, (folder / "out.csv").as_uri(), **table.options).succeeded == 9
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        *((each, each) for each in ("run#2.jsonl", "a b é.jsonl", "100%.jsonl", "why?a=b.jsonl")),
+        ("a%20b.jsonl", "a b.jsonl"),
+    ],
+)
+def test_a_name_in_a_uri_is_taken_as_given(job, typed, name):
+    job.run(varied_rows(1))
+    isobatch.run(job.input, f"file://{job.output.parent}/{typed}", model=job.model)
+    assert choices_by_id(job.output.with_name(name)) == choices_by_id(job.output)

@@ -98,8 +98,8 @@ def test_a_changed_model_is_refused_but_a_moved_one_is_not(job, tiny_copy, chang
 
 def test_an_output_that_is_not_this_jobs_is_left_alone(job):
     job.run(ROWS)
-    edit_json(job.manifest, version=2)
-    refused(job, "version 2")
+    edit_json(job.manifest, version=3)
+    refused(job, "version 3")
     job.manifest.write_text("{")
     refused(job, "manifest")
     job.manifest.unlink()
@@ -115,7 +115,7 @@ def test_lines_that_the_user_put_in_the_output_are_never_dropped(job, line):
 
 def test_a_resume_stays_on_the_commit_that_it_began_with(job):
     job.run(ROWS)
-    edit_json(job.manifest, settings={"model": str(job.model), "revision": "abc"})
+    edit_json(job.manifest, settings=json.loads(job.manifest.read_text())["settings"] | {"revision": "abc"})
     load = Mock(side_effect=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         run_job(Job(input=place_of(job.input), model=str(job.model)), place_of(job.output), load)

@@ -5,7 +5,8 @@ import pytest
 
 import isobatch
 from isobatch import machine
-from support.tiny import edit_json, edit_tensors
+from support import batches
+from support.tiny import edit_json, edit_tensors, write_encoder
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,9 @@ from support.tiny import edit_json, edit_tensors
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
         ({"model_type": "isobatch_stack", "format_version": 1, "mixers": ["full", "linear"]}, "linear"),
         ({"model_type": "isobatch_stack", "format_version": 2, "mixers": ["full"] * 2}, "format_version"),
+        ({"is_causal": False}, "is_causal"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"sliding_window": 8}, "sliding_window"),
         ({"eos_token_id": "end"}, "eos_token_id"),
     ],
 )
@@ -84,3 +88,41 @@ def test_what_cannot_fit_in_memory(tiny, monkeypatch):
     monkeypatch.setattr(machine, "total_memory", lambda: 1000)
     with pytest.raises(isobatch.SetupError, match=r"needs [0-9.]+ MB in f32"):
         isobatch.LLM(tiny)
+
+
+def test_an_adapter_beside_the_weights(tiny_copy):
+    edit_json(tiny_copy / "adapter_config.json", peft_type="LORA")
+    with pytest.raises(isobatch.SetupError, match=r"adapter_config\.json.*Merge"):
+        isobatch.LLM(tiny_copy)
+
+
+@pytest.mark.parametrize("file", ["modules.json", "sentence_bert_config.json"])
+def test_a_hub_cache_that_may_be_incomplete(table, tmp_path, file):
+    repository, commit = tmp_path / "hub/models--some--encoder", "0" * 40
+    snapshot = write_encoder(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    (absent := repository / ".no_exist" / commit).mkdir(parents=True)
+    for name in ("generation_config.json", "tokenizer_config.json", "config_sentence_transformers.json"):
+        (absent / name).touch()
+    table.write([{"text": "a"}])
+
+    def run():
+        arguments = (
+            "run",
+            table.input,
+            "--model",
+            "some/encoder",
+            "--prompt",
+            "{text}",
+            "--embed",
+            "--dry-run",
+        )
+        return batches.isobatch(
+            *arguments, env={"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+        )
+
+    (snapshot / file).unlink()
+    assert f"has no {file}" in run().stderr
+    (absent / file).touch()  # The Hub's client notes so that the repository has none.
+    assert run().returncode == 0

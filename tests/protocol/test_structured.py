@@ -35,6 +35,16 @@ TOOL_TEMPLATE = (
 SPACE, BRACE = 220, 90
 
 
+@pytest.fixture(scope="module")
+def tiny(roomy):
+    return roomy
+
+
+@pytest.fixture(scope="module")
+def llm(roomy):
+    return isobatch.LLM(roomy, precision="bf16")
+
+
 def formatted(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
@@ -113,7 +123,7 @@ def test_json_object(llm):
         (formatted({"type": "strin"}), "strin"),
         (formatted({"$ref": "#/nowhere"}), "nowhere"),
         (formatted({"$ref": "#"}), "response_format"),
-        (formatted({"description": "a" * 300_000}), "256 KiB"),
+        ({"structured_outputs": {"json": {"description": "a" * 300_000}}}, "256 KiB"),
         (formatted(SCHEMA) | {"stop": "a"}, "stop cannot"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
@@ -142,7 +152,7 @@ def test_the_same_bits_under_preemption(job, monkeypatch):
     job.run(rows, max_running=1)
     alone = choices_by_id(job.output)
     monkeypatch.setattr("isobatch.engine.scheduler.RESERVED_TOKENS", 0)
-    assert job.run(overwrite=True, kv_tokens=160).preemptions
+    assert job.run(overwrite=True, kv_tokens=560).preemptions
     assert choices_by_id(job.output) == alone
 
 

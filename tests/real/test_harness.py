@@ -1,5 +1,6 @@
 """The harness's requests, answered by isobatch and by its own transformers back end."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,29 @@ def test_each_kind_of_request(models):
         "generate_until", *((text, {"until": ["."], "max_gen_toks": 12}) for text in (story, "Paris is"))
     )
     assert ours == theirs and all(ours)
+
+
+def test_a_choice_that_merges_into_its_context_gets_a_real_score(models, cases):
+    import torch
+    from lm_eval.api.instance import Instance
+
+    ours, theirs = models
+    rows = map(json.loads, (cases / "harness/data.jsonl").read_text().splitlines())
+    pairs = [(row["q"], choice) for row in rows for choice in row["c"]]
+
+    def expected(context, choice):
+        start, tail = theirs.tok_encode(context), theirs.tok_encode(choice)
+        with torch.no_grad():
+            logits = theirs.model(torch.tensor([start + tail])).logits[0, len(start) - 1 : -1]
+        return float(logits.log_softmax(-1)[range(len(tail)), tail].sum())
+
+    found = [score for score, _ in ours.loglikelihood([Instance("loglikelihood", {}, p, 0) for p in pairs])]
+    assert found == pytest.approx([expected(*pair) for pair in pairs], abs=1e-3) and max(found) < 0
+    assert any(not theirs._encode_pair(*pair)[1] for pair in pairs)  # The harness itself would score nothing.
+
+
+@pytest.mark.parametrize("text", ["end", "im", "The end ", "assistant"])
+def test_an_assistants_message_is_continued_as_in_transformers(models, text):
+    chat = [{"role": "user", "content": "The end?"}, {"role": "assistant", "content": text}]
+    ours, theirs = (model.apply_chat_template(chat, add_generation_prompt=False) for model in models)
+    assert ours == theirs and ours.endswith(f"assistant\n{text}")

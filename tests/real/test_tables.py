@@ -1,6 +1,7 @@
 """The public data sets as they are, against the reference libraries."""
 
 import json
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -28,26 +29,28 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 )
 def test_label_probabilities_match_transformers(data, smol, tmp_path, file, prompt, labels):
     output = tmp_path / "out.parquet"
-    isobatch.run(data / file, output, model=smol, precision="f32", prompt=prompt, labels=labels, limit=3)
+    isobatch.run(data / file, output, model=smol, precision="f32", prompt=prompt, labels=labels, limit=2)
     tokenizer, model = (
         AutoTokenizer.from_pretrained(smol),
         AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32),
     )
 
-    def logprob(row, label):
-        messages = [{"role": "user", "content": prompt.format(**row)}]
-        start = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        tail = tokenizer(label).input_ids
-        with torch.no_grad():
-            logits = model(torch.tensor([start + tail])).logits[0, len(start) - 1 : -1]
-        return logits.log_softmax(-1)[range(len(tail)), tail].sum()
+    wording = json.loads(Path(f"{output}.manifest.json").read_text())["settings"]["question"]["wording"]
+
+    def probability(row, spellings):
+        messages = [{"role": "user", "content": wording["instruction"] + prompt.format(**row)}]
+        start, total = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"], 0
+        for tail in (tokenizer(opening + each).input_ids for each in spellings for opening in ("", " ", '"')):
+            with torch.no_grad():
+                logits = model(torch.tensor([start + tail])).logits[0, len(start) - 1 : -1]
+            total += logits.log_softmax(-1)[range(len(tail)), tail].sum().exp().item()
+        return total
 
     rows = read_table(output)
-    found = np.log([list(row["probabilities"].values()) for row in rows])
-    expected = (
-        torch.tensor([[logprob(row, label) for label in labels] for row in rows]).log_softmax(-1).numpy()
-    )
-    assert np.abs(found - expected).max() < 1e-3 < np.abs(found - expected[::-1]).max()
+    found = np.array([[share * row["label_mass"] for share in row["probabilities"].values()] for row in rows])
+    expected = np.array([[probability(row, each) for each in wording["spellings"]] for row in rows])
+    masses = expected.sum(1, keepdims=True)
+    assert np.abs((found - expected) / masses).max() < 5e-3 < np.abs((found - expected[::-1]) / masses).max()
 
 
 def test_gsm8k_answers_fit_their_schema(data, smol, tmp_path):

@@ -26,7 +26,16 @@ SMALL_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    "adapter_config.json",
 ]
+# A checkpoint may lack these, and then gives other results. So a cache must be known to be whole.
+OPTIONAL_FILES = {
+    "generation_config.json",
+    "tokenizer_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+}
 
 
 class ModelFiles:
@@ -42,11 +51,21 @@ class ModelFiles:
         else:
             self.folder = download(name, revision, SMALL_FILES, progress=False)
             self.commit = self.folder.name
+        if (self.folder / "adapter_config.json").exists():
+            raise SetupError(
+                f"{name} has an adapter_config.json, and isobatch applies no adapter. "
+                "Merge it into the weights with PEFT's merge_and_unload, and save them in a new folder."
+            )
 
     def text(self, file: str) -> str | None:
         try:
             return (self.folder / file).read_text("utf-8-sig")
         except FileNotFoundError:
+            if self.commit and file in OPTIONAL_FILES and not _is_absent(self.name, self.commit, file):
+                raise SetupError(
+                    f"The cached copy of {self.name} has no {file}, and the Hub was not reached. "
+                    f"Run once online, or give the folder {self.folder} if the model has no such file."
+                ) from None
             return None
         except (OSError, UnicodeError) as error:
             raise SetupError(f"Cannot read {file} of {self.name}: {error}.") from error
@@ -115,6 +134,16 @@ def _folder(name: str) -> Path | None:
     if looks_local:
         raise SetupError(f"The model {excerpt(name, 300)} is not a folder.")
     return None
+
+
+def _is_absent(name: str, commit: str, file: str) -> bool:
+    """Whether the Hub's cache knows that the repository has no such file."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+    try:
+        return all(each.path != file for each in get_cached_repo_tree(name, revision=commit))
+    except errors.CachedRepoTreeNotFoundError:
+        return try_to_load_from_cache(name, file, revision=commit) is not None
 
 
 def download(name: str, revision: str | None, files: list[str], progress: bool, advice: str = OTHER) -> Path:

@@ -75,6 +75,8 @@ def run(
     counts = {
         "failed": totals.failed,
         "reached their token limit": totals.truncated,
+        "cut to fit": totals.truncated_prompts,
+        "with a low label_mass": totals.low_label_mass,
         "flagged and run alone": totals.flagged,
         "resumed": totals.resumed,
     }

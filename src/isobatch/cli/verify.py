@@ -21,6 +21,10 @@ def verify(
         str | None, Option(metavar="NAME_OR_DIR", help="Where the model is now. Default: where it was.")
     ] = None,
     revision: options.Revision = None,
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The input's encoding. Default: the one that the job was given."),
+    ] = None,
     as_json: options.Json = False,
     *,
     engine: dict[str, Any],
@@ -31,7 +35,9 @@ def verify(
     """
     from isobatch import api
 
-    verdict = api.verify(input, output, sample=sample, model=model, revision=revision, **engine)
+    verdict = api.verify(
+        input, output, sample=sample, model=model, revision=revision, encoding=encoding, **engine
+    )
     if as_json:
         print(json.dumps(asdict(verdict), indent=2))
     else:

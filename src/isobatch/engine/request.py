@@ -62,6 +62,8 @@ class Request:
     """Whether it takes only the time and memory that other requests leave."""
     planned: bool = False
     """Whether requests that share its prefix are added next to it. If so its pages need not outlive them."""
+    follows: bool = False
+    """Whether it carries on from a request that has just ended. It then goes first, while that is cached."""
 
 
 class Score(NamedTuple):

@@ -55,6 +55,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.lanes.of(sequence).waiting[sequence] = None
         self._queued += len(sequence.tokens)
+        if sequence.request.follows:
+            self.lanes.of(sequence).waiting.move_to_end(sequence, last=False)
 
     def wants_more(self) -> bool:
         """Whether the next step might run out of waiting sequences. Cache hits can make each very cheap."""
@@ -222,7 +224,8 @@ class Scheduler:
             return False
         plan.cached += sequence.computed
         if sequence.cached_tokens is None:
-            sequence.cached_tokens, self._latest = sequence.computed, sequence
+            sequence.cached_tokens = sequence.computed
+            self._latest = self._latest if request.follows else sequence
         del lane.waiting[sequence]
         self.running[sequence] = lane.running[sequence] = None
         self._queued -= known

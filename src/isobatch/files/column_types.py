@@ -1,6 +1,7 @@
 """Types for columns of loosely typed values. Whatever fits no other type is kept as text."""
 
 import datetime
+import functools
 from decimal import Decimal
 from typing import Any
 
@@ -71,6 +72,18 @@ def type_in_schema(schema: object, root: dict[str, Any], depth: int = 8) -> Type
     return None if kind == "null" else kind if kind in ("boolean", "integer", "number") else "string"
 
 
+def widened(type: Type, value: object) -> Type:
+    """The type, with text in place of each kind of number that cannot hold what `value` has there."""
+    if isinstance(type, list) and isinstance(value, list):
+        return [functools.reduce(widened, value, type[0])]
+    if isinstance(type, dict) and isinstance(value, dict):
+        return {name: widened(each, value.get(name)) for name, each in type.items()}
+    if type in ("integer", "long", "number") and isinstance(value, int | float | str):
+        too_large = isinstance(value, str) or (type != "number" and abs(value) >= 2**63)
+        return "string" if too_large else type
+    return type
+
+
 def arrow_type(type: Type) -> Any:
     import pyarrow as pa
 
@@ -90,7 +103,7 @@ def arrow_type(type: Type) -> Any:
 
 
 def conform(value: Any, type: Type) -> Any:
-    """The value as Arrow takes it. An integer that 64 bits cannot hold becomes null."""
+    """The value as Arrow takes it."""
     if value is None or type == ["float32"]:
         return value
     if isinstance(type, list):
@@ -100,7 +113,7 @@ def conform(value: Any, type: Type) -> Any:
             {n: conform(value.get(n), each) for n, each in type.items()} if isinstance(value, dict) else None
         )
     if type in ("integer", "long"):
-        return int(value) if abs(value) < 2**63 else None
+        return int(value)
     if type == "number":
         return float(Decimal(value) if isinstance(value, int) else value)
     return value if type in ("boolean", "date", "time") else cell_text(value)

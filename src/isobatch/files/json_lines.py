@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 
 from isobatch.errors import RequestError
-from isobatch.files.shard import LINE_TOO_LONG, MAX_LINE
+from isobatch.files.shard import ENCODING_HINT, LINE_TOO_LONG, MAX_LINE
 
 MAX_DEPTH = 64
-ENCODING_HINT = " --encoding names another encoding."
 _PLAIN = msgspec.json.Decoder()
 
 

@@ -11,21 +11,22 @@ import msgspec
 
 from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than, line_bytes, parse_object
-from isobatch.files.shard import Shard
+from isobatch.files.reading import Reading
+from isobatch.files.shard import BAD_TEXT, MARK_ERRORS, Shard
 from isobatch.files.table import TableRow, missing_column
 
 SAMPLED_ROWS = 1000
 MAX_DOCUMENT_BYTES = 256 << 20
 # Numbers keep the digits that they were written with.
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
+_ESCAPE = re.compile(r"\\(?:ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w)|.)", re.IGNORECASE)
 
 
 class JsonTable:
-    def __init__(self, shard: Shard, wanted: Sequence[str], records: str | None) -> None:
-        self.shard = shard
-        self._encoding = shard.declared_encoding or "utf-8"
+    def __init__(self, shard: Shard, wanted: Sequence[str], reading: Reading) -> None:
+        self.shard, self.is_ragged, self._salvages = shard, True, reading.rules.salvages
+        records, opening = reading.records, shard.opening
         self._path = records.split(".") if records else []
-        opening = shard.start.decode(self._encoding, "ignore").lstrip("\ufeff \t\r\n")
         first_line = opening.partition("\n")[0].strip()
         self._is_document = bool(records) or opening.startswith("[") or first_line[-1:] in ("{", "[")
         with closing(self.rows()) as rows:  # type: ignore[type-var]
@@ -33,9 +34,8 @@ class JsonTable:
         if not head:
             raise SetupError(f"{shard} has no rows.")
         if all(row.problem for row in head):
-            raise SetupError(
-                f"{shard} is not a table in JSON. {head[0].place.capitalize()}: {head[0].problem}"
-            )
+            place, _, problem, advice = head[0]
+            raise SetupError(f"{shard} is not a table in JSON. {place.capitalize()}: {problem}{advice}")
         self.columns = list(dict.fromkeys(name for row in head for name in row.cells))
         self.is_batch = any(
             "custom_id" in row.cells and isinstance(row.cells.get("body"), dict) for row in head
@@ -57,13 +57,21 @@ class JsonTable:
                 elif item:
                     yield TableRow(f"record {number}", item)
             return
-        for number, line in self.shard.lines(self._encoding, "\n"):
+        for number, line in self.shard.lines("\n"):
             if line.strip():
-                try:
-                    row = TableRow(f"line {number}", parse_object(line_bytes(_strict(line)), _DECODER))
-                except RequestError as error:
-                    row = TableRow(f"line {number}", {}, str(error))
-                yield row
+                yield TableRow(f"line {number}", *self._parse(line))
+
+    def _parse(self, line: str) -> tuple[dict[str, Any], str | None, str]:
+        try:
+            return parse_object(line_bytes(self._mended(line)), _DECODER), None, ""
+        except RequestError as error:
+            if BAD_TEXT not in line:
+                return {}, str(error), ""
+            cells = self._parse(line.replace(BAD_TEXT, "\ufffd"))[0] if self._salvages else {}
+            return cells, str(error), self.shard.encoding_advice(str(error))
+
+    def _mended(self, text: str) -> str:
+        return _without_half_characters(_strict(text)) if self._salvages else _strict(text)
 
     def _document(self) -> Any:
         with self.shard.open() as file:
@@ -71,8 +79,13 @@ class JsonTable:
         if len(data) > MAX_DOCUMENT_BYTES:
             limit = MAX_DOCUMENT_BYTES >> 20
             raise SetupError(f"{self.shard} is one JSON document of over {limit} MiB. Save it as JSONL.")
+        text = data.decode(self.shard.encoding, MARK_ERRORS).removeprefix("\ufeff")
+        if (bad := text.find(BAD_TEXT)) >= 0:
+            line = text.count("\n", 0, bad) + 1
+            problem = f"{self.shard}, line {line}: The text is not valid {self.shard.encoding}."
+            raise SetupError(problem + self.shard.encoding_advice(problem))
         try:
-            document = _DECODER.decode(_strict(data.decode(self._encoding).removeprefix("\ufeff")))
+            document = _DECODER.decode(self._mended(text))
             if not deeper_than(document, MAX_DEPTH):
                 return document
         except (msgspec.MsgspecError, UnicodeError, ArithmeticError) as error:
@@ -101,6 +114,13 @@ def _strict(text: str) -> str:
     if "NaN" not in text and "Infinity" not in text:
         return text
     return re.sub(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', lambda found: found[1] or "null", text)
+
+
+def _without_half_characters(text: str) -> str:
+    """Text that was cut inside an emoji ends in a lone surrogate. It becomes U+FFFD, as on a screen."""
+    if "\\ud" not in text and "\\uD" not in text:
+        return text
+    return _ESCAPE.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
 
 
 def _lists_in(cells: dict[str, Any]) -> Iterator[list[str]]:

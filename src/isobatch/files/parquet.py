@@ -1,7 +1,8 @@
 """Parquet, read a little at a time."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 from typing import Any
 
@@ -10,22 +11,26 @@ import pyarrow.parquet as pq
 
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.places import reason
+from isobatch.files.reading import Rules
 from isobatch.files.shard import Shard
-from isobatch.files.table import TableRow, missing_column
+from isobatch.files.table import TableRow, binary_problem, missing_column
 
 BATCH_ROWS = 1024
 
 
 class Parquet:
-    def __init__(self, shard: Shard, wanted: Sequence[str]) -> None:
-        self.shard = shard
+    def __init__(self, shard: Shard, wanted: Sequence[str], rules: Rules) -> None:
+        self.shard, self.is_ragged, self._rules = shard, False, rules
         with self._opened() as file:
             self.schema = file.schema_arrow
         self.columns: list[str] = self.schema.names
         if not (wanted and set(wanted) <= set(self.columns)):
             raise missing_column(shard, wanted, self.columns)
-        if twice := [name for name in self.columns if self.columns.count(name) > 1]:
+        if twice := [name for name, count in Counter(self.columns).items() if count > 1]:
             raise SetupError(f"{shard}: two columns are called {excerpt(twice[0])}.")
+        with closing(self.rows(wanted)) as rows:  # type: ignore[type-var]
+            if (first := next(rows, None)) and first.problem:
+                raise SetupError(f"{self.shard}, {first.place}: {first.problem}")
 
     def batches(self, only: Sequence[str] | None = None) -> Iterator[Any]:
         with self._opened() as file:
@@ -40,7 +45,9 @@ class Parquet:
                 columns = [plain_values(column) for column in batch.columns]
             names = batch.schema.names
             for values in zip(*columns, strict=True):
-                yield TableRow(f"row {next(numbers)}", dict(zip(names, values, strict=True)))
+                cells = dict(zip(names, values, strict=True))
+                problem = binary_problem(cells) if only and self._rules.as_shown else None
+                yield TableRow(f"row {next(numbers)}", cells, problem)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import io
+import logging
 import os
 import re
 import stat
@@ -10,12 +11,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from isobatch.errors import SetupError, first_line, valid_text
 
+log = logging.getLogger(__name__)
+
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
-SHARD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+SHARD_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".parquet",
+    ".xlsx",
+    ".xlsm",
+    ".xlsb",
+    ".xls",
+    ".ods",
+)
+JOURNAL, MANIFEST = ".journal", ".manifest.json"
+NAMED_FILES = 5
 
 
 @dataclass(frozen=True)
@@ -59,19 +76,38 @@ class Place:
             raise SetupError(f"{self} is not a regular file. A job must be able to read its input again.")
         return status.st_size, status.st_mtime_ns
 
-    def shards(self) -> list["Place"]:
+    def shards(self, skips_outputs: bool = True) -> list["Place"]:
         """The file itself, or those in the folder or that match the pattern, in natural order."""
         try:
             if self._kind == "file" or (self._kind is None and not self._is_pattern):
                 return [self]
-            found = [path for path in self._walk() if self._selects(path)]
+            every = set(self._walk())
         except OSError as error:
             raise SetupError(f"Cannot read {self}: {reason(error)}.") from error
+        root, pattern = self._split()
+        found = [path for path in every if self._selects(path)]
+        if skips_outputs:
+            own = {path.removesuffix(MANIFEST) for path in every if path.endswith(MANIFEST)}
+            beside = {path + suffix for path in own for suffix in (JOURNAL, MANIFEST)}
+            every -= beside
+            found = [path for path in found if path not in beside]
+            # If there is nothing else, then a question about earlier answers is what was meant.
+            if others := [path for path in found if path not in own]:
+                _name_skipped(self, own.intersection(found), "which isobatch wrote")
+                every, found = every - own, others
+            if not pattern and any("_delta_log" in Path(path).relative_to(root).parts for path in every):
+                raise SetupError(
+                    f"{self} is a Delta table, whose files include deleted rows. Export it first."
+                )
+        if found and not pattern:
+            data = {path for path in every if not re.match(r"[.]|~\$|_[^.]*$", Path(path).name)}
+            _name_skipped(
+                self, data.difference(found), "for their names. A quoted pattern can choose any files"
+            )
         if not found:
             wanted = f"holds no {', '.join(SHARD_SUFFIXES)} file" if self._kind else "matches no file"
             raise SetupError(f"{self} {wanted}.")
         found.sort(key=lambda path: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path), path))
-        root = self._split()[0]
         return [replace(self, path=path, within=str(Path(path).relative_to(root))) for path in found]
 
     def would_read(self, other: "Place") -> bool:
@@ -125,7 +161,7 @@ class Place:
         if any(part.startswith((".", "~$", *(() if pattern else "_"))) for part in parts):
             return False
         if not pattern:
-            return Place(path).suffix in SHARD_SUFFIXES and not path.endswith(".manifest.json")
+            return Place(path).suffix in SHARD_SUFFIXES and not path.endswith(MANIFEST)
         return _matches(parts, pattern)
 
 
@@ -138,16 +174,35 @@ def place_of(location: str | os.PathLike[str]) -> Place:
     from pyarrow import ArrowException
     from pyarrow.fs import FileSystem
 
+    escaped = _escaped(text)
     try:
-        filesystem, path = FileSystem.from_uri(text)
+        filesystem, path = FileSystem.from_uri(escaped)
     except (ArrowException, OSError, ImportError) as error:
-        cause = reason(error).replace(text, "the URI")
+        cause = reason(error).replace(escaped, "the URI")
         raise SetupError(f"Cannot open the {found[1]}:// file system: {cause}.") from error
     return Place(path, filesystem, found[1].lower())
 
 
 def reason(error: BaseException) -> str:
     return getattr(error, "strerror", None) or first_line(error)
+
+
+def _escaped(uri: str) -> str:
+    """A name as it was typed. Escapes such as %20 stay, and so do a file system's options after a `?`."""
+    path, options = re.findall(r"(?s)^(.*?)(\?\w+=.*)?\Z", uri)[0]
+    if uri.lower().startswith("file:"):
+        path, options = uri, ""
+    return str(
+        quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", path), "/:@%+=,;!$&'()*", errors="surrogateescape")
+        + options
+    )
+
+
+def _name_skipped(place: Place, paths: set[str], why: str) -> None:
+    if paths:
+        names = ", ".join(valid_text(Path(path).name) for path in sorted(paths)[:NAMED_FILES])
+        more = f" and {len(paths) - NAMED_FILES:,} more" * (len(paths) > NAMED_FILES)
+        log.warning("%s: passing over %s%s, %s.", place, names, more, why)
 
 
 def _files_below(folder: Path, deep: bool, seen: set[Path]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """One input file, as bytes or as lines of text."""
 
 import codecs
+import functools
 import gzip
 import io
 import re
@@ -16,7 +17,13 @@ MAX_LINE = 16 << 20
 LINE_TOO_LONG = f"The line is longer than the limit of {MAX_LINE >> 20} MiB."
 # Stands for bytes that the encoding does not allow, so that only their row fails. No valid text holds it.
 BAD_TEXT = "\udcff"
-codecs.register_error("isobatch.mark", lambda error: (BAD_TEXT, cast(UnicodeDecodeError, error).end))
+MARK_ERRORS = "isobatch.mark"
+codecs.register_error(MARK_ERRORS, lambda error: (BAD_TEXT, cast(UnicodeDecodeError, error).end))
+ENCODING_HINT = " --encoding names another encoding."
+LIKELY_ENCODINGS = (
+    " From Excel on Windows that is likely --encoding cp1252, or by language cp1250, cp1251, cp1254, gbk or "
+    "cp932. From an old Mac it is mac_roman."
+)
 
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -26,13 +33,13 @@ MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 FOREIGN = {
-    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as .xlsx or .csv",
-    b"BZh91": "compressed with bzip2. Unpack it, or use gzip",
+    **{b"BZh%d1AY" % level: "compressed with bzip2. Unpack it, or use gzip" for level in range(1, 10)},
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"ARROW1": "an Arrow file. Save it as Parquet",
     b"%PDF-": "a PDF, not a table",
 }
+BINARY_KINDS = {b"PAR1": "parquet", b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook"}
 
 
 class Shard:
@@ -46,18 +53,33 @@ class Shard:
         for mark, what in FOREIGN.items():
             if self.start.startswith(mark):
                 raise SetupError(f"{place} is {what}.")
-        self.declared_encoding = encoding or _marked_encoding(self.start)
+        self.mark = next((name for mark, name in MARKS.items() if self.start.startswith(mark)), None)
+        """The encoding that its byte order mark names."""
+        self.encoding = self.mark or encoding or "utf-8"
+        if self.kind in ("json", "text") and re.match(".*\n?\0", self.opening):
+            raise SetupError(
+                f"{place}, line 1: this is not a table, nor text in {self.encoding}. If it is UTF-16 without "
+                "a byte order mark, give --encoding utf-16-le or utf-16-be."
+            )
 
     def __str__(self) -> str:
         return str(self.place)
 
     @property
+    def opening(self) -> str:
+        return self.start.decode(self.encoding, MARK_ERRORS).lstrip("\ufeff \t\r\n")
+
+    def encoding_advice(self, problem: str) -> str:
+        """What to add to a message that some of its text is not valid."""
+        likely = LIKELY_ENCODINGS * (self.encoding == "utf-8" and not self.mark)
+        return ENCODING_HINT * (ENCODING_HINT not in problem) + likely
+
+    @functools.cached_property
     def kind(self) -> str:
-        """What the first bytes say that it is: parquet, zip, json or text."""
-        if self.start.startswith((b"PAR1", b"PK\x03\x04")):
-            return "parquet" if self.start.startswith(b"PAR1") else "zip"
-        text = self.start.decode(self.declared_encoding or "utf-8", "ignore").lstrip("\ufeff \t\r\n")
-        if self.place.suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\[?\s*\{\s*"', text):
+        """What the first bytes say that it is: parquet, workbook, json or text."""
+        if kind := BINARY_KINDS.get(self.start[:4]):
+            return kind
+        if self.place.suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\[?\s*\{\s*"', self.opening):
             return "json"
         return "text"
 
@@ -76,10 +98,10 @@ class Shard:
             finally:
                 self._raw = None
 
-    def lines(self, encoding: str, newline: str) -> Iterator[tuple[int, str]]:
+    def lines(self, newline: str) -> Iterator[tuple[int, str]]:
         """Each line with its number. One that is over MAX_LINE is cut off just past it."""
         with self.open() as file:
-            text = io.TextIOWrapper(file, encoding, "isobatch.mark", newline)
+            text = io.TextIOWrapper(file, self.encoding, MARK_ERRORS, newline)
             try:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                     rest = line
@@ -106,12 +128,3 @@ def share_read(shards: Sequence[Shard]) -> float:
             return (done + shard._raw.tell()) / max(sum(each.stamp[0] for each in shards), 1)
         done += shard.stamp[0]
     return 1.0
-
-
-def _marked_encoding(start: bytes) -> str | None:
-    for mark, encoding in MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if re.match(rb"([^\0]\0){3}|(\0[^\0]){3}", start):
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return None

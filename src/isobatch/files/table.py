@@ -1,11 +1,9 @@
-"""What the readers of tables have in common: rows, cells and headers."""
+"""What the readers of tables have in common: rows and cells."""
 
 import base64
 import datetime
 import difflib
-import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -13,10 +11,6 @@ import msgspec
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.shard import Shard
 
-log = logging.getLogger(__name__)
-
-# How far down a header may be.
-HEAD_ROWS = 50
 JSON = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
 
@@ -24,6 +18,8 @@ class TableRow(NamedTuple):
     place: str
     cells: dict[str, Any]
     problem: str | None = None
+    """Its text is part of the row's key, so a stored job verifies only while that stays the same."""
+    advice: str = ""
 
 
 class Table(Protocol):
@@ -31,10 +27,14 @@ class Table(Protocol):
 
     shard: Shard
     columns: list[str]
-    """In JSON, those of the first rows."""
+    is_ragged: bool
+    """Whether a row may have columns beyond those."""
 
     def rows(self, only: Sequence[str] | None = None) -> Iterator[TableRow]:
-        """Every row that is not empty. Columns outside `only` may be left out."""
+        """Every row that is not empty. `only` has the columns of a prompt.
+
+        With it, others may be left out, and the cells are what the model is to see.
+        """
 
 
 def cell_text(value: object) -> str:
@@ -52,6 +52,25 @@ def cell_text(value: object) -> str:
     return msgspec.json.format(JSON.encode(value), indent=0).decode()
 
 
+def binary_problem(cells: Mapping[str, object]) -> str | None:
+    """Why the cells cannot stand in a prompt, if one holds bytes that are not text."""
+    for name, cell in cells.items():
+        if not _is_text(cell) if isinstance(cell, bytes) else _holds_bytes(cell):
+            return f"The column {excerpt(name)} holds an image or other bytes, and the model reads only text."
+    return None
+
+
+def _is_text(data: bytes) -> bool:
+    """Older writers of Parquet store strings as plain bytes."""
+    return b"\0" not in data and data.decode(errors="ignore").encode() == data
+
+
+def _holds_bytes(value: object) -> bool:
+    if isinstance(value, dict):  # The `datasets` library's images and sounds may have only a path.
+        return value.keys() == {"bytes", "path"} or any(map(_holds_bytes, value.values()))
+    return any(map(_holds_bytes, value)) if isinstance(value, list | tuple) else isinstance(value, bytes)
+
+
 def missing_column(shard: Shard, wanted: Iterable[str], columns: Sequence[str]) -> SetupError:
     listed = ", ".join(excerpt(column, 60) for column in columns[:40]) + ", ..." * (len(columns) > 40)
     name = next((name for name in wanted if name not in columns), None)
@@ -63,55 +82,3 @@ def missing_column(shard: Shard, wanted: Iterable[str], columns: Sequence[str]) 
     if not hint and not name.replace(" ", "_").isidentifier():
         hint = " Write {{ and }} for literal braces."
     return SetupError(f"{shard} has no column {excerpt(name)}. Its columns are {listed}.{hint}")
-
-
-class Header:
-    """The header of a grid of cells: the first row that names every column that the prompt uses."""
-
-    def __init__(self, number: int, cells: Sequence[str], wanted: Sequence[str]) -> None:
-        self.number = number
-        self.cells = list(cells)
-        while self.cells and not self.cells[-1].strip():  # Spreadsheets pad every row to the widest.
-            self.cells.pop()
-        self._keys = [cell.strip() if cell.strip() in wanted else cell for cell in self.cells]
-        self.fits = bool(wanted) and set(wanted) <= set(self._keys)
-        self.wanted = wanted
-        self.names = {cell.strip() for cell in self.cells}
-
-    def columns(self, shard: Shard, unit: str) -> list[str]:
-        """Repeated names are numbered, as pandas numbers them."""
-        counts = Counter(self._keys)
-        if twice := [name for name in self.wanted if counts[name] > 1]:
-            raise SetupError(f"{shard}, {unit} {self.number}: two columns are called {excerpt(twice[0])}.")
-        names: dict[str, None] = {}
-        copies: Counter[str] = Counter()
-        for key in self._keys:
-            name = key
-            while name in names or (name != key and name in counts):
-                copies[key] += 1
-                name = f"{key}.{copies[key]}"
-            names[name] = None
-        return list(names)
-
-
-def likeliest(headers: Sequence[Header]) -> list[str]:
-    """The columns to list when no row fits: those of the first row of the usual width or more."""
-    widths = Counter(len(header.cells) for header in headers if header.cells)
-    usual = max(widths, key=lambda width: (widths[width], width), default=0)
-    return next(([c.strip() for c in h.cells] for h in headers if h.cells and len(h.cells) >= usual), [])
-
-
-def check_header(shard: Shard, unit: str, header: Header, headers: Sequence[Header]) -> None:
-    """Refuses a header that may be a title, or a row of data that happens to hold the columns' names."""
-    for other in headers:
-        if other.number < header.number and len(other.cells) >= len(header.cells):
-            folded = [name.casefold() for name in other.names]
-            if all(difflib.get_close_matches(name.casefold(), folded, 1, 0.75) for name in header.wanted):
-                raise missing_column(shard, header.wanted, [cell.strip() for cell in other.cells])
-        rival = other.fits and other.number > header.number and other.names != header.names
-        if rival and (len(header.cells) == 1 or len(other.names & header.names) > len(header.wanted)):
-            raise SetupError(
-                f"{shard}: {unit} {header.number} or {unit} {other.number} may be the header. Remove one."
-            )
-    if any(other.cells and other.number < header.number for other in headers):
-        log.info("%s: the header is on %s %d, and what is above it is left out.", shard, unit, header.number)

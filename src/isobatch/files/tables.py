@@ -1,42 +1,19 @@
 """A table that may be spread over several files."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from isobatch.errors import SetupError, excerpt, valid_text
+from isobatch.errors import SetupError, valid_text
 from isobatch.files.delimited import Delimited
 from isobatch.files.json_table import JsonTable
 from isobatch.files.places import Place
+from isobatch.files.reading import Reading
 from isobatch.files.shard import Shard
 from isobatch.files.table import Table, TableRow
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How to read a file, where it cannot tell by itself."""
-
-    encoding: str | None = None
-    delimiter: str | None = None
-    sheet: str | None = None
-    records: str | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not isinstance(value, str | None):
-                raise SetupError(f"--{name} is {excerpt(value)}, but must be text.")
-        if self.delimiter in ("tab", "\\t"):
-            object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise SetupError(f"--delimiter is {excerpt(self.delimiter)}, but must be one character, or tab.")
-        try:
-            b"abcd".decode(self.encoding or "utf-8", "isobatch.mark")
-        except (LookupError, ValueError) as error:
-            raise SetupError(f"--encoding is {excerpt(self.encoding)}, which is not a known one.") from error
-
-
 class Tables:
     def __init__(self, place: Place, wanted: Sequence[str], reading: Reading) -> None:
-        self.shards = [Shard(each, reading.encoding) for each in place.shards()]
+        self.shards = [Shard(each, reading.encoding) for each in place.shards(reading.rules.strict)]
         self.shards = [shard for shard in self.shards if shard.start] or self.shards[:1]  # Empty parts
         if other := next((shard for shard in self.shards if shard.kind != self.shards[0].kind), None):
             raise SetupError(
@@ -69,23 +46,25 @@ def _own(shard: Shard, wanted: Sequence[str]) -> Sequence[str]:
 def _open(shard: Shard, wanted: Sequence[str], reading: Reading) -> Table:
     for name, kind, what in (
         ("delimiter", "text", "CSV"),
-        ("sheet", "zip", "xlsx"),
+        ("sheet", "workbook", "workbooks"),
         ("records", "json", "JSON"),
     ):
         if getattr(reading, name) is not None and shard.kind != kind:
             raise SetupError(f"--{name} is for {what}, and {shard} is not that.")
+    if reading.encoding and reading.rules.strict and shard.kind in ("parquet", "workbook"):
+        raise SetupError(f"--encoding is for CSV and JSON, and {shard} is not that.")
     # The libraries are imported only for the formats that need them, because they are slow to load.
     if shard.kind == "parquet":
         from isobatch.files.parquet import Parquet
 
-        return Parquet(shard, wanted)
-    if shard.kind == "zip":
+        return Parquet(shard, wanted, reading.rules)
+    if shard.kind == "workbook":
         from isobatch.files.workbook import Workbook
 
-        return Workbook(shard, wanted, reading.sheet)
+        return Workbook(shard, wanted, reading)
     if shard.kind == "text":
-        return Delimited(shard, wanted, reading.delimiter)
-    table = JsonTable(shard, wanted, reading.records)
+        return Delimited(shard, wanted, reading)
+    table = JsonTable(shard, wanted, reading)
     if table.is_batch:
         raise SetupError(
             f"{shard} is an OpenAI Batch file, whose rows hold their own prompts. Drop --prompt."

@@ -19,8 +19,13 @@ from isobatch.files.tables import Tables
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 BATCH_ROWS = 1024
 GROUP_BYTES = 4 << 20
-# What a spreadsheet would run. A plain number is safe whatever its sign.
-_FORMULA = re.compile(r"[\t\r]|\s*(?![+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?\s*\Z)[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# What a spreadsheet would run. A plain number is safe whatever its sign, and so are signs alone.
+_SAFE = r"(?:[+-]?[0-9.]+(?:[eE][+-]?[0-9]+)?|[+-]+|[=@])\s*\Z"
+_FORMULA = re.compile(rf"[\t\r]|\s*+(?!{_SAFE})[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# Spark, Avro, Iceberg and others keep their own list of the columns in the footer, and go by that.
+_LISTS_COLUMNS = re.compile(
+    rb"schema|row\.metadata|descriptor|^writer\.model|^parquet\.(proto|thrift)|^thrift"
+)
 
 
 class Column(NamedTuple):
@@ -39,11 +44,14 @@ class Writer:
     def __init__(self, tables: Tables, count: int, output: Place) -> None:
         self._tables, self._count, self._output = tables, count, output
         self._types: dict[str, Type] = dict.fromkeys(tables.columns)
-        if tables.shards[0].kind in ("json", "zip"):  # Any row may bring another column, or another type.
+        if any(part.is_ragged for part in tables.parts):  # Any row may bring another column, or type.
             for row in islice(tables.rows(), count):
                 for name, value in row.cells.items():
                     self._types[name] = merged(self._types.get(name), type_of(value))
         self.columns = list(self._types)
+        # The input's own cells meant in a CSV file what they will mean in ours.
+        self._is_csv = tables.shards[0].kind == "text"
+        self._unnamed = dict.fromkeys(self.columns[len(tables.columns) :] if self._is_csv else (), "")
 
     def write(self, file: BinaryIO, added: Sequence[Column], values: Iterator[list[Any]]) -> None:
         """`values` has the added cells of each row."""
@@ -55,20 +63,26 @@ class Writer:
         else:
             self._write_text(file, added, values)
 
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for row in islice(self._tables.rows(), self._count):
+            yield row.cells | {name: "" for name in self._unnamed if name not in row.cells}
+
     def _write_text(self, file: BinaryIO, added: Sequence[Column], values: Iterator[list[Any]]) -> None:
-        rows = zip(islice(self._tables.rows(), self._count), values, strict=True)
+        rows = zip(self._rows(), values, strict=True)
         names = [column.name for column in added]
         if self._output.suffix in (".jsonl", ".ndjson"):
             for row, more in rows:
-                file.write(JSON.encode(row.cells | dict(zip(names, map(_listed, more), strict=True))) + b"\n")
+                file.write(JSON.encode(row | dict(zip(names, map(_listed, more), strict=True))) + b"\n")
             return
         text = io.TextIOWrapper(file, "utf-8", newline="")
+        folders = {name for shard in self._tables.shards for name in shard.place.partition}
+        guarded = [name in folders or not self._is_csv for name in self.columns] + [True] * len(names)
         try:
             writer = csv.writer(text, delimiter="\t" if self._output.suffix == ".tsv" else ",")
-            writer.writerow(self.columns + names)
+            text.write("\ufeff" * any(shard.mark for shard in self._tables.shards))  # Excel goes by it.
+            writer.writerow(map(_written, self.columns + names, guarded))
             for row, more in rows:
-                own = [cell_text(row.cells.get(name)) for name in self.columns]
-                writer.writerow(own + [_defused(cell_text(_listed(value))) for value in more])
+                writer.writerow(map(_written, [*map(row.get, self.columns), *map(_listed, more)], guarded))
         finally:
             text.detach()
 
@@ -78,6 +92,10 @@ class Writer:
 
         if self._tables.shards[0].kind == "parquet":
             schema = joint_schema(self._tables)
+            notes = (schema.metadata or {}).items()
+            schema = schema.with_metadata(
+                {key: note for key, note in notes if not _LISTS_COLUMNS.search(key)}
+            )
             batches = self._own_batches(schema)
         else:
             schema = pa.schema({name: arrow_type(type) for name, type in self._types.items()})
@@ -106,7 +124,7 @@ class Writer:
             for batch in cast(Any, part).batches():
                 if not left:
                     return
-                rows, names = batch.slice(0, left), batch.schema.names
+                rows, names = batch.slice(0, left), set(batch.schema.names)
                 left -= len(rows)
                 yield [
                     (rows[f.name] if f.name in names else pa.array([folders.get(f.name)] * len(rows))).cast(
@@ -116,12 +134,9 @@ class Writer:
                 ]
 
     def _made_batches(self) -> Iterator[list[Any]]:
-        rows = islice(self._tables.rows(), self._count)
+        rows = self._rows()
         while batch := list(islice(rows, BATCH_ROWS)):
-            yield [
-                arrow_array([row.cells.get(name) for row in batch], type)
-                for name, type in self._types.items()
-            ]
+            yield [arrow_array([row.get(name) for row in batch], type) for name, type in self._types.items()]
 
 
 def joint_schema(tables: Tables) -> Any:
@@ -152,5 +167,6 @@ def _listed(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _defused(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
+def _written(value: object, guarded: bool) -> str:
+    text = cell_text(value)
+    return f"'{text}" if guarded and isinstance(value, str | bytes) and _FORMULA.match(text) else text

@@ -1,5 +1,6 @@
 """Rows in, records out. A job, a Ray worker, a pipeline's stage and `verify` all answer rows this way."""
 
+import itertools
 import math
 import time
 from collections.abc import Hashable, Iterable, Iterator
@@ -7,14 +8,20 @@ from collections.abc import Hashable, Iterable, Iterator
 from isobatch.errors import RequestError
 from isobatch.jobs import records
 from isobatch.jobs.rows import Row, Task
+from isobatch.protocol.choice import Origin
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
+
+# So many rows may show what the model would write in place of a label.
+SAMPLES = 3
 
 
 class Answerer:
     def __init__(self, service: Service, task: Task) -> None:
         self._service = service
         self._task = task
+        self._language = service.language.under(task.conventions)
+        self._samples = itertools.repeat(True, SAMPLES)
         self.open: dict[Hashable, Row] = {}
 
     @property
@@ -30,8 +37,11 @@ class Answerer:
         if row.problem:
             return records.not_run(row, row.problem)
         try:
-            body, seed = self._task.request(row, self._service.language)
-            self._service.submit(row.line, row.key, body, seed, planned=True)
+            body, seed = self._task.request(row, self._language)
+            origin = Origin(
+                row.line, seed, planned=True, conventions=self._task.conventions, samples=self._samples
+            )
+            self._service.start(row.line, row.key, self._service.prepare(body, origin))
         except RequestError as error:
             return self._record(row, error)
         self.open[row.line] = row._replace(data=b"", outline=None)
@@ -63,6 +73,8 @@ class Answerer:
 
     def _record(self, row: Row, outcome: Json | RequestError) -> Json:
         result = self._task.result(row, outcome)
-        return (
-            records.refusal(row, result) if isinstance(result, RequestError) else records.success(row, result)
-        )
+        if isinstance(result, RequestError):
+            return records.refusal(row, result)
+        # Which rows have it follows the batch, so it is for `LowMass` alone, and never in the journal.
+        wanted = {"wanted": outcome["wanted"]} if isinstance(outcome, dict) and "wanted" in outcome else {}
+        return records.success(row, result) | wanted

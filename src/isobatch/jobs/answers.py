@@ -2,14 +2,14 @@
 
 import base64
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from isobatch.errors import SetupError, excerpt
-from isobatch.files.column_types import type_in_schema
+from isobatch.files.column_types import type_in_schema, widened
 from isobatch.files.writers import Column
 from isobatch.jobs import records
 from isobatch.jobs.question import Question
@@ -20,6 +20,7 @@ class _Answer(msgspec.Struct):
     output: str | None
     finish_reason: str
     probabilities: dict[str, float] | None = None
+    label_mass: float | None = None
     flagged: bool | None = None
 
 
@@ -34,6 +35,7 @@ def answers_it(question: Question, record: Json) -> bool:
     except (msgspec.ValidationError, ValueError, LookupError, TypeError):
         return False
     labelled = set(answer.probabilities or ()) == set(question.labels or ())
+    labelled &= (answer.label_mass is not None) == question.reports_mass
     return labelled and (answer.flagged is not None or not question.guard)
 
 
@@ -48,10 +50,14 @@ class Answers:
             )
         self.columns = [Column(name, ["float32"] if question.embed else "string")]
         others: list[tuple[str, Any]] = [("finish_reason", "string"), ("error", "string")]
-        if question.labels:
-            others.append(("probabilities", dict.fromkeys(question.labels, "number")))
-        if question.guard:
-            others.append(("flagged", "boolean"))
+        possible = (
+            ("probabilities", dict.fromkeys(question.labels, "number"), question.labels),
+            ("flagged", "boolean", question.guard),
+            ("label_mass", "number", question.reports_mass),
+            ("truncated", "boolean", question.reports_cuts),
+        )
+        self._reported = [column for column, _, applies in possible if applies]
+        others += [(column, type) for column, type, applies in possible if applies]
         self._fields: Json = {}
         if question.expand:
             schema = json.loads(question.schema or "{}")
@@ -60,33 +66,37 @@ class Answers:
                 raise SetupError("--expand needs a schema of an object with properties.")
             self._fields = fields
             others += [(f"{name}_{field}", type) for field, type in fields.items()]
+        used = {name, *taken}
         for other, type in others:
-            while other in taken or any(other == column.name for column in self.columns):
+            while other in used:
                 other = f"{name}_{other}"
+            used.add(other)
             self.columns.append(Column(other, type))
+
+    def widen(self, found: Iterable[Json]) -> None:
+        """Makes text of each expanded column in which some record has an integer beyond 64 bits."""
+        first = len(self.columns) - len(self._fields)
+        for record in found if self._fields else ():
+            for number, value in enumerate(self.values(record)[first:], first):
+                name, type = self.columns[number]
+                self.columns[number] = Column(name, widened(type, value))
 
     def values(self, record: Json) -> list[Any]:
         if error := records.error_of(record):
             return [None, None, error["message"], *[None] * (len(self.columns) - 3)]
         (answer,) = record["response"]["body"]["choices"]
         output, finish = answer["output"], answer["finish_reason"]
-        if self._question.embed:
-            return [np.frombuffer(base64.b64decode(output), "<f4"), finish, None]
-        if self._question.labels:
-            return [
-                output,
-                finish,
-                None,
-                answer["probabilities"],
-                *([answer["flagged"]] if self._question.guard else []),
-            ]
         fields = _fields_of(output) if self._fields and finish == "stop" else {}
-        return [output, finish, None, *map(fields.get, self._fields)]
+        if self._question.embed:
+            output = np.frombuffer(base64.b64decode(output), "<f4")
+        reported = (answer.get(name, False) for name in self._reported)
+        return [output, finish, None, *reported, *map(fields.get, self._fields)]
 
 
 def _fields_of(output: str) -> Json:
     try:
-        fields = json.loads(output)
-    except ValueError:  # An integer of more digits than Python reads.
+        # Python reads no integer of over 4,300 digits.
+        fields = json.loads(output, parse_int=lambda digits: int(digits) if len(digits) < 300 else digits)
+    except (ValueError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) else {}

@@ -13,10 +13,12 @@ import msgspec
 from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.json_lines import line_bytes, parse_object
 from isobatch.files.places import Place
-from isobatch.files.shard import Shard
-from isobatch.files.tables import Reading, Tables, place_in
+from isobatch.files.reading import Reading
+from isobatch.files.shard import BAD_TEXT, Shard
+from isobatch.files.tables import Tables, place_in
 from isobatch.jobs.rows import Row
 from isobatch.protocol.bodies import Body, constraining, parse_body
+from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.language import Language
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service, hash_of, seed_for
@@ -30,10 +32,11 @@ MODEL_MISMATCH = "model_mismatch"
 class BatchFile:
     is_table = False
 
-    def __init__(self, place: Place, encoding: str | None = None) -> None:
+    def __init__(self, place: Place, reading: Reading = Reading()) -> None:  # noqa: B008
         """Refuses a file that is plainly something else."""
         self.name = str(place)
-        self.shards = [Shard(each, encoding) for each in place.shards()]
+        self.shards = [Shard(each, reading.encoding) for each in place.shards(reading.rules.strict)]
+        self._reading = reading
         self.constrained = False
         self._models: Counter[str] = Counter()
         for shard in self.shards:
@@ -56,6 +59,8 @@ class BatchFile:
             for number, data in _lines(shard):
                 place = place_in(shard, f"line {number}") if len(self.shards) > 1 else f"line {number}"
                 row, _ = parse_line(before + number, place, data)
+                if row.problem and line_bytes(BAD_TEXT) in data:
+                    row.problem.args = (f"{row.problem}{shard.encoding_advice(str(row.problem))}",)
                 self.constrained |= bool(constraining(row.outline))
                 yield row
             before += number
@@ -75,7 +80,7 @@ class BatchFile:
                 return
         if shard.kind != "json" or any(fields for _, fields in head):
             try:
-                Tables(shard.place, [], Reading(encoding=shard.declared_encoding))  # It asks for a prompt.
+                Tables(shard.place, [], self._reading)  # It asks for a prompt.
             except SetupError as error:
                 raise SetupError(f"{error} It is not an OpenAI Batch file.") from error
         raise SetupError(
@@ -89,6 +94,7 @@ class BatchTask:
     seed: int
     only_model: str | None
     """The model that rows may name, unless the job overrides them."""
+    conventions: Conventions = CURRENT
 
     def check(self, service: Service) -> None:
         """Each row speaks for itself."""
@@ -118,7 +124,7 @@ class BatchTask:
 
 
 def _lines(shard: Shard) -> Iterator[tuple[int, bytes]]:
-    for number, line in shard.lines(shard.declared_encoding or "utf-8", "\n"):
+    for number, line in shard.lines("\n"):
         if (data := line_bytes(line)).strip():
             yield number, data
 

@@ -1,6 +1,6 @@
 """A table's output, written whole from the input and the journal. It never replaces somebody's edits."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,11 +18,15 @@ from isobatch.jobs.store import Store
 from isobatch.jobs.table_file import TableFile
 
 
-def write_table(file: BinaryIO, source: TableFile, output: Place, count: int, lines: Iterable[bytes]) -> None:
-    """`lines` are the journal's records of the first `count` rows, in order."""
+def write_table(
+    file: BinaryIO, source: TableFile, output: Place, count: int, lines: Callable[[], Iterable[bytes]]
+) -> None:
+    """`lines` gives the journal's records of the first `count` rows, in order."""
     writer = Writer(source.tables, count, output)
     answers = Answers(source.question, writer.columns)
-    writer.write(file, answers.columns, (answers.values(msgspec.json.decode(line)) for line in lines))
+    if output.suffix == ".parquet":
+        answers.widen(map(msgspec.json.decode, lines()))
+    writer.write(file, answers.columns, map(answers.values, map(msgspec.json.decode, lines())))
 
 
 def check_untouched(store: Store, earlier: Manifest | None) -> None:
@@ -30,7 +34,7 @@ def check_untouched(store: Store, earlier: Manifest | None) -> None:
         return
     if not earlier:
         raise SetupError(f"{store.name} exists, and has no {store.journal_name} to resume from. {START_OVER}")
-    if _checksum(store.output) not in earlier.settings.get("written", []):
+    if checksum(store.output) not in earlier.settings.get("written", []):
         raise SetupError(
             f"{store.name} was changed since isobatch wrote it. Move it away and run again, "
             "which writes it afresh from the finished rows."
@@ -40,18 +44,19 @@ def check_untouched(store: Store, earlier: Manifest | None) -> None:
 def export(ledger: Ledger, source: TableFile, manifest: Manifest) -> None:
     store = ledger.store
     with replacing(store.output) as file:
-        lines = (line for _, line in ledger.journal.lines())
-        write_table(file, source, store.place, ledger.tally.rows, lines)
+        write_table(
+            file, source, store.place, ledger.tally.rows, lambda: (line for _, line in ledger.journal.lines())
+        )
         file.flush()
         ledger.check_input()
         check_untouched(store, manifest)
         # The old output's checksum stays, because a crash may leave that file in place.
-        old = [_checksum(store.output)] if store.output.exists() else []
-        manifest.settings["written"] = list(dict.fromkeys([*old, _checksum(draft_of(store.output))]))
+        old = [checksum(store.output)] if store.output.exists() else []
+        manifest.settings["written"] = list(dict.fromkeys([*old, checksum(draft_of(store.output))]))
         manifest.write(store.manifest)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     digest = blake3()
     with path.open("rb") as file:
         while data := file.read(1 << 20):

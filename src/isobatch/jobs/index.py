@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from isobatch.errors import RequestError, excerpt
+from isobatch.files.shard import ENCODING_HINT
 from isobatch.jobs.records import Outcome
 from isobatch.jobs.rows import Row
 from isobatch.protocol.service import hash_of
@@ -53,6 +54,8 @@ class Index:
         self.numbered = numbered
         self._added = self._read = (0, b"")  # The latest pack, with the line of its first row.
         self.rows = 0
+        self.undecodable = ""
+        """The error of the first row whose text is not valid, which may be why a result finds no row."""
 
     def close(self) -> None:
         self._db.close()
@@ -73,6 +76,8 @@ class Index:
             "INSERT INTO rows (line, place, key, repeats, name) VALUES (?, ?, ?, ?, ?)",
             (row.line, row.place, row.key, repeats, name),
         )
+        if row.problem and not self.undecodable and ENCODING_HINT in str(row.problem):
+            self.undecodable = f"{row.place}: {row.problem}"
         stored = row.problem and msgspec.json.encode([str(row.problem), row.problem.param, row.problem.code])
         if row.pack and row.pack is not self._added[1]:
             self._added = row.line, row.pack

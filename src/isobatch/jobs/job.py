@@ -5,7 +5,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,22 @@ import msgspec
 from isobatch.checkpoint.packed_cache import cache_folder
 from isobatch.errors import IsobatchError, PlacementError, SetupError, valid_text
 from isobatch.files.places import Place, reason
-from isobatch.files.tables import Reading
+from isobatch.files.reading import Reading
 from isobatch.files.writers import check_format, joint_schema
 from isobatch.jobs.answers import Answers
 from isobatch.jobs.batch_file import MODEL_MISMATCH, BatchFile, BatchTask
 from isobatch.jobs.crew import Crew, Facts, Work
 from isobatch.jobs.export import check_untouched, export
 from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.manifest import Manifest, read_manifest
+from isobatch.jobs.manifest import Manifest, parse_manifest, read_manifest
 from isobatch.jobs.progress import Progress
 from isobatch.jobs.question import PARTS, Question
+from isobatch.jobs.records import Outcome
 from isobatch.jobs.rows import Task
 from isobatch.jobs.store import Store, local_store
 from isobatch.jobs.summary import Summary
 from isobatch.jobs.table_file import TableFile, TableTask
+from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.prompts import TOO_LONG
 from isobatch.protocol.service import OUT_OF_PAGES, hash_of
 
@@ -57,22 +59,31 @@ class Job:
     overwrite: bool = False
     retry_failed: bool = False
     progress: bool = True
+    conventions: Conventions = CURRENT
+
+    def as_begun(self, manifest: Manifest) -> "Job":
+        """With all that the job settled when it began."""
+        began, question = manifest.resumed, self.question
+        if question and began.question:
+            question = msgspec.structs.replace(question, wording=began.question.wording)
+        reading = replace(self.reading, rules=began.reading.rules)
+        return replace(self, conventions=began.conventions, question=question, reading=reading)
 
     def open(self) -> tuple[BatchFile | TableFile, Task, str]:
         """The input, what is asked of its rows, and the model. All that can be refused without a model is."""
         if not self.question:
-            if self.reading != Reading(encoding=self.reading.encoding):
+            if self.reading != Reading(encoding=self.reading.encoding, rules=self.reading.rules):
                 raise SetupError("--delimiter, --sheet and --records are for tables, and need --prompt.")
-            batch = BatchFile(self.input, self.reading.encoding)
+            batch = BatchFile(self.input, self.reading)
             model = self.model or batch.usual_model()
-            return batch, BatchTask(self.seed, None if self.model else model), model
+            return batch, BatchTask(self.seed, None if self.model else model, self.conventions), model
         table = TableFile(self.input, self.question, self.reading)
         Answers(self.question, table.tables.columns)
         if next(table.rows(), None) is None:
             raise SetupError(f"{table.name} has no rows.")
         if not self.model:
             raise SetupError("A table needs --model, a Hub name or a folder.")
-        return table, TableTask(self.question, self.seed), self.model
+        return table, TableTask(self.question, self.seed, self.conventions), self.model
 
 
 def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, Any]], Crew]) -> Summary:
@@ -80,6 +91,11 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, 
 
     It is called once the files are checked.
     """
+    store = store_of(output, job.question is not None, cache_folder() / "jobs" / hash_of(str(output)))
+    # Whatever is wrong with the manifest is reported below, under the lock.
+    with contextlib.suppress(OSError, ValueError, RecursionError, SetupError, msgspec.MsgspecError):
+        if not job.overwrite and (stored := store.stored_manifest()):
+            job = job.as_begun(parse_manifest(stored, store.name))
     source, task, model = job.open()
     if isinstance(source, TableFile):
         check_format(output)
@@ -87,7 +103,6 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, 
             joint_schema(source.tables)
     elif output.path.endswith((".gz", ".csv", ".tsv", ".parquet")):
         log.warning("The output of a Batch file is plain JSONL, whatever %s is called.", output)
-    store = store_of(output, source.is_table, cache_folder() / "jobs" / hash_of(str(output)))
     store.check(job.input, source.shards, job.summary)
     with explained(store), store.held(), Ledger(source, store, job.limit) as ledger:
         earlier = None if job.overwrite else _resume(job, ledger)
@@ -127,7 +142,11 @@ def store_of(output: Place, is_table: bool, folder: Path) -> Store:
 
 
 def fingerprint_parts(job: Job, identity: dict[str, object]) -> dict[str, object]:
-    return identity | {"seed": job.seed} | (job.question.parts() if job.question else {})
+    return identity | {"seed": job.seed} | _asked(job)
+
+
+def _asked(job: Job) -> dict[str, object]:
+    return {"conventions": hash_of(job.conventions)} | (job.question.parts() if job.question else {})
 
 
 @contextlib.contextmanager
@@ -156,9 +175,15 @@ def _resume(job: Job, ledger: Ledger) -> Manifest | None:
         check_untouched(store, earlier)
     if earlier:
         # Before the rows are matched, or a changed prompt would look like changed rows.
-        earlier.check_same(job.question.parts() if job.question else {}, store.name, only=PARTS)
+        earlier.check_same(_asked(job), store.name, only=(*PARTS, "conventions"))
         cuts = job.question and job.question.truncate and not earlier.parts.get("truncate")
-        ledger.resume(None if job.retry_failed else RETRIED + ((TOO_LONG,) if cuts else ()))
+
+        def runs_again(outcome: Outcome) -> bool:
+            if outcome.error_code is None:
+                return bool(cuts and outcome.cramped)
+            return job.retry_failed or outcome.error_code in RETRIED + (TOO_LONG,) * bool(cuts)
+
+        ledger.resume(runs_again)
     return earlier
 
 
@@ -170,18 +195,28 @@ def _begin(job: Job, ledger: Ledger, model: str, facts: Facts, earlier: Manifest
         "revision": facts.revision,
     }
     settings |= {"overrides_model": bool(job.model), "limit": job.limit, "reading": asdict(job.reading)}
+    settings["conventions"] = job.conventions
     if job.question:
         settings |= {
             "question": job.question,
             "written": earlier.settings.get("written", []) if earlier else [],
         }
+        if earlier and (unguarded := set(earlier.resumed.unguarded) & set(earlier.resumed.written)):
+            settings["unguarded"] = sorted(unguarded)
     if earlier and ledger.resumed:
         earlier.check_same(parts, store.name, constrained=ledger.source.constrained)
     if job.question and not earlier:
         store.output.unlink(missing_ok=True)
     ledger.begin()
     # Only now, or a crash could leave old results under the new fingerprint.
-    manifest = Manifest(fingerprint=hash_of(parts), parts=parts, settings=settings)
+    same = earlier and hash_of(earlier.parts) == hash_of(
+        parts
+    )  # A migration adds parts, and changes no result.
+    manifest = Manifest(
+        fingerprint=earlier.fingerprint if earlier and same else hash_of(parts),
+        parts=parts,
+        settings=settings,
+    )
     manifest.write(store.manifest)
     store.publish()
     return manifest
@@ -214,6 +249,8 @@ def _summary(
         digest=tally.digest,
         expert_bytes_read=work.expert_bytes_read,
         flagged=tally.flagged,
+        truncated_prompts=tally.cut,
+        low_label_mass=tally.low_mass,
     )
 
 

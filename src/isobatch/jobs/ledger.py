@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from typing import Self
@@ -13,6 +13,7 @@ from isobatch.errors import IsobatchError, SetupError, excerpt, plural
 from isobatch.files.shard import share_read
 from isobatch.jobs import records
 from isobatch.jobs.index import Entry, Index
+from isobatch.jobs.low_mass import LowMass
 from isobatch.jobs.manifest import START_OVER
 from isobatch.jobs.output_file import OutputFile
 from isobatch.jobs.planner import Planner
@@ -39,6 +40,7 @@ class Ledger:
         self.planning_seconds = 0.0
         self._limit = limit
         self._rows = islice(source.rows(), limit)
+        self._low_mass = LowMass()
         self._begun = False
         self._planned = False
         with ExitStack() as stack:
@@ -61,10 +63,10 @@ class Ledger:
         guess = round(self._index.rows / min(max(share_read(self.source.shards), 1e-6), 1))
         return min(guess, self._limit or guess)
 
-    def resume(self, retried: Collection[str] | None) -> None:
-        """Keeps each earlier record that still answers a row, but no failure whose code is in `retried`.
+    def resume(self, runs_again: Callable[[records.Outcome], bool]) -> None:
+        """Keeps each earlier record that still answers a row, unless that `runs_again`.
 
-        None retries every failure. Failures of rows that were mended since are dropped too.
+        Failures of rows that were mended since are dropped too.
         """
         log.info("Checking the results in %s against %s", self.store.name, self.source.name)
         self.scan_all()
@@ -72,8 +74,7 @@ class Ledger:
         for offset, size, outcome in self._earlier_records():
             entry = self._index.named_by(outcome)
             if entry and entry.key == outcome.key:
-                again = outcome.error_code and (retried is None or outcome.error_code in retried)
-                if entry.record_offset is None and not again:
+                if entry.record_offset is None and not runs_again(outcome):
                     self._index.set_record(entry.line, offset, size)
                     self._planner.drop(entry.line)
                     self.tally.add(outcome)
@@ -81,6 +82,7 @@ class Ledger:
                 repacked += 1  # Its own cells are the same, or it would not have been found.
             elif outcome.error_code is None:
                 advice = START_OVER if entry or not self._limit else "Run without --limit to keep it."
+                advice = f"See {self._index.undecodable}" if self._index.undecodable else advice
                 raise SetupError(
                     f"{self.store.name} holds a result for {self._lost(outcome, entry)}. {advice}"
                 )
@@ -134,9 +136,11 @@ class Ledger:
         return bool(entry and entry.record_offset is not None)
 
     def write(self, line: int, record: Json) -> None:
+        wanted, outcome = record.pop("wanted", None), records.outcome_of(record)
         data = msgspec.json.encode(record) + b"\n"
         self._index.set_record(line, self.journal.append(data), len(data))
-        self.tally.add(records.outcome_of(record))
+        self.tally.add(outcome)
+        self._low_mass.see(outcome, wanted)
         if (error := records.error_of(record)) and self.tally.failed <= REPORTED_FAILURES:
             log.warning("%s, %s", self.source.name, error["message"])
 
@@ -148,6 +152,7 @@ class Ledger:
         """Leaves the journal in the order of the input."""
         if self.tally.rows != self._index.rows:
             raise IsobatchError(f"Only {self.tally.rows:,} of {self._index.rows:,} rows have an outcome.")
+        self._low_mass.tell()
         self.check_input()
         self.store.appended(last=True)
         self._tidy()

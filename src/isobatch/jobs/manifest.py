@@ -8,10 +8,16 @@ import msgspec
 
 from isobatch.durable import replacing
 from isobatch.errors import SetupError, excerpt
-from isobatch.jobs.store import MANIFEST, Store
+from isobatch.files import reading
+from isobatch.files.places import MANIFEST
+from isobatch.jobs.store import Store
+from isobatch.jobs.wording import Wording, wording_of_format_1
+from isobatch.protocol import conventions
+from isobatch.protocol.conventions import Conventions
+from isobatch.protocol.service import hash_of
 
 # Covers this file, the records in the journal, and how a row's key and seed are derived.
-VERSION = 1
+VERSION = 2
 START_OVER = "Use --overwrite to start again, or choose another output."
 
 # Parts that are hashes, and what to call them.
@@ -21,6 +27,8 @@ HASHED = {
     "tokenizer": "the tokeniser",
     "template": "the chat template",
     "guard": "the probe",
+    "wording": "the wording of the question",
+    "conventions": "how requests are put to the model",
 }
 
 
@@ -28,12 +36,27 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Resumed(msgspec.Struct):
+class _Reading(msgspec.Struct):
+    rules: reading.Rules
+
+
+class _Question(msgspec.Struct):
+    labels: tuple[str, ...] = ()
+    wording: Wording = Wording()
+
+
+class Resumed(msgspec.Struct):
     """The settings that a resume goes by."""
 
+    reading: _Reading
+    conventions: Conventions
+    question: _Question | None = None
     model: str = ""
     revision: str | None = None
     written: list[str] = []
+    """The checksums of the outputs that the job wrote last."""
+    unguarded: list[str] = []
+    """Those among them in which text that looks like a formula may have no ' before it."""
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -43,6 +66,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     """What the fingerprint is a hash of."""
     settings: dict[str, Any]
     """How the job was started. These may change on a resume."""
+
+    @property
+    def resumed(self) -> Resumed:
+        return msgspec.convert(self.settings, Resumed)
 
     def write(self, path: Path) -> None:
         with replacing(path) as file:
@@ -73,17 +100,35 @@ class Manifest(msgspec.Struct, kw_only=True):
             raise SetupError(f"{message} {advice}".strip())
 
 
+def parse_manifest(data: bytes, name: str) -> Manifest:
+    """One of any release, in today's form. Raises msgspec's errors."""
+    if not 1 <= (version := msgspec.json.decode(data, type=_Versioned).version) <= VERSION:
+        raise SetupError(f"{name} has version {version}, from a newer isobatch. This one reads {VERSION}.")
+    manifest = msgspec.json.decode(data, type=Manifest)
+    if version == 1:
+        _migrate_format_1(manifest)
+    msgspec.convert(manifest.settings, Resumed)
+    return manifest
+
+
+def _migrate_format_1(manifest: Manifest) -> None:
+    """Writes down what that release did without saying. The fingerprint stays."""
+    parts, settings = manifest.parts, manifest.settings
+    settings["conventions"] = msgspec.to_builtins(conventions.OF_FORMAT_1)
+    parts["conventions"] = hash_of(conventions.OF_FORMAT_1)
+    settings["reading"] = msgspec.convert(settings.get("reading", {}), dict[str, Any])
+    settings["reading"]["rules"] = msgspec.to_builtins(reading.OF_FORMAT_1)
+    if settings.get("question") is not None:
+        wording = wording_of_format_1(msgspec.convert(settings["question"], _Question).labels)
+        settings["question"]["wording"], parts["wording"] = msgspec.to_builtins(wording), hash_of(wording)
+        settings["unguarded"] = settings.get("written", [])
+    manifest.version = VERSION
+
+
 def read_manifest(store: Store, advice: str = START_OVER) -> Manifest:
     name = store.name + MANIFEST
     try:
-        data = store.manifest.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
-            raise SetupError(
-                f"{name} has version {version}, from a newer isobatch. This one reads {VERSION}."
-            )
-        manifest = msgspec.json.decode(data, type=Manifest)
-        msgspec.convert(manifest.settings, _Resumed)
-        return manifest
+        return parse_manifest(store.manifest.read_bytes(), name)
     except FileNotFoundError as error:
         raise SetupError(
             f"There is no {name}, which says what made {store.name}. {advice}".strip()

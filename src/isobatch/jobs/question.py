@@ -12,9 +12,10 @@ from msgspec import Meta
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
-from isobatch.files.shard import BAD_TEXT, MAX_LINE, Shard
+from isobatch.files.shard import BAD_TEXT, MARK_ERRORS, MAX_LINE, Shard
 from isobatch.jobs.packing.probe import Probe
 from isobatch.jobs.template import Template
+from isobatch.jobs.wording import Wording, wording_for
 from isobatch.protocol.bodies import Stop
 from isobatch.protocol.service import hash_of
 
@@ -54,15 +55,25 @@ class Question(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     early_stop: bool = True
     guard: str | None = None
     """A probe's JSON text, so that the manifest has all that `verify` needs."""
+    wording: Wording = Wording()
 
     def parts(self) -> dict[str, Any]:
         """Its share of the fingerprint."""
         fields = msgspec.json.decode(msgspec.json.encode(self))
         fields |= {"guard": hash_of(self.guard)} if self.guard else {}
+        fields["wording"] = hash_of(self.wording)
         return {name: value for name, value in fields.items() if name not in LAYOUT}
 
+    @property
+    def reports_mass(self) -> bool:
+        return bool(self.labels) and "label_mass" in self.wording.reports
 
-OPTIONS = (*Question.__struct_fields__, "prompt_file")
+    @property
+    def reports_cuts(self) -> bool:
+        return self.truncate and "truncated" in self.wording.reports
+
+
+OPTIONS = (*(name for name in Question.__struct_fields__ if name != "wording"), "prompt_file")
 PARTS = tuple(name for name in Question.__struct_fields__ if name not in LAYOUT)
 
 
@@ -106,8 +117,8 @@ def question_of(options: Mapping[str, Any]) -> Question | None:
         raise SetupError("--expand needs --schema.")
     if "labels" in given and not len(set(question.labels)) == len(question.labels) > 1:
         raise SetupError(f"--labels is {excerpt(given['labels'])}, but needs two or more, all different.")
-    Template(question.prompt)
-    return question
+    said = "\n".join([question.system or "", *Template(question.prompt).texts])
+    return msgspec.structs.replace(question, wording=wording_for(question.labels, said))
 
 
 def _schema_text(schema: object) -> str:
@@ -130,7 +141,7 @@ def _read(location: Any) -> str:
     shard = Shard(place_of(location))
     with shard.open() as file:
         data = file.read(MAX_LINE + 1)
-    text = data.decode(shard.declared_encoding or "utf-8", "isobatch.mark")
+    text = data.decode(shard.encoding, MARK_ERRORS)
     if len(data) > MAX_LINE or BAD_TEXT in text:
         raise SetupError(f"{shard} must be UTF-8 text of at most {MAX_LINE >> 20} MiB.")
     return text.removeprefix("\ufeff")

@@ -11,6 +11,7 @@ import msgspec
 
 from isobatch.errors import RequestError
 from isobatch.jobs.rows import Row
+from isobatch.protocol.labels import LOW_MASS
 from isobatch.protocol.responses import Json, error_body
 from isobatch.protocol.service import hash_of
 
@@ -31,6 +32,11 @@ class Outcome(NamedTuple):
     place: str | None = None
     """Where a table's row was."""
     flagged: bool = False
+    low_mass: bool = False
+    cut: bool = False
+    """Whether --truncate cut its cells."""
+    cramped: bool = False
+    """Whether --truncate would have."""
 
     @property
     def digest(self) -> str:
@@ -68,10 +74,6 @@ def is_intact(data: bytes) -> bool:
     record = msgspec.json.decode(data)
     holder = record["error"] or record["response"]
     found = holder.get("request_id")
-    # The first outputs had no checksums. They repeated the key there, or had no such field.
-    kinds = {name: type(value) for name, value in holder.items()}
-    if found == f"req_{record['id'].split('_')[2]}" or kinds == {"code": str, "message": str, "line": int}:
-        return True
     sealed(record)
     return bool(found == holder["request_id"])
 
@@ -99,6 +101,9 @@ def outcome_of(record: Json) -> Outcome:
         truncated=not embeds and any(choice["finish_reason"] == "length" for choice in body["choices"]),
         place=body.get("place"),
         flagged=not embeds and any(choice.get("flagged") for choice in body["choices"]),
+        low_mass=not embeds and any(choice.get("label_mass", 1) < LOW_MASS for choice in body["choices"]),
+        cut=not embeds and any(choice.get("truncated") for choice in body["choices"]),
+        cramped="cramped" in body,
     )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from isobatch.errors import RequestError
 from isobatch.files.shard import Shard
 from isobatch.protocol.bodies import Body
+from isobatch.protocol.conventions import Conventions
 from isobatch.protocol.language import Language
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
@@ -45,6 +46,9 @@ class Source(Protocol):
 
 class Task(Protocol):
     """What is asked of each row. It can be pickled, for another machine."""
+
+    @property
+    def conventions(self) -> Conventions: ...
 
     def check(self, service: Service) -> None:
         """Raises SetupError if no row could succeed on this model."""

@@ -8,10 +8,8 @@ from pathlib import Path
 
 from isobatch.durable import draft_of
 from isobatch.errors import SetupError
-from isobatch.files.places import Place
+from isobatch.files.places import JOURNAL, MANIFEST, Place
 from isobatch.files.shard import Shard
-
-JOURNAL, MANIFEST = ".journal", ".manifest.json"
 
 
 class Store:
@@ -29,6 +27,10 @@ class Store:
     def held(self) -> Iterator[None]:
         """The files are up to date within it."""
         yield
+
+    def stored_manifest(self) -> bytes | None:
+        """That of results which are already there. It takes no lock, and changes nothing."""
+        return self.manifest.read_bytes() if self.journal.stat().st_size else None
 
     def fetch(self, *wanted: Path) -> None:
         """Brings those of the files up to date, for a reader."""

@@ -32,6 +32,8 @@ class Summary:
     digest: str
     expert_bytes_read: int = 0
     flagged: int = 0
+    truncated_prompts: int = 0
+    low_label_mass: int = 0
 
 
 @dataclass
@@ -42,6 +44,8 @@ class Tally:
     failed: int = 0
     truncated: int = 0
     flagged: int = 0
+    cut: int = 0
+    low_mass: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     _hashes: int = 0
@@ -60,6 +64,8 @@ class Tally:
         self.failed += outcome.error_code is not None
         self.truncated += outcome.truncated
         self.flagged += outcome.flagged
+        self.cut += outcome.cut
+        self.low_mass += outcome.low_mass
         self.prompt_tokens += outcome.prompt_tokens
         self.completion_tokens += outcome.completion_tokens
         self._hashes += int(outcome.digest, 16)

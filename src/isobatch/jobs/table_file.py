@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.places import Place
+from isobatch.files.reading import Reading
 from isobatch.files.table import cell_text
-from isobatch.files.tables import Reading, Tables
+from isobatch.files.tables import Tables
 from isobatch.jobs.answers import answers_it
 from isobatch.jobs.packing.probe import Probe
 from isobatch.jobs.packing.rows import packed
@@ -17,7 +19,9 @@ from isobatch.jobs.question import Question
 from isobatch.jobs.records import is_intact
 from isobatch.jobs.rows import Row
 from isobatch.jobs.template import Template
-from isobatch.protocol.bodies import Body, EmbeddingBody, Message, NamedSchema, ResponseFormat, RowBody
+from isobatch.protocol.bodies import Body, Message, NamedSchema, ResponseFormat, RowBody, RowEmbeddingBody
+from isobatch.protocol.choice import Origin
+from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.language import Language
 from isobatch.protocol.prompts import TOO_LONG, prompts_of
 from isobatch.protocol.responses import Json
@@ -35,7 +39,9 @@ def wrong_kind(model: str, language: Language) -> SetupError:
 
 
 class TableTask:
-    def __init__(self, question: Question, seed: int) -> None:
+    def __init__(self, question: Question, seed: int, conventions: Conventions = CURRENT) -> None:
+        self.conventions = conventions
+        self._labels = question.wording.labels(question.labels)
         self.template = Template(question.prompt)
         self.question = question
         self.seed = seed
@@ -43,7 +49,9 @@ class TableTask:
         if question.schema:
             self._format = ResponseFormat("json_schema", NamedSchema(schema=json.loads(question.schema)))
 
-    def row(self, line: int, place: str, cells: Mapping[str, Any], problem: str | None = None) -> Row:
+    def row(
+        self, line: int, place: str, cells: Mapping[str, Any], problem: str | None = None, advice: str = ""
+    ) -> Row:
         # A line break inside a cell is the same break however the file was saved.
         texts = [cell_text(cells.get(name)).replace("\r\n", "\n") for name in self.template.columns]
         if not problem and (lacking := [name for name in self.template.columns if name not in cells]):
@@ -51,7 +59,13 @@ class TableTask:
         if not problem and not "".join(texts).strip():
             problem = "Every cell that the prompt uses is empty."
         if problem:
-            return Row(line, place, None, hash_of(problem), problem=RequestError(problem, code="invalid_row"))
+            return Row(
+                line,
+                place,
+                None,
+                hash_of(problem),
+                problem=RequestError(problem + advice, code="invalid_row"),
+            )
         answer = (
             0 if self.question.labels or self.question.embed else self.question.max_tokens or LONGEST_ANSWER
         )
@@ -62,7 +76,8 @@ class TableTask:
         if service.language.embeds != self.question.embed:
             raise wrong_kind(service.model, service.language)
         try:
-            service.check(self._body(self.template.fill(["a"] * len(self.template.columns))))
+            body = self._body(self.template.fill(["a"] * len(self.template.columns)))
+            service.prepare(body, Origin(None, 0, conventions=self.conventions))
         except RequestError as error:
             raise SetupError(str(error).replace("response_format", "The schema", 1)) from error
         if self.question.guard:
@@ -73,8 +88,8 @@ class TableTask:
 
     def request_of(self, cells: list[str], language: Language) -> tuple[Body, int]:
         text = self.template.fill(cells)
-        cut = self.question.truncate and not self.question.embed
-        return self._cut(cells, language) if cut else self._body(text), seed_for(self.seed, text)
+        fitted = self._fit_embedding(text, language) if self.question.embed else self._fit(cells, language)
+        return fitted, seed_for(self.seed, text)
 
     def result(self, row: Row, outcome: Json | RequestError) -> Json | RequestError:
         if isinstance(outcome, RequestError):
@@ -84,22 +99,26 @@ class TableTask:
             return RequestError(f"{outcome}{hint}", outcome.param, outcome.code, outcome.status)
         if self.question.embed:
             answer = {"output": outcome["data"][0]["embedding"], "finish_reason": "stop"}
+        elif shares := outcome.get("shares"):
+            answer = {"output": shares.label, "finish_reason": "stop", "probabilities": shares.probabilities}
+            answer |= {"label_mass": shares.mass} if self.question.reports_mass else {}
         else:
             (choice,) = outcome["choices"]
             answer = {"output": choice["message"]["content"], "finish_reason": choice["finish_reason"]}
-            answer |= {name: choice[name] for name in ("probabilities", "flagged") if name in choice}
+        answer |= {name: outcome[name] for name in ("flagged", "truncated") if name in outcome}
         usage = {name: outcome["usage"].get(name, 0) for name in ("prompt_tokens", "completion_tokens")}
-        return {"place": row.place, "choices": [answer], "usage": usage}
+        cramped = {"cramped": True} if "cramped" in outcome else {}
+        return {"place": row.place, "choices": [answer], "usage": usage} | cramped
 
-    def _body(self, text: str) -> Body:
+    def _body(self, text: str) -> RowBody | RowEmbeddingBody:
         question = self.question
         if question.embed:
             cut = -1 if question.truncate else None
-            return EmbeddingBody(input=text, encoding_format="base64", truncate_prompt_tokens=cut)
+            return RowEmbeddingBody(input=text, encoding_format="base64", truncate_prompt_tokens=cut)
         system = [] if question.system is None else [Message("system", question.system)]
         return RowBody(
-            messages=[*system, Message("user", text)],
-            labels=question.labels,
+            messages=[*system, Message("user", question.wording.instruction + text)],
+            labels=self._labels,
             response_format=self._format,
             max_tokens=question.max_tokens,
             longest_answer=LONGEST_ANSWER,
@@ -110,31 +129,44 @@ class TableTask:
             else dict.fromkeys(SWITCHES, False),
         )
 
-    def _cut(self, cells: list[str], language: Language) -> Body:
-        """Takes from the ends of the longest cells, so that the prompt's own words all stay."""
+    def _fit_embedding(self, text: str, language: Language) -> Body:
+        body = self._body(text)
+        if self.question.reports_cuts:
+            # With room for one token more than the model has, a text that is too long shows.
+            (longer,) = prompts_of(body, replace(language, context=language.context + 1))
+            body.notes = {"truncated": True} if len(longer.tokens) > language.context else {}
+        return body
 
-        def within(characters: int) -> Body:
-            return self._body(self.template.fill([cell[:characters] for cell in cells]))
+    def _fit(self, cells: list[str], language: Language) -> Body:
+        """--truncate takes from the ends of the longest cells, so that the prompt's own words stay."""
+        question = self.question
 
-        def room(body: Body) -> int:
+        def within(characters: int) -> tuple[RowBody, int]:
+            """With the room that it leaves for the answer."""
+            body = self._body(self.template.fill([cell[:characters] for cell in cells]))
             assert isinstance(body, RowBody)
             try:
-                body.prompts = prompts = prompts_of(body, language)
-                return prompts[0].max_tokens
+                body.prompts = prompts_of(body, language)
             except RequestError as error:
                 if error.code != TOO_LONG:
                     raise
-                return 0
+                return body, 0
+            return body, body.prompts[0].max_tokens
 
+        needed = 1 if question.max_tokens or question.labels else min(LONGEST_ANSWER, language.context // 4)
         low, high = 0, max(map(len, cells))
-        if room(whole := within(high)):
+        whole, room = within(high)
+        if room >= (needed if question.wording.reserves_answer else 1):
             return whole
-        fixed = self.question.max_tokens or self.question.labels
-        needed = 1 if fixed else min(LONGEST_ANSWER, language.context // 4)
+        if not question.truncate:
+            whole.notes = {"cramped": True}  # If --truncate is added later, the row must run again.
+            return whole
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (middle, high) if room(within(middle)) >= needed else (low, middle)
-        return within(max(low, 1))
+            low, high = (middle, high) if within(middle)[1] >= needed else (low, middle)
+        body, _ = within(max(low, 1))
+        body.notes = {"truncated": True} if question.reports_cuts and max(map(len, cells)) > 1 else {}
+        return body
 
 
 class TableFile:
@@ -154,5 +186,5 @@ class TableFile:
     def rows(self) -> Iterator[Row]:
         task, size = self._task, self.question.pack
         read = enumerate(self.tables.rows(task.template.columns), 1)
-        rows = (task.row(line, row.place, row.cells, row.problem) for line, row in read)
+        rows = (task.row(line, row.place, row.cells, row.problem, row.advice) for line, row in read)
         return packed(rows, size) if size else rows

@@ -11,38 +11,39 @@ _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 
 class Template:
     def __init__(self, text: str) -> None:
-        self._texts, names, end = [""], [], 0
+        self.texts, names, end = [""], [], 0
         for found in _PIECE.finditer(text):
-            self._texts[-1] += text[end : found.start()]
+            self.texts[-1] += text[end : found.start()]
             end = found.end()
             if found[0] in ("{{", "}}"):
-                self._texts[-1] += found[0][0]
+                self.texts[-1] += found[0][0]
             elif found[1] and found[1].strip():
                 names.append(found[1].strip())
-                self._texts.append("")
+                self.texts.append("")
             else:
                 raise SetupError(
                     f"The prompt has {excerpt(found[0])} at character {found.start() + 1}. "
                     "Write {column} for a cell, and {{ and }} for literal braces."
                 )
-        self._texts[-1] += text[end:]
+        self.texts[-1] += text[end:]
         if not names:
             raise SetupError(
                 "The prompt names no column, so all rows would be alike. Write {column} for a cell."
             )
         self.columns = list(dict.fromkeys(names))
-        self._slots = [self.columns.index(name) for name in names]
+        numbers = {name: number for number, name in enumerate(self.columns)}
+        self._slots = [numbers[name] for name in names]
 
     def in_parts(self) -> tuple[str, "Template", str]:
         """The lines before the first cell's, the template of those up to the last cell's, and the rest."""
         item = copy.copy(self)
-        head, _, opening = self._texts[0].rpartition("\n")
-        closing, _, tail = self._texts[-1].partition("\n")
-        item._texts = [opening, *self._texts[1:-1], closing]
+        head, _, opening = self.texts[0].rpartition("\n")
+        closing, _, tail = self.texts[-1].partition("\n")
+        item.texts = [opening, *self.texts[1:-1], closing]
         return head.strip(), item, tail.strip()
 
     def fill(self, cells: Sequence[str]) -> str:
         """`cells` are in the order of `columns`."""
-        return self._texts[0] + "".join(
-            cells[s] + text for s, text in zip(self._slots, self._texts[1:], strict=True)
+        return self.texts[0] + "".join(
+            cells[s] + text for s, text in zip(self._slots, self.texts[1:], strict=True)
         )

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice, zip_longest
+from itertools import islice, starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ import msgspec
 
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.places import Place, reason
-from isobatch.files.tables import Reading
+from isobatch.files.reading import Reading
 from isobatch.jobs import records
-from isobatch.jobs.export import write_table
+from isobatch.jobs.export import checksum, write_table
 from isobatch.jobs.index import Entry, Index
 from isobatch.jobs.job import Job, explained, fingerprint_parts, store_of
 from isobatch.jobs.manifest import Manifest, read_manifest
@@ -60,7 +60,11 @@ class _Settings(msgspec.Struct):
 
 
 def verify_job(
-    input: Place, output: Place, sample: int, load: Callable[[str, str | None, dict[str, Any]], Service]
+    input: Place,
+    output: Place,
+    sample: int,
+    encoding: str | None,
+    load: Callable[[str, str | None, dict[str, Any]], Service],
 ) -> Verdict:
     """`load` gives the service for the model, revision and fingerprint parts that the job recorded."""
     with tempfile.TemporaryDirectory() as temporary:
@@ -70,6 +74,7 @@ def verify_job(
             store.fetch(store.manifest)
             manifest = read_manifest(store, "")
             job = _job_of(input, manifest, store)
+            job = replace(job, reading=replace(job.reading, encoding=encoding or job.reading.encoding))
             store = store_of(output, job.question is not None, folder)
             store.fetch(store.journal, store.output)
             for path, name in ((store.journal, store.journal_name), (store.output, store.name)):
@@ -93,9 +98,9 @@ def verify_job(
                 _match(index, journal, store, verdict)
                 if isinstance(source, TableFile) and not verdict.wrong:
                     with (folder / "expected").open("wb") as file:
-                        lines = (read(*span) for span in index.records())
-                        write_table(file, source, output, index.rows, lines)
-                    _compare_tables(store, folder / "expected", index, verdict)
+                        write_table(file, source, output, index.rows, lambda: starmap(read, index.records()))
+                    unguarded = checksum(store.output) in manifest.resumed.unguarded
+                    _compare_tables(store, folder / "expected", unguarded, index, verdict)
                 for entry in sorted(index.entries(answered=True, count=sample, at_random=True)):
                     data = read(entry.record_offset, entry.record_size)
                     _recompute(service, task, index, entry, data, verdict)
@@ -111,7 +116,7 @@ def _job_of(input: Place, manifest: Manifest, store: Store) -> Job:
     except (msgspec.ValidationError, LookupError, TypeError, ValueError) as error:
         raise SetupError(f"The manifest of {store.name} is damaged: {error}.") from error
     model = settings.model if settings.overrides_model else None
-    return replace(job, model=model, question=settings.question, reading=settings.reading)
+    return replace(job, model=model, question=settings.question, reading=settings.reading).as_begun(manifest)
 
 
 def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdict) -> None:
@@ -124,8 +129,9 @@ def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdic
                 verdict.note(f"Line {number} of {store.journal_name} is not a result that isobatch wrote.")
         elif not entry or entry.key != outcome.key:
             name = outcome.place or excerpt(outcome.custom_id)
+            hint = f" See {index.undecodable}" * bool(index.undecodable)
             verdict.note(
-                f"Line {number} of {store.journal_name} ({name}) answers no row that the input has now."
+                f"Line {number} of {store.journal_name} ({name}) answers no row that the input has now.{hint}"
             )
         elif entry.record_offset is not None:
             verdict.note(f"{_name(index, entry)} has more than one result.")
@@ -160,9 +166,9 @@ def _name(index: Index, entry: Entry) -> str:
     return f"Input {entry.place}" + (f" ({excerpt(row.custom_id)})" if named else "")
 
 
-def _compare_tables(store: Store, expected: Path, index: Index, verdict: Verdict) -> None:
+def _compare_tables(store: Store, expected: Path, unguarded: bool, index: Index, verdict: Verdict) -> None:
     try:
-        pairs = zip_longest(_read_back(store.output, store.place), _read_back(expected, store.place))
+        pairs = zip_longest(*(_read_back(path, store.place, unguarded) for path in (store.output, expected)))
         for number, (found, wanted) in enumerate(pairs, 1):
             entry = index.by_line(number)
             name = f"Row {number} of {store.name}" + (f" (input {entry.place})" if entry else "")
@@ -176,7 +182,7 @@ def _compare_tables(store: Store, expected: Path, index: Index, verdict: Verdict
         verdict.note(f"{store.name} cannot be read: {reason(error)}")
 
 
-def _read_back(path: Path, output: Place) -> Iterator[dict[str, Any]]:
+def _read_back(path: Path, output: Place, unguarded: bool) -> Iterator[dict[str, Any]]:
     if output.suffix == ".parquet":
         import pyarrow.parquet as pq
 
@@ -190,7 +196,13 @@ def _read_back(path: Path, output: Place) -> Iterator[dict[str, Any]]:
     with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
         if output.suffix in (".csv", ".tsv"):
             csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
-            yield from csv.DictReader(file, delimiter="\t" if output.suffix == ".tsv" else ",")
+            guard = "'" * unguarded
+            for row in csv.DictReader(file, delimiter="\t" if output.suffix == ".tsv" else ","):
+                yield (
+                    {str(name).lstrip(guard): str(cell).lstrip(guard) for name, cell in row.items()}
+                    if guard
+                    else row
+                )
             return
         for line in filter(str.strip, file):
             try:

@@ -18,6 +18,8 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 23)]
 Whole = Annotated[int, msgspec.Meta(ge=0, le=MAX_CONTEXT)]
 Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXT)]
 AttentionKind = Literal["full_attention", "sliding_attention"]
+# transformers' masks and caches read these, whatever the family.
+REFUSED_FOR_ALL = ("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "num_kv_shared_layers")
 
 
 class TextConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -40,9 +42,20 @@ class TextConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     @classmethod
     def adapt(cls, fields: Fields) -> Fields:
         """From config.json as it was written to the fields of this class."""
-        for name in cls.REFUSED:
+        for name in (*cls.REFUSED, *REFUSED_FOR_ALL):
             if fields.get(name):
                 raise ValueError(f"it sets {name}")
+        if fields.get("is_causal") is False:
+            raise ValueError("it sets is_causal to false")
+        # transformers' cache keeps only a window, even for a family whose layers know of none.
+        window, context = fields.get("sliding_window"), fields.get("max_position_embeddings")
+        unknown = "sliding_window" not in cls.__struct_fields__ and fields.get("use_sliding_window", True)
+        if (
+            unknown
+            and isinstance(window, int)
+            and 0 < window < (context if isinstance(context, int) else 1 << 62)
+        ):
+            raise ValueError("it sets sliding_window, which this family does not have")
         return fields | {name: 0 for name in cls.NULL_IS_ZERO if fields.get(name, 0) is None}
 
     @property

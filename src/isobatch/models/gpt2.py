@@ -3,6 +3,7 @@
 import math
 from typing import ClassVar, Literal
 
+from isobatch.checkpoint.files import Fields
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.checkpoint.views import picked, transposed
 from isobatch.experts.interface import Placement
@@ -32,6 +33,12 @@ class Gpt2(TextConfig, kw_only=True):
     layer_norm_epsilon: Positive = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
+
+    @classmethod
+    def adapt(cls, fields: Fields) -> Fields:
+        """transformers takes these names too, and lets them win."""
+        names = {"n_head": "num_attention_heads", "n_embd": "hidden_size", "n_layer": "num_hidden_layers"}
+        return super().adapt(fields) | {own: fields[other] for own, other in names.items() if other in fields}
 
     def __post_init__(self) -> None:
         if self.n_embd % self.n_head:

@@ -75,6 +75,8 @@ def read_config(files: ModelFiles) -> Config:
             )
     if text:
         return files.parse("config.json", text, adapt=text.adapt)
+    if files.json("config.json").get("is_causal"):
+        raise SetupError(f"config.json of {files.name} is not supported: it sets is_causal.")
     config = files.parse("config.json", Bert)
     config.sentence = read_sentence_config(files)
     return config

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.places import Place
+from isobatch.files.reading import Reading
 from isobatch.files.table import cell_text
-from isobatch.files.tables import Reading, Tables
+from isobatch.files.tables import Tables
 
 COLUMNS, TIME = ["ContextTokens", "GeneratedTokens"], "TIMESTAMP"
 MOST_ROWS = 200_000

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from isobatch.errors import RequestError, excerpt
+from isobatch.protocol.labels import Labels
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
@@ -160,11 +161,13 @@ class ChatBody(_Generation, kw_only=True):
 class RowBody(ChatBody, kw_only=True):
     """What a table's row asks. No endpoint takes it."""
 
-    labels: tuple[str, ...] = ()
+    labels: Labels | None = None
     longest_answer: int
     """Without `max_tokens`, the answer gets this many tokens or the rest of the context."""
     prompts: list[Any] | None = None
     """What `prompts_of` gives, if cutting the row to fit has tokenised it already."""
+    notes: dict[str, bool] = {}
+    """They come back in the response."""
 
 
 class CompletionBody(_Generation, kw_only=True):
@@ -182,6 +185,12 @@ class EmbeddingBody(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     user: str | None = None
+
+
+class RowEmbeddingBody(EmbeddingBody, kw_only=True):
+    """What a table's row asks of an embedding model."""
+
+    notes: dict[str, bool] = {}
 
 
 TextBody = ChatBody | CompletionBody

@@ -3,23 +3,25 @@
 import base64
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from blake3 import blake3
 
-from isobatch.engine.request import Request
+from isobatch.engine.request import Request, Update
 from isobatch.errors import RequestError
 from isobatch.models.encoder import Encoder
 from isobatch.protocol.bodies import ChatBody, EmbeddingBody, TextBody
 from isobatch.protocol.choice import Choice, Origin, Part, choices_of
 from isobatch.protocol.grammars import grammar_of
 from isobatch.protocol.guide import Guides
-from isobatch.protocol.labels import LabelTree
+from isobatch.protocol.labels import LOW_MASS, LabelTree, Path, Shares
 from isobatch.protocol.language import Language
 from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.responses import Json, choices_and_usage
+
+SAMPLE_TOKENS = 10
 
 
 @dataclass
@@ -30,13 +32,17 @@ class Call:
     """Each is a `Part`. The service may swap one for an equal part that is already running."""
     respond: Callable[[list[Any]], Json]
     """All of the response that depends on what the model did. It may raise RequestError."""
+    more: Callable[[list[Any]], list[Part]] | None = None
+    """Asked whenever all the parts have ended, for those that their results call for."""
+    notes: Json = field(default_factory=dict)
+    """More fields for the response."""
     unfinished: int = 0
 
 
 def text_call(
     body: TextBody, prompts: list[Prompt], origin: Origin, language: Language, guides: Guides
 ) -> Call:
-    grammar = grammar_of(body, language.calls)
+    grammar = grammar_of(body, language)
 
     def respond(choices: list[Choice]) -> Json:
         for choice in choices:
@@ -53,32 +59,45 @@ def text_call(
     )
 
 
-def label_call(tree: LabelTree, prompt: list[int], origin: Origin) -> Call:
-    asked = blake3(msgspec.msgpack.encode([origin.lane, prompt, list(tree.children.items())])).digest()
+def label_call(tree: LabelTree, prompt: list[int], origin: Origin, language: Language) -> Call:
+    """The response has `shares`. With `origin.samples`, one whose labels hold little also has `wanted`."""
+    asked = blake3(msgspec.msgpack.encode([origin.lane, prompt, tree.digest])).digest()
+    nodes, shares = list(tree.first_nodes), list[Shares]()
+    common: Json = {"tenant": origin.tenant, "background": origin.background, "planned": origin.planned}
+
+    def part_for(node: Path, follows: bool) -> Part:
+        children = tree.children[node]
+        return Part(
+            Request((asked, node), [*prompt, *node], 0, candidates=children, follows=follows, **common)
+        )
+
+    def more(parts: list[Part]) -> list[Part]:
+        if shares:
+            return []
+        scores = {node: part.scores[0] for node, part in zip(nodes, parts, strict=True)}
+        if further := tree.next_nodes(scores):
+            nodes.extend(further)
+            return [part_for(node, True) for node in further]
+        shares.append(tree.shares(scores))
+        if shares[0].mass >= LOW_MASS or not (origin.samples and next(origin.samples, False)):
+            return []
+        most, ends = min(SAMPLE_TOKENS, language.context - len(prompt)), language.end_tokens
+        return [_Sample(Request((asked, None), prompt, most, stop_tokens=ends, follows=True, **common))]
 
     def respond(parts: list[Part]) -> Json:
-        probabilities = tree.probabilities([part.scores[0] for part in parts])
-        best = max(probabilities, key=probabilities.__getitem__)
-        return {
-            "choices": [
-                {"message": {"content": best}, "probabilities": probabilities, "finish_reason": "stop"}
-            ],
-            "usage": {"prompt_tokens": len(prompt), "completion_tokens": 0},
-        }
+        response = {"shares": shares[0], "usage": {"prompt_tokens": len(prompt), "completion_tokens": 0}}
+        sample = parts[len(nodes) :]
+        return response | ({"wanted": language.tokenizer.decode(sample[0].tokens)} if sample else {})
 
-    requests = (
-        Request(
-            (asked, node),
-            [*prompt, *node],
-            0,
-            candidates=children,
-            tenant=origin.tenant,
-            background=origin.background,
-            planned=origin.planned,
-        )
-        for node, children in tree.children.items()
-    )
-    return Call("chat.completion", [Part(request) for request in requests], respond)
+    return Call("chat.completion", [part_for(node, False) for node in nodes], respond, more)
+
+
+class _Sample(Part):
+    """The start of the model's own answer. It only explains a result, so it never fails one."""
+
+    def take(self, update: Update) -> None:
+        self.tokens += [] if update.token is None else [update.token]
+        self.finish_reason = update.finish and "stop"
 
 
 def hidden_call(prompt: list[int], first: int, layers: Sequence[int]) -> Call:

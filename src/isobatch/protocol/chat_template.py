@@ -1,6 +1,7 @@
 """Chat templates, rendered in a sandbox with the settings that transformers gives them."""
 
 import datetime
+import functools
 import json
 from typing import Any, ClassVar, NoReturn
 
@@ -13,6 +14,7 @@ from isobatch.errors import RequestError
 
 # What a template is told the date is, so that a row does not change from one day to the next.
 DEFAULT_DATE = datetime.date(2025, 1, 1)
+END_MARK = "ISOBATCH_END_OF_MESSAGE"
 
 
 class _GenerationBlock(jinja2.ext.Extension):
@@ -40,6 +42,31 @@ class ChatTemplate:
             self._template = environment.from_string(source) if source else None
         except jinja2.TemplateError as error:
             self._problem = f"This model's chat template is damaged: {error}."
+
+    @functools.cached_property
+    def keeps_system(self) -> bool:
+        return self._keeps_systems("system", "user")
+
+    @functools.cached_property
+    def keeps_later_systems(self) -> bool:
+        return self._keeps_systems("system", "system", "user", "assistant", "system", "user")
+
+    def _keeps_systems(self, *roles: str) -> bool:
+        """Some templates refuse a system message, and some leave it out in silence."""
+        messages = [{"role": role, "content": f"Q{number}Q"} for number, role in enumerate(roles)]
+        try:
+            text = self.render(messages)
+        except RequestError:
+            return False
+        return all(message["content"] in text for message in messages if message["role"] == "system")
+
+    def continued(self, messages: list[dict[str, Any]]) -> str:
+        """The chat up to the end of its last message's text, for the model to go on from there."""
+        last = messages[-1] | {"content": f"{messages[-1]['content']}{END_MARK} "}
+        text, found, after = self.render([*messages[:-1], last], prompts=False).rpartition(END_MARK)
+        if not found:
+            raise RequestError("The model's chat template leaves out the last message.", "messages")
+        return text if after.startswith(" ") else text.rstrip()  # The template trims its messages.
 
     def render(
         self,

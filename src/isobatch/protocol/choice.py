@@ -9,6 +9,7 @@ from blake3 import blake3
 from isobatch.engine.request import Request, Sampling, Score, Update
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.bodies import ChatBody, CompletionBody, RowBody, TextBody
+from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.grammars import Grammar
 from isobatch.protocol.guide import Guides
 from isobatch.protocol.language import Language
@@ -30,6 +31,9 @@ class Origin:
     background: bool = False
     answer_tokens: int | None = None
     """A limit on top of the request's own."""
+    conventions: Conventions = CURRENT
+    samples: Iterator[bool] | None = None
+    """Has an item for each row that may still show what the model would write in place of a label."""
 
     @property
     def lane(self) -> tuple[str, bool]:
@@ -143,6 +147,8 @@ def choices_of(
     scored = isinstance(body, CompletionBody) and body.echo and logprobs is not None
     may_call = isinstance(body, ChatBody) and bool(callable_tools(body))
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    matched = stops if language.conventions.stops_at_controls else []
+    control_stops = [stop for stop in matched if language.tokenizer.without_controls(stop) != stop]
     ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else language.end_tokens)
     sampling = _sampling(body, origin.default_seed)
     for number, prompt in enumerate(prompts):
@@ -150,7 +156,7 @@ def choices_of(
             prompt = prompt._replace(phase=Phase.ANSWERING)
         asked = blake3(
             msgspec.msgpack.encode(
-                [origin.lane, prompt, sampling, sorted(ends), logprobs, stops, chat, grammar]
+                [origin.lane, prompt, sampling, sorted(ends), logprobs, stops, control_stops, chat, grammar]
             )
         )
         for sample in range(body.n):
@@ -171,7 +177,9 @@ def choices_of(
                 planned=origin.planned,
             )
             # A grammar has matched every byte, so none may be dropped.
-            builder = TextBuilder(language.tokenizer, stops, starts_text=chat and not grammar)
+            builder = TextBuilder(
+                language.tokenizer, stops, chat and not grammar, control_stops=control_stops
+            )
             yield Choice(request, prompt, builder, language, may_call)
 
 

@@ -7,37 +7,47 @@ import msgspec
 
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import ChatBody, TextBody
+from isobatch.protocol.language import Language
+from isobatch.protocol.schemas import NESTING
 from isobatch.protocol.tools import SPELT_OPENING, CallFormat, callable_tools
 
 MAX_GRAMMAR_BYTES = 256 << 10
-# One space after each comma and colon and none elsewhere, so that no allowance can be spent on white space.
-# These replace any options in the schema itself, some of which would let keywords go unenforced.
-JSON_OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 # llguidance holds a schema's numbers as f64.
 LARGEST_EXACT = 2**53
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
+class Schema(NamedTuple):
+    rule: str
+    text: str
+    blame: str
+    """What to call it in an error."""
+
+
 class Grammar(NamedTuple):
     lark: str
+    """Without the rules for its schemas, which take longer to write and are therefore cached."""
     param: str
     """The field to blame if it does not compile."""
     is_json: bool = False
+    schemas: tuple[Schema, ...] = ()
+    adapts: bool = True
 
 
-def grammar_of(body: TextBody, calls: CallFormat) -> Grammar | None:
-    answer = _answer(body)
+def grammar_of(body: TextBody, language: Language) -> Grammar | None:
+    answer, adapts = _answer(body), language.conventions.adapts_schemas
     if isinstance(body, ChatBody) and callable_tools(body):
-        grammar = Grammar(_with_calls(body, answer, calls), "tools", bool(answer and answer.is_json))
+        lark, schemas = _with_calls(body, answer, language.calls, adapts)
+        grammar = Grammar(lark, "tools", bool(answer and answer.is_json), schemas)
     elif answer:
         grammar = answer._replace(lark=f"start: {answer.lark}")
     else:
         return None
-    if len(grammar.lark) > MAX_GRAMMAR_BYTES:
+    if len(grammar.lark) + sum(len(schema.text) for schema in grammar.schemas) > MAX_GRAMMAR_BYTES:
         raise RequestError(
             f"{grammar.param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB.", grammar.param
         )
-    return grammar
+    return grammar._replace(adapts=adapts)
 
 
 def _answer(body: TextBody) -> Grammar | None:
@@ -52,17 +62,23 @@ def _answer(body: TextBody) -> Grammar | None:
                 )
             return Grammar(f"/{regex_to_lark(wanted.regex, 'dw') or '()'}/", "structured_outputs.regex")
         if wanted.choice is not None:
-            return Grammar(" | ".join(map(_literal, wanted.choice)), "structured_outputs.choice")
-        return Grammar(_json(wanted.json, "structured_outputs.json"), "structured_outputs.json", True)
+            return Grammar(" | ".join(map(literal, wanted.choice)), "structured_outputs.choice")
+        return _json_answer(wanted.json, "structured_outputs.json")
     if body.response_format.type == "text":
         return None
     named = body.response_format.json_schema
     schema = {"type": "object"} if named is None or named.schema is None else named.schema
-    return Grammar(_json(schema, "response_format"), "response_format", True)
+    return _json_answer(schema, "response_format")
 
 
-def _with_calls(body: ChatBody, answer: Grammar | None, calls: CallFormat) -> str:
-    tools = callable_tools(body)
+def _json_answer(schema: dict[str, Any] | str | None, param: str) -> Grammar:
+    return Grammar("value", param, True, (Schema("value", _json(schema, param), param),))
+
+
+def _with_calls(
+    body: ChatBody, answer: Grammar | None, calls: CallFormat, adapts: bool
+) -> tuple[str, tuple[Schema, ...]]:
+    tools, schemas = callable_tools(body), list(answer.schemas if answer else ())
     several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
     opening = "" if calls.opening is None else f"<[{calls.opening}]>"
     spelt = ""
@@ -96,18 +112,25 @@ def _with_calls(body: ChatBody, answer: Grammar | None, calls: CallFormat) -> st
     barred = "\\{" if not opening else SPELT_OPENING if calls.closing is None else None
     rules.append("TEXT: /(?s:.+)/" + (f" & ~/{barred}(?s:.*)/" if barred else ""))
     for i, tool in enumerate(tools):
-        head = _literal(f'{{"name": "{tool.name}", "{calls.arguments_key}": ')
+        head = literal(f'{{"name": "{tool.name}", "{calls.arguments_key}": ')
         schema = {"type": "object"} | tool.parameters if tool.parameters else NO_ARGUMENTS
         if schema["type"] != "object":
             raise RequestError(f"The parameters of {tool.name} in tools must have the type object.", "tools")
-        rules += [f'c{i}: {head} a{i} "}}"', f"a{i}: {_json(schema, 'tools')}"]
-    return "\n".join(rules + ([f"answer: {answer.lark}"] if answer else []))
+        if (
+            adapts
+            and schema.get("additionalProperties") != {}
+            and not any(schema.get(name) for name in ("required", "minProperties", *NESTING))
+        ):
+            schema = NO_ARGUMENTS
+        rules.append(f'c{i}: {head} a{i} "}}"')
+        schemas.append(Schema(f"a{i}", _json(schema, "tools"), f"The function {tool.name} in tools"))
+    return "\n".join(rules + ([f"answer: {answer.lark}"] if answer else [])), tuple(schemas)
 
 
 def _json(schema: dict[str, Any] | str | None, param: str) -> str:
     try:
         fields = msgspec.json.decode(schema, type=dict[str, Any]) if isinstance(schema, str) else schema or {}
-        return f"%json {json.dumps(_exact(fields, param) | JSON_OPTIONS, ensure_ascii=False)}"
+        return json.dumps(_exact(fields, param), ensure_ascii=False)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise RequestError(f"{param} is not a JSON object: {error}.", param) from error
 
@@ -132,5 +155,5 @@ def _exact(schema: Any, param: str, keyword: str | None = None) -> Any:
     return schema
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,13 +1,14 @@
 """Holding a request to its grammar, token by token, with llguidance."""
 
 import functools
-import re
+import json
 from typing import TYPE_CHECKING
 
 from isobatch.engine.request import Finish
 from isobatch.errors import RequestError
 from isobatch.protocol.grammars import Grammar
 from isobatch.protocol.language import Language
+from isobatch.protocol.schemas import Unenforceable
 from isobatch.protocol.thinking import Phase, Thought
 
 if TYPE_CHECKING:
@@ -24,23 +25,30 @@ class Guides:
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
 
     def guide(self, grammar: Grammar, phase: Phase, tenant: str) -> "Guide":
-        matcher = self._compiled(grammar.lark, tenant)
-        if matcher.is_error():
-            # What follows the reason is a listing of our grammar, which the user never saw.
-            reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
-            reason = reason.replace("NoExtensionBias", "it allows no answer.")
-            raise RequestError(
-                f"{grammar.param} cannot be enforced: {' '.join(reason.split())[:400]}",
-                grammar.param,
-                "invalid_schema",
-            )
+        matcher = self._compiled(grammar, tenant)
+        if isinstance(matcher, str):
+            raise RequestError(matcher, grammar.param, "invalid_schema")
         return Guide(matcher, Thought(self._language.think, phase), self._language)
 
-    def _compile(self, lark: str, tenant: str) -> "LLMatcher":
+    def _compile(self, grammar: Grammar, tenant: str) -> "LLMatcher | str":
+        """Or else why it cannot be, so that a refusal is cached too."""
         from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        from isobatch.protocol.json_grammar import adapted_rules, plain_rule, reason_of
+
+        rules, write = [grammar.lark], adapted_rules if grammar.adapts else plain_rule
+        for schema in grammar.schemas:
+            try:
+                rules.append(write(schema.rule, json.loads(schema.text)))
+            except Unenforceable as error:
+                return f"{schema.blame} cannot be enforced: {error}"
+            except (RecursionError, TypeError, AttributeError, LookupError):
+                return f"{schema.blame} is nested too deep, or has a keyword with a value of the wrong type."
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, "\n".join(rules), log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some grammars that allow nothing are found out only here.
+        if matcher.is_error():
+            return f"{grammar.param} cannot be enforced: {reason_of(matcher.get_error())}"
         return matcher
 
     @functools.cached_property

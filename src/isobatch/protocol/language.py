@@ -1,7 +1,7 @@
 """Everything about a checkpoint that is text: tokeniser, chat template and stop ids."""
 
 import datetime
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -11,6 +11,7 @@ from isobatch.models.bert import Bert
 from isobatch.models.registry import Config
 from isobatch.protocol import thinking
 from isobatch.protocol.chat_template import ChatTemplate
+from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.tokenizer import Tokenizer
 from isobatch.protocol.tools import CallFormat, call_format
 
@@ -57,6 +58,10 @@ class Language:
     lower_case: bool
     sources: dict[str, object]
     """What these were built from, for the fingerprint."""
+    conventions: Conventions = CURRENT
+
+    def under(self, conventions: Conventions) -> "Language":
+        return self if conventions == self.conventions else replace(self, conventions=conventions)
 
 
 def load_language(files: ModelFiles, config: Config, date: datetime.date) -> Language:
@@ -65,7 +70,6 @@ def load_language(files: ModelFiles, config: Config, date: datetime.date) -> Lan
         raise SetupError(
             f"{files.name} has no tokenizer.json. Saving its tokeniser with transformers writes one."
         )
-    tokenizer = Tokenizer(files.name, definition)
     special = files.parse("special_tokens_map.json", _SpecialTokens).spellings()
     special |= files.parse("tokenizer_config.json", _SpecialTokens).spellings()
 
@@ -74,6 +78,7 @@ def load_language(files: ModelFiles, config: Config, date: datetime.date) -> Lan
     )
     if isinstance(source, list):
         source = next((named.template for named in source if named.name == "default"), "")
+    tokenizer = Tokenizer(files.name, definition, f"{source}{thinking.OPENING}")
 
     declared = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
     for file in ("config.json", "generation_config.json"):

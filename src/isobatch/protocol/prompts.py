@@ -64,6 +64,7 @@ def prompts_of(body: Body, language: Language) -> list[Prompt]:
 
 def labels_of(body: RowBody, language: Language) -> LabelTree:
     spaced = not language.template.source and not str(body.messages[-1].content)[-1:].isspace()
+    assert body.labels
     tree = label_tree(body.labels, language.tokenizer, spaced)
     _check_tokens(tree.tokens, language, "labels")
     return tree

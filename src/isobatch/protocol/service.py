@@ -17,7 +17,7 @@ from isobatch.engine.placing import Seat
 from isobatch.errors import RequestError, SetupError, valid_text
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
-from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody
+from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody, RowEmbeddingBody
 from isobatch.protocol.calls import Call, embedding_call, label_call, text_call
 from isobatch.protocol.choice import Origin, Part
 from isobatch.protocol.guide import Guides
@@ -95,25 +95,33 @@ class Service:
         """Whether more requests should be submitted now, so that the next step can be full."""
         return self.engine.scheduler.wants_more() and len(self._calls) < MAX_CALLS
 
-    def submit(self, key: Hashable, name: str, body: Body, default_seed: int, planned: bool = False) -> None:
+    def submit(self, key: Hashable, name: str, body: Body, default_seed: int) -> None:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
-        self.start(key, name, self.prepare(body, Origin(key, default_seed, planned=planned)))
+        self.start(key, name, self.prepare(body, Origin(key, default_seed)))
 
     def prepare(self, body: Body, origin: Origin) -> Call:
         """The part of `submit` that takes time and can fail. Any thread may call it."""
-        prompts = prompts_of(body, self.language)
+        language = self.language.under(origin.conventions)
+        prompts = prompts_of(body, language)
         if isinstance(body, EmbeddingBody):
             assert isinstance(self.engine.model, Encoder)
-            return embedding_call(body, prompts, origin, self.engine.model)
-        if isinstance(body, RowBody) and body.labels:
-            return label_call(labels_of(body, self.language), prompts[0].tokens, origin)
-        if longest := origin.answer_tokens:
-            prompts = [prompt._replace(max_tokens=min(prompt.max_tokens, longest)) for prompt in prompts]
-        return text_call(body, prompts, origin, self.language, self._guides)
+            call = embedding_call(body, prompts, origin, self.engine.model)
+        elif isinstance(body, RowBody) and body.labels:
+            call = label_call(labels_of(body, language), prompts[0].tokens, origin, language)
+        else:
+            if longest := origin.answer_tokens:
+                prompts = [prompt._replace(max_tokens=min(prompt.max_tokens, longest)) for prompt in prompts]
+            call = text_call(body, prompts, origin, language, self._guides)
+        if isinstance(body, RowBody | RowEmbeddingBody):
+            call.notes = body.notes
+        return call
 
     def start(self, key: Hashable, name: str, call: Call) -> None:
         self._calls[key] = name, call
-        for number, part in enumerate(call.parts):
+        self._run(key, call, 0)
+
+    def _run(self, key: Hashable, call: Call, first: int) -> None:
+        for number, part in enumerate(call.parts[first:], first):
             if twin := self._running.get(part.request.id):
                 part = call.parts[number] = twin
             else:
@@ -122,10 +130,6 @@ class Service:
                 part.owner = key
             call.unfinished += key not in part.readers
             part.readers[key] = None
-
-    def check(self, body: Body) -> None:
-        """Raises the RequestError that `submit` would."""
-        self.prepare(body, Origin(None, 0))
 
     def step(self) -> Iterator[Answer]:
         """Must be read to its end. Responses are made one at a time, since each can be large."""
@@ -144,6 +148,9 @@ class Service:
                 if part.finish_reason not in ("stop", "length"):
                     self.cancel(key)
                     yield Answer(key, self._failure(part))
+                elif not call.unfinished and call.more and (more := call.more(call.parts)):
+                    call.parts += more
+                    self._run(key, call, len(call.parts) - len(more))
                 elif not call.unfinished:
                     yield Answer(key, self._response(*self._calls.pop(key)))
 
@@ -191,7 +198,7 @@ class Service:
 
     def _response(self, name: str, call: Call) -> Json | RequestError:
         try:
-            return self.head(name, call) | call.respond(call.parts)
+            return self.head(name, call) | call.respond(call.parts) | call.notes
         except RequestError as error:
             return error
 

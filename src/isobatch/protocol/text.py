@@ -15,10 +15,16 @@ class TextBuilder:
         stops: Sequence[str] = (),
         starts_text: bool = False,
         controls: bool = False,
+        control_stops: Sequence[str] = (),
     ) -> None:
-        """`starts_text` is false for a continuation. `controls` spells out control tokens."""
+        """`starts_text` is false for a continuation. `controls` spells out control tokens.
+
+        `control_stops` are matched as if the text had its control tokens spelt out.
+        """
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._stops, self._control_stops = stops, control_stops
+        self._withheld = [*stops, *map(tokenizer.without_controls, control_stops)]
+        self._spelt, self._places = "", list[int]()  # That text, and where each character is in the other.
         self._controls = controls
         self._drop_space = starts_text and tokenizer.adds_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -27,9 +33,10 @@ class TextBuilder:
 
     def add(self, token: int) -> None:
         data = self._tokenizer.token_bytes(token)
-        if self._tokenizer.is_control(token):
-            data = data if self._controls else b""
-        elif self._drop_space:
+        if self._tokenizer.is_control(token) and not self._controls:
+            self._extend("", data.decode())
+            return
+        if self._drop_space and not self._tokenizer.is_control(token):
             data, self._drop_space = data.removeprefix(b" "), False
         self._extend(self._decoder.decode(data))
 
@@ -40,14 +47,24 @@ class TextBuilder:
     def settled(self, start: int, end: int) -> str:
         """The text from `start` to `end`, less any ending that a stop string begins with."""
         text = self.text[start:end]
-        for at in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[at:]) for stop in self._stops):
+        for at in range(len(text) if self._withheld else 0):
+            if any(stop.startswith(text[at:]) for stop in self._withheld):
                 return text[:at]
         return text
 
-    def _extend(self, new: str) -> None:
+    def _extend(self, new: str, control: str = "") -> None:
         searched = len(self.text)
         self.text += new
-        starts = [self.text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops]
-        if found := [start for start in starts if start >= 0]:
+        found = _matches(self.text, searched, self._stops)
+        if self._control_stops:
+            self._spelt += new + control
+            self._places += [*range(searched, len(self.text)), *[searched] * len(control)]
+            before = len(self._spelt) - len(new + control)
+            found += [self._places[start] for start in _matches(self._spelt, before, self._control_stops)]
+        if found:
             self.text, self.stopped = self.text[: min(found)], True
+
+
+def _matches(text: str, searched: int, stops: Sequence[str]) -> list[int]:
+    starts = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in stops)
+    return [start for start in starts if start >= 0]

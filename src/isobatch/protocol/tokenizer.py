@@ -18,13 +18,18 @@ LONG_CHARACTERS = 1 << 14
 
 
 class Tokenizer:
-    def __init__(self, model: str, definition: str) -> None:
+    def __init__(self, model: str, definition: str, template: str = "") -> None:
+        """`template` is any text that spells the tokens with which chats are marked up."""
         self._model, self.definition = model, definition
         self._backend = self._load()
         self._added: dict[int, Any] = self._backend.get_added_tokens_decoder()
         self._control = {token.content: id for id, token in self._added.items() if token.special}
-        spellings = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True)))
-        self._spelt = re.compile(spellings or "(?!)")
+        self._markup = self._control | {
+            token.content: id for id, token in self._added.items() if _is_markup(token.content, template)
+        }
+        self.controls = frozenset(self._control)
+        self.markup = frozenset(self._markup)
+        """The spellings of the control tokens, and of those that act as such but are not marked special."""
         # Unguessable, so that no text can hold it. It never reaches the tokens.
         self._mark = f"\ue000{secrets.token_hex(16)}"
         self._shielded = re.compile(f"{self._mark}data(\\d+)\ue001")
@@ -67,17 +72,28 @@ class Tokenizer:
             size *= 4
         return self._opening + ids[: max(room, 0)] + self._closing
 
-    def shield_all(self, value: Any) -> Any:
-        """`shield` for every string in a JSON value."""
-        if isinstance(value, dict):
-            return {self.shield(key): self.shield_all(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.shield_all, value))
-        return self.shield(value) if isinstance(value, str) else value
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokens that add exactly this text to another, or none if there are no such."""
+        lead = "\n" * self.adds_space
+        ids = self._encode_shielded(lead + text)[len(self._ids(lead)) :]
+        return ids if b"".join(map(self.token_bytes, ids)) == text.encode() else []
 
-    def shield(self, text: str) -> str:
-        """Marks the control tokens that users' text happens to spell, for `encode_chat` to keep as text."""
-        return self._spelt.sub(lambda found: f"{self._mark}data{self._control[found[0]]}\ue001", text)
+    def shield(self, value: Any, spellings: frozenset[str] | None = None) -> Any:
+        """Marks the tokens that users' text happens to spell, for `encode_chat` to keep as text.
+
+        It takes a string or any JSON value. The tokens are the control tokens, unless others are given.
+        """
+        if isinstance(value, dict):
+            return {self.shield(key, spellings): self.shield(item, spellings) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.shield(item, spellings) for item in value]
+        if not isinstance(value, str):
+            return value
+        spelt = _any_of(self.controls if spellings is None else spellings)
+        return spelt.sub(lambda found: f"{self._mark}data{self._markup[found[0]]}\ue001", value)
+
+    def without_controls(self, text: str) -> str:
+        return _any_of(self.controls).sub("", text)
 
     def encode_chat(self, text: str, limit: int) -> list[int]:
         """A rendered chat, in which only the template's own control tokens count."""
@@ -88,7 +104,7 @@ class Tokenizer:
         if self._mark not in text:
             return self._ids(text)
         literal, real_ids = self._literal
-        text = self._spelt.sub(lambda found: self._alias(self._control[found[0]]), text)
+        text = _any_of(self.markup).sub(lambda found: self._alias(self._markup[found[0]]), text)
         return [
             real_ids.get(id, id) for id in literal.encode(self._unshield(text), add_special_tokens=False).ids
         ]
@@ -160,13 +176,27 @@ class Tokenizer:
         backend = self._load()
         backend.encode_special_tokens = True
         real_ids: dict[Any, int] = {}
-        for id in self._control.values():
+        backend.add_special_tokens(sorted(self.markup - self.controls))
+        for id in self._markup.values():
             real, alias = self._added[id], self._alias(id)
             backend.add_tokens(
                 [tokenizers.AddedToken(alias, lstrip=real.lstrip, rstrip=real.rstrip, normalized=False)]
             )
             real_ids[backend.token_to_id(alias)] = id
         return backend, real_ids
+
+
+def _is_markup(spelling: str, template: str) -> bool:
+    """Ordinary added tokens, such as Gemma's <b> and its runs of spaces, are not."""
+    if re.fullmatch(r"<[|\uff5c].+[|\uff5c]>", spelling):
+        return True
+    bracketed = re.fullmatch(r"<.+>|\[.+\]", spelling)
+    return bool(bracketed) and (spelling in template or spelling.replace("/", "", 1) in template)
+
+
+@functools.lru_cache(32)
+def _any_of(spellings: frozenset[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
 def _byte_alphabet() -> dict[str, bytes]:

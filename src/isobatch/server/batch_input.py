@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from isobatch.errors import RequestError, excerpt
-from isobatch.files.json_lines import ENCODING_HINT
-from isobatch.files.shard import MAX_LINE
+from isobatch.files.shard import ENCODING_HINT, MAX_LINE
 from isobatch.jobs import records
 from isobatch.jobs.batch_file import parse_line
 from isobatch.jobs.index import repeat_of

@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from isobatch.errors import RequestError, excerpt, plural
 from isobatch.protocol.bodies import Strict
+from isobatch.protocol.conventions import CURRENT
 from isobatch.protocol.responses import Json
 from isobatch.server.database import Database
 from isobatch.server.file_store import KEPT_SECONDS, FileStore
@@ -65,6 +66,7 @@ class BatchStore:
                 "output_seconds": kept.seconds if (kept := asked.output_expires_after) else KEPT_SECONDS,
                 "model": self._model,
                 "identity": self.identity,
+                "conventions": msgspec.json.encode(CURRENT),
                 "status": "validating",
                 "created_at": now,
                 "expires_at": now + self._seconds,

@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from isobatch.errors import SetupError
+import msgspec
 
-VERSION = 1
+from isobatch.errors import SetupError
+from isobatch.protocol.conventions import OF_FORMAT_1
+
+VERSION = 2
 APPLICATION_ID = 0x69736F62
 SCHEMA = """
 CREATE TABLE files (
@@ -32,7 +35,7 @@ CREATE TABLE batches (
     record_bytes INTEGER NOT NULL DEFAULT 0, prompt_tokens INTEGER NOT NULL DEFAULT 0,
     cached_tokens INTEGER NOT NULL DEFAULT 0, completion_tokens INTEGER NOT NULL DEFAULT 0,
     created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL, in_progress_at INTEGER, finalizing_at INTEGER,
-    cancelling_at INTEGER, ended_at INTEGER
+    cancelling_at INTEGER, ended_at INTEGER, conventions BLOB
 );
 CREATE INDEX batches_by_tenant ON batches (tenant, number);
 CREATE INDEX batches_by_end ON batches (ended_at);
@@ -83,7 +86,9 @@ class Database:
             db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {SCHEMA} {stamp} COMMIT;")
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise SetupError("it is another program's database")
-        if (version := db.execute("PRAGMA user_version").fetchone()[0]) != VERSION:
+        if (version := db.execute("PRAGMA user_version").fetchone()[0]) == 1:
+            _migrate_format_1(db)
+        elif version != VERSION:
             raise SetupError(f"it has the version {version}, and this isobatch reads {VERSION}")
         db.executescript(
             """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
@@ -109,3 +114,11 @@ class Database:
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
+
+
+def _migrate_format_1(db: sqlite3.Connection) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        db.execute("ALTER TABLE batches ADD COLUMN conventions BLOB")
+        db.execute("UPDATE batches SET conventions = ?", (msgspec.json.encode(OF_FORMAT_1),))
+        db.execute("PRAGMA user_version = 2")

@@ -9,6 +9,7 @@ from isobatch.errors import valid_text
 from isobatch.privacy.load import Shape
 from isobatch.protocol.bodies import Body
 from isobatch.protocol.choice import Origin
+from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.server.database import Database
 from isobatch.server.loop import EngineLoop
 from isobatch.server.settings import Settings
@@ -36,10 +37,20 @@ class Desk:
                 database, shape, settings.privacy_epsilon, settings.privacy_horizon, self.identity
             )
 
-    def ticket(self, tenant: Tenant, body: Body, name: str, seed: int, background: bool = False) -> Ticket:
+    def ticket(
+        self,
+        tenant: Tenant,
+        body: Body,
+        name: str,
+        seed: int,
+        background: bool = False,
+        conventions: Conventions = CURRENT,
+    ) -> Ticket:
         """The only way in, so that no route can forget whose cache a request uses."""
         cache, longest = "" if self._shares_cache else tenant.name, tenant.limits.answer_tokens
-        return Ticket(self.service, body, name, Origin(None, seed, cache, False, background, longest))
+        return Ticket(
+            self.service, body, name, Origin(None, seed, cache, False, background, longest, conventions)
+        )
 
     def count_load(self, ticket: Ticket) -> None:
         if self.statistics:

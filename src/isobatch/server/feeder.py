@@ -5,10 +5,13 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from isobatch.errors import RequestError
 from isobatch.jobs import records
 from isobatch.jobs.batch_file import BatchTask
 from isobatch.jobs.rows import Row
+from isobatch.protocol.conventions import Conventions
 from isobatch.server.batch_input import Entry
 from isobatch.server.batch_rows import BatchRows, Outcome
 from isobatch.server.batch_store import NO_STORAGE, BatchStore
@@ -128,7 +131,8 @@ class Feeder:
                 row = entry.row._replace(data=file.read(entry.size))
             body, seed = TASK.request(row, self._desk.service.language)
             tenant = self._keyring.tenant(feed.batch["tenant"])
-            ticket = self._desk.ticket(tenant, body, row.key, seed, background=True)
+            conventions = msgspec.json.decode(feed.batch["conventions"], type=Conventions)
+            ticket = self._desk.ticket(tenant, body, row.key, seed, True, conventions)
         except Exception as error:
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
                 raise  # It may pass.

@@ -9,7 +9,8 @@ from fastapi import Depends, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from isobatch.errors import RequestError
-from isobatch.files.json_lines import ENCODING_HINT, parse_object
+from isobatch.files.json_lines import parse_object
+from isobatch.files.shard import ENCODING_HINT
 from isobatch.protocol.responses import Json, error_body
 from isobatch.server.limits import LimitError, Visit
 from isobatch.server.state import State

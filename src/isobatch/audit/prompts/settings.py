@@ -12,8 +12,9 @@ import msgspec
 from isobatch.audit.prompts.canaries import Answer, Canaries, Split, last_number, share
 from isobatch.errors import RequestError, SetupError, plural
 from isobatch.files.places import Place
+from isobatch.files.reading import Reading
 from isobatch.files.table import cell_text
-from isobatch.files.tables import Reading, Tables
+from isobatch.files.tables import Tables
 from isobatch.jobs.packing.pack import frame_of
 from isobatch.jobs.packing.prompt import Frame, encode, marker
 from isobatch.jobs.question import MAX_PACK, Question
@@ -81,7 +82,7 @@ class Setting:
 
     @property
     def _labels(self) -> tuple[str, ...]:
-        return self.groups[0].frame.labels
+        return labels.names if (labels := self.groups[0].frame.labels) else ()
 
     def sample(self, split: Split, count: int, draw: random.Random) -> list[Group]:
         """Groups repeat only if there are too few."""

@@ -104,7 +104,8 @@ def answers(frame: Frame, items: Sequence[str], most_tokens: int, service: Servi
     """Free text for each item, or one of the frame's labels."""
     language = service.language
     if frame.labels:
-        return [Said(*answer) for answer in (yield from Reply(frame, items, language).answers())]
+        chosen = yield from Reply(frame, items, language).answers()
+        return [Said(each.label, each.probabilities[each.label]) for each in chosen]
     tokens, said = frame.packed(items, language), []
     for slot in range(len(items)):
         tokens = tokens + marker(slot, language)

@@ -69,11 +69,11 @@ class PackAnswerer(Answerer):
                 yield row.line, self._record(row, outcomes[int(row.data)])
 
     def _pack(self, cells: list[list[str]]) -> Pack:
-        task, language = self._table, self._service.language
+        task, language = self._table, self._language
 
         def alone(item: int) -> Call:
             body, seed = task.request_of(cells[item], language)
-            return self._service.prepare(body, Origin(None, seed))
+            return self._service.prepare(body, Origin(None, seed, conventions=task.conventions))
 
         items = [self._item.fill(each) for each in cells]
         # Only the first item seeds the orders, since each round hashes the seed for every item.

@@ -1,5 +1,6 @@
 """One pack, from its first prompt to a response for each of its rows."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from isobatch.errors import RequestError
@@ -10,7 +11,7 @@ from isobatch.jobs.question import Question
 from isobatch.jobs.template import Template
 from isobatch.protocol.calls import Call, label_call
 from isobatch.protocol.choice import Origin
-from isobatch.protocol.labels import LabelTree, label_tree
+from isobatch.protocol.labels import LabelTree, Shares, label_tree
 from isobatch.protocol.language import Language
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import OUT_OF_PAGES
@@ -21,29 +22,30 @@ Outcomes = list[Json | RequestError]
 
 def frame_of(question: Question) -> tuple[Frame, Template]:
     """What a question says once, and what it says for each item."""
-    head, item, tail = Template(question.prompt).in_parts()
-    return Frame(head, tail, question.system, question.labels), item
+    (head, item, tail), wording = Template(question.prompt).in_parts(), question.wording
+    return Frame(head, tail, question.system, wording.labels(question.labels), wording.listed), item
 
 
 class Reply:
     """A packed prompt, and its reply so far. The model only ever chooses among the labels."""
 
     def __init__(self, frame: Frame, items: Sequence[str], language: Language) -> None:
+        assert frame.labels
+        self._language = language
         self._tree: LabelTree = label_tree(frame.labels, language.tokenizer, True)
         self._markers = [marker(slot, language) for slot in range(len(items))]
         longest = sum(map(len, self._markers)) + len(items) * self._tree.depth
         self.prompt = frame.packed(items, language, longest)
         self.tokens: list[int] = []
 
-    def answers(self) -> Talk[list[tuple[str, float]]]:
-        """Each item's label, with its probability. The prefix cache holds all but a few tokens of a call."""
+    def answers(self) -> Talk[list[Shares]]:
+        """One for each item. The prefix cache holds all but a few tokens of a call."""
         answers = []
         for opening in self._markers:
             self.tokens += opening
-            (choice,) = (yield label_call(self._tree, self.prompt + self.tokens, Origin(None, 0)))["choices"]
-            label = choice["message"]["content"]
-            self.tokens += self._tree.paths[label]
-            answers.append((label, choice["probabilities"][label]))
+            call = label_call(self._tree, self.prompt + self.tokens, Origin(None, 0), self._language)
+            answers.append(shares := (yield call)["shares"])
+            self.tokens += shares.path
         return answers
 
 
@@ -63,7 +65,7 @@ class Pack:
         self._items, self._alone, self._confidence = items, alone, question.confidence
         self._vote = Vote(len(items), question.rounds, question.early_stop, seed)
         self._sent = {"prompt_tokens": 0, "completion_tokens": 0}
-        self._flagged = False
+        self._flagged, self._labels, self._masses = False, question.labels, [list[float]() for _ in items]
 
     def outcomes(self) -> Talk[Outcomes]:
         size, ballots = len(self._items), self._vote.ballots
@@ -80,7 +82,7 @@ class Pack:
                 outcomes.append(error)
                 continue
             if self._probe:
-                response["choices"][0]["flagged"] = self._flagged
+                response["flagged"] = self._flagged
             outcomes.append(response)
         self._share_usage([outcome["usage"] for outcome in outcomes if isinstance(outcome, dict)])
         return outcomes
@@ -110,14 +112,15 @@ class Pack:
                 return
         answers = yield from reply.answers()
         self._sent["completion_tokens"] += len(reply.tokens)
-        for item, (label, probability) in zip(order, answers, strict=True):
-            self._vote.ballots[item].append(Ballot(label, probability > self._confidence))
+        for item, (probabilities, mass, label, _) in zip(order, answers, strict=True):
+            self._vote.ballots[item].append(Ballot(label, probabilities[label] > self._confidence))
+            self._masses[item].append(mass)
 
     def _voted(self, item: int) -> Json:
         label, shares = self._vote.result(item)
-        probabilities = dict.fromkeys(self._frame.labels, 0.0) | shares
-        choice = {"message": {"content": label}, "probabilities": probabilities, "finish_reason": "stop"}
-        return {"choices": [choice], "usage": dict.fromkeys(self._sent, 0)}
+        probabilities, masses = dict.fromkeys(self._labels, 0.0) | shares, self._masses[item]
+        voted = Shares(probabilities, math.fsum(masses) / len(masses), label, ())
+        return {"shares": voted, "usage": dict.fromkeys(self._sent, 0)}
 
     def _share_usage(self, usages: list[Json]) -> None:
         """So that the rows' tokens add up to those that were sent, in all rounds."""

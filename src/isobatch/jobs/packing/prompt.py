@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from isobatch.engine.prefix_tree import shared_length
 from isobatch.protocol.bodies import Message, RowBody
+from isobatch.protocol.labels import Labels
 from isobatch.protocol.language import Language
 from isobatch.protocol.prompts import prompts_of
 from isobatch.protocol.thinking import SWITCHES
@@ -17,11 +18,12 @@ class Frame:
     head: str = ""
     tail: str = ""
     system: str | None = None
-    labels: tuple[str, ...] = ()
+    labels: Labels | None = None
+    listed: str = ""
 
     def packed(self, items: Sequence[str], language: Language, reply_tokens: int = 1) -> list[int]:
         """Raises RequestError if the prompt and its reply do not fit the context."""
-        answer = f"one of: {', '.join(self.labels)}" if self.labels else "its answer"
+        answer = f"one of: {self.listed}" if self.labels else "its answer"
         form = f'Reply with one line for each item, in order: "Item N:" and {answer}.'
         return self.tokens([self.head, *_numbered(items), self.tail, form], language, reply_tokens)
 
