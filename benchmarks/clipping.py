@@ -18,11 +18,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from isobatch.train import PrivateTraining, ResNet, epsilon_of, noise_for
-from isobatch.train.course import lesson_for, tested
+from isobatch.train.course import lesson_for
 from isobatch.train.images import Examples, Images, read_images
-from isobatch.train.lessons import MOMENTUM, PUBLIC, PrivateSettings, small_network
+from isobatch.train.lessons import MOMENTUM, PrivateSettings, small_network, tested
 
 EPOCHS, DELTA, ROUNDS = 5, 1e-5, 30
+# Where some must be public, it is one image in so many.
+PUBLIC = 10
 REGIMES = {
     "The paper's noise": PrivateSettings(EPOCHS, 64, 0.025, 0, 64, 0.095, False, None, 0.01875, DELTA),
     "Epsilon 8": PrivateSettings(EPOCHS, 1024, 0.1, 0, 8, 1, False, 8, None, DELTA),
@@ -31,7 +33,12 @@ REGIMES = {
 Step = Callable[[], None]
 
 
-def ours(images: Images, settings: PrivateSettings, layerwise: bool) -> tuple[float, float]:
+def ours(
+    images: Images, settings: PrivateSettings, public: bool, layerwise: bool = False
+) -> tuple[float, float]:
+    if public:
+        known, private = images.train.split(len(images.train.labels) // PUBLIC)
+        images = images._replace(train=private, public=known)
     lesson = lesson_for(images, replace(settings, layerwise=layerwise))
     for number in range(settings.epochs):
         list(lesson.epoch(number))
@@ -40,15 +47,15 @@ def ours(images: Images, settings: PrivateSettings, layerwise: bool) -> tuple[fl
 
 def network(examples: Examples, individual: bool) -> nn.Module:
     channels, side, _ = examples.images.shape[1:]
-    model = small_network(channels, int(examples.labels.max()) + 1, side, individual)
+    model = small_network(channels, int(examples.labels.max()) + 1, side, not individual)
     model(examples.images[:2])
     return model
 
 
 def by_opacus(images: Images, settings: PrivateSettings, poisson: bool) -> tuple[float, float]:
-    """On the same private images. Its multiplier is twice our sigma, unless its own accountant sets it."""
+    """With every image private. Its multiplier is twice our sigma, unless its own accountant sets it."""
     torch.manual_seed(settings.seed)
-    _, private = images.train.split(len(images.train.labels) // PUBLIC)
+    private = images.train
     model, engine = network(private, True), opacus.PrivacyEngine()
     noise = settings.noise or noise_for(settings.epsilon, settings.epochs, 1, DELTA)
     wrap = (
@@ -83,13 +90,14 @@ def plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tenso
 
 def accuracies(images: Images, seeds: int) -> None:
     methods = {
-        "batch clipping": functools.partial(ours, layerwise=False),
-        "batch clipping, layerwise": functools.partial(ours, layerwise=True),
+        "batch clipping": functools.partial(ours, public=False),
+        "batch clipping, a tenth public": functools.partial(ours, public=True),
+        "batch clipping, a tenth public, layerwise": functools.partial(ours, public=True, layerwise=True),
         "Opacus, shuffled": functools.partial(by_opacus, poisson=False),
         "Opacus, by its own account": functools.partial(by_opacus, poisson=True),
     }
     for regime, settings in REGIMES.items():
-        for name, method in list(methods.items())[: 4 if settings.epsilon else 3]:
+        for name, method in list(methods.items())[: 5 if settings.epsilon else 4]:
             runs = [method(images, replace(settings, seed=seed)) for seed in range(seeds)]
             found, epsilon = [100 * run[0] for run in runs], runs[0][1]
             spread = f"{statistics.mean(found):.1f} ± {statistics.stdev(found):.1f}%"

@@ -13,12 +13,14 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.datasets import load_digits
+from torch.utils._pytree import tree_map_only
 from typer.testing import CliRunner
 
 from isobatch.cli import app
 from isobatch.errors import IsobatchError, SetupError
 from isobatch.train import IterNorm, Unit, course, lessons, results
-from isobatch.train.images import read_images
+from isobatch.train import private as private_module
+from isobatch.train.images import read_images, read_private
 
 DIGITS = load_digits()
 IMAGES, LABELS = (DIGITS.images * 15).astype(np.uint8), DIGITS.target.astype(np.uint8)
@@ -76,7 +78,8 @@ def test_the_export_scores_as_reported_and_is_proved_isolated(digits, tmp_path, 
     found = report("train", *given, digits, "-o", tmp_path)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     logits = session.run(["logits"], {"images": IMAGES[1500:, None].astype(np.float32) / 255})[0]
-    assert (logits.argmax(1) == LABELS[1500:]).mean() == pytest.approx(found["accuracy"], abs=0.004)
+    error = 0.004 + 6 * found.get("accuracy_noise", 0)
+    assert (logits.argmax(1) == LABELS[1500:]).mean() == pytest.approx(found["accuracy"], abs=error)
     assert found["accuracy"] > least and len(found["history"]) == 2
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("0123456789")
     assert given[0] != "private" or (7.999 < found["epsilon"] <= 8 and "train_loss" not in found)
@@ -118,35 +121,76 @@ def test_a_checkpoint_stored_in_format_1_goes_on_with_its_account(digits, tmp_pa
     """The file must never be regenerated: it stands for what users have on disk."""
     shutil.copy(STORED, tmp_path / "checkpoint.pt")
     given = ("--epochs", 2, "--batch-size", 256, "--group-size", 8, "--clip", 1, "--learning-rate", 0.1)
-    history = report("train", "private", digits, "-o", tmp_path, *given)["history"]
-    assert history[0] == torch.load(STORED)["history"][0] and history[1]["epsilon"] == pytest.approx(8)
+    for _ in range(2):  # The second time it has been saved in today's format.
+        found = report("train", "private", digits, "-o", tmp_path, *given)
+        first, second = found["history"]
+        assert first == torch.load(STORED)["history"][0] and second["epsilon"] == pytest.approx(8)
+        assert found["unprotected_images"] == 150 + 297
+    assert (
+        report("train", "private", digits, "-o", tmp_path, *given, "--overwrite")["unprotected_images"] == 0
+    )
 
 
-def test_folders_of_pictures_and_what_is_said_of_privacy(pictures, no_export, caplog):
+def test_folders_of_pictures_and_what_is_said_of_privacy(pictures, no_export):
     given = ("train", "private", pictures, "-o", pictures / "out", "--epochs", 1, "--overwrite")
-    assert report(*given, "--clipping", "individual")["classes"] == ["<odd>", "even"]
-    assert "NOT protected" not in caplog.text
-    assert "promises NO privacy" in command(*given, "--noise", 0.01875, "--layerwise")
-    assert "5 of the images are taken to be public" in caplog.text
+    found = report(*given)
+    assert (found["classes"], found["unprotected_images"]) == (["<odd>", "even"], 0)
+    assert "for every image" in command(*given, "--clipping", "individual")
+    shutil.copytree(pictures / "even", (public := pictures / "public") / "even")
+    said = command(*given, "--noise", 0.01875, "--layerwise", "--public", public)
+    assert f"all but {len(list(public.rglob('*.*')))} public images, which promises NO privacy" in said
+
+
+@pytest.mark.parametrize("part", ["train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte"])
+@pytest.mark.parametrize("protected", [True, False], ids=["by default", "control"])
+def test_nothing_but_noise_tells_of_the_images(digits, tmp_path, no_export, monkeypatch, part, protected):
+    """With no learning, and noise that hides its input, any difference is a leak."""
+    for module in (lessons, private_module):
+        monkeypatch.setattr(module, "with_noise", lambda exact, *_: torch.zeros_like(exact).double())
+    saved = []
+    for name in ("first", "second"):
+        public = () if protected else ("--public", shutil.copytree(digits, tmp_path / f"public-{name}"))
+        found = report("train", "private", digits, "-o", tmp_path / name, "--epochs", 1, *public)
+        state = torch.load(tmp_path / name / "checkpoint.pt")
+        del state["history"][0]["seconds"], found["history"], found["model"]
+        saved.append(repr([found, tree_map_only(torch.Tensor, torch.Tensor.tolist, state)]))
+        (digits / part).write_bytes(idx(255 - (IMAGES[:1500] if "train" in part else IMAGES[1500:])))
+    assert (saved[0] == saved[1]) == protected
+
+
+def test_the_accuracy_has_the_noise_that_an_epoch_has(digits):
+    settings = lessons.PrivateSettings(1, 256, 0.1, 0, 8, 1, False, None, 2, 1e-5)
+    lesson = course.lesson_for(read_private(digits, None, None, None, None), settings)
+    found = [lesson.facts() for _ in range(200)]
+    assert found[0]["accuracy_noise"] == 2 / 297 and "test_loss" not in found[0]
+    assert 1.5 < 297 * np.std([each["accuracy"] for each in found]) < 2.5
 
 
 def test_one_private_picture_changes_nothing_but_itself(pictures):
-    before = read_images(pictures, 8, private=True)
-    assert (before.train.images.shape[1], read_images(pictures, 8).train.images.shape[1]) == (3, 1)
-    (pictures / "even" / "0.png").unlink()
-    Image.new("RGB", (8, 8), "red").save(pictures / "<odd>" / "0.png")
-    after = read_images(pictures, 8, private=True)
-    moved = [
-        (old.images != new.images).flatten(1).any(1) for old, new in zip(before[:2], after[:2], strict=True)
-    ]
-    assert torch.cat(moved).sum() == 1
+    def read():
+        found = read_private(pictures, 8, None, None, None)
+        return found.classes, [sorted(each.images.flatten(1).tolist()) for each in found[:2]]
+
+    (pictures / "rare").mkdir()
+    for number, path in enumerate(sorted(pictures.glob("*/*.png"))):  # Names that both classes have.
+        path.rename(path.with_name(f"n{sum(1 for _ in path.parent.glob('n*'))}.png" if number else "own.png"))
+    before = read()
+    assert (len(before[1][0][0]), read_images(pictures, 8).train.images[0].numel()) == (3 * 64, 64)
+    for name in ("own.png", "n3.png", "n9.png"):
+        next(pictures.glob(f"[!r]*/{name}")).rename(pictures / "rare" / name)
+        assert read() == before
+    assert read_images(pictures, 8).classes == before[0]
 
 
-def test_a_private_run_does_not_resume_on_other_images(digits, tmp_path, no_export):
-    command(*(given := ("train", "private", digits, "-o", tmp_path, "--epochs", 1)))
-    (digits / "t10k-images-idx3-ubyte").write_bytes(idx(IMAGES[:297]))
-    with pytest.raises(SetupError, match="other data"):
-        command(*given)
+def test_a_private_run_does_not_resume_on_other_public_images(digits, tmp_path, no_export):
+    public = shutil.copytree(digits, tmp_path / "public")
+    command(*(given := ("train", "private", digits, "-o", tmp_path, "--epochs", 1, "--public", public)))
+    (public / "t10k-images-idx3-ubyte").write_bytes(idx(IMAGES[:297]))
+    for other in (given, given[:-2]):
+        with pytest.raises(SetupError, match="other data"):
+            command(*other)
+    with pytest.raises(SetupError, match="more than 4 classes"):
+        command(*given, "--classes", 4)
 
 
 def test_pictures_of_every_kind_look_the_same(pictures, tmp_path):
@@ -200,6 +244,9 @@ def test_bad_pictures_and_options(pictures, tmp_path):
         ((*private, "--epsilon", 0), "--epsilon is 0"),
         ((*private, "--epsilon", 1, "--noise", 1), "not both"),
         ((*private, "--clipping", "none"), "one of batch, individual"),
+        ((*private, "--layerwise"), "Give --public DIR"),
+        ((*private, "--public", tmp_path), "holds the private images too"),
+        ((*private, "--classes", 5), "is for IDX files"),
         ((*whitening, "--size", 4), "--size is 4"),
         (("train", "private", pictures / "even", "-o", tmp_path), "in no class's folder"),
     ):

@@ -9,9 +9,10 @@ from typer import Argument, Option
 
 from isobatch.cli import options
 from isobatch.cli.options import one_of, start_torch, within
-from isobatch.errors import SetupError, count_of
+from isobatch.errors import SetupError, count_of, plural
 
 if TYPE_CHECKING:
+    from isobatch.train.images import Images
     from isobatch.train.lessons import PrivateSettings, WhiteningSettings
 
 train = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train an image classifier, as ONNX.")
@@ -46,6 +47,10 @@ def private(
     layerwise: Annotated[
         bool, Option("--layerwise", help="Clip each tensor to a constant of its own.")
     ] = False,
+    public: Annotated[
+        Path | None, options.value("DIR", "Images that need no protection, for BatchNorm and --layerwise.")
+    ] = None,
+    classes: Annotated[int | None, options.value("N", "In IDX files. Default: 10.")] = None,
     clip: Annotated[float, options.value("C", "The bound on a gradient's norm.")] = 1,
     batch_size: BatchSize = 1024,
     learning_rate: Rate = 0.1,
@@ -61,6 +66,8 @@ def private(
     if epsilon is not None and noise is not None:
         raise SetupError("Give --epsilon or --noise, but not both.")
     start_torch("This command", "train", *NEEDS)
+    from isobatch.train.course import images_of_format_1
+    from isobatch.train.images import read_private
     from isobatch.train.lessons import PrivateSettings
 
     settings = PrivateSettings(
@@ -74,7 +81,9 @@ def private(
         noise=None if noise is None else within("noise", noise, 1e-4, 1e6),
         delta=within("delta", delta, 1e-30, 0.5),
     )
-    _run(data, size, settings, output, overwrite, as_json)
+    size, count = _side(size), None if classes is None else count_of("classes", classes, 2, 256)
+    begun = None if overwrite or public or count else images_of_format_1(data, size, output, settings)
+    _run(begun or read_private(data, size, output, public, count), settings, output, overwrite, as_json)
 
 
 @train.command()
@@ -96,6 +105,7 @@ def whitening(
 ) -> None:
     """Train a ResNet with batch whitening. Run it again to resume."""
     start_torch("This command", "train", *NEEDS)
+    from isobatch.train.images import read_images
     from isobatch.train.lessons import WhiteningSettings
     from isobatch.train.units import FORMS
 
@@ -107,7 +117,7 @@ def whitening(
         width=count_of("width", width, 1, 256),
         blocks=count_of("blocks", blocks, 1, 32),
     )
-    _run(data, size, settings, output, overwrite, as_json)
+    _run(read_images(data, _side(size), output), settings, output, overwrite, as_json)
 
 
 def _shared(epochs: int, batch_size: int, learning_rate: float, seed: int) -> tuple[int, int, float, int]:
@@ -119,24 +129,28 @@ def _shared(epochs: int, batch_size: int, learning_rate: float, seed: int) -> tu
     )
 
 
+def _side(size: int | None) -> int | None:
+    from isobatch.train.course import LEAST_SIDE
+
+    return None if size is None else count_of("size", size, LEAST_SIDE, 512)
+
+
 def _run(
-    data: Path,
-    size: int | None,
+    images: "Images",
     settings: "PrivateSettings | WhiteningSettings",
     output: Path,
     overwrite: bool,
     as_json: bool,
 ) -> None:
-    from isobatch.train.course import LEAST_SIDE, run
-    from isobatch.train.images import read_images
-    from isobatch.train.lessons import PrivateSettings
+    from isobatch.train.course import run
 
-    size = None if size is None else count_of("size", size, LEAST_SIDE, 512)
-    images = read_images(data, size, output, private=isinstance(settings, PrivateSettings))
     report = run(images, settings, output, overwrite)
-    line = f"Accuracy {report['accuracy']:.2%} on {len(images.test.labels):,} held-out images"
+    noise = f" (with noise of {report['accuracy_noise']:.2%})" if "accuracy_noise" in report else ""
+    line = f"Accuracy {report['accuracy']:.2%}{noise} on {len(images.test.labels):,} held-out images"
     if "epsilon" in report:
         line += f", at epsilon {report['epsilon']:.3g} and delta {report['delta']:g}"
+        exposed = report["unprotected_images"]
+        line += f" for all but {plural(exposed, 'public image')}" if exposed else " for every image"
         line += "" if report["meaningful"] else ", which promises NO privacy"
     print(
         json.dumps(report, indent=2)

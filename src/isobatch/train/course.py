@@ -3,26 +3,39 @@
 import logging
 import pickle
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from blake3 import blake3
-from torch import nn
 
 from isobatch.durable import replacing
 from isobatch.errors import SetupError, excerpt, first_line
 from isobatch.outputs import check_outputs, writing
 from isobatch.train.accountant import MEANINGLESS
-from isobatch.train.images import Examples, Images
+from isobatch.train.images import Examples, Images, read_images
 from isobatch.train.lessons import Lesson, PrivateLesson, PrivateSettings, WhiteningLesson, WhiteningSettings
 from isobatch.train.results import draw_curves, export
 
 log = logging.getLogger(__name__)
 
-VERSION, CHECKPOINT, MODEL, CURVES = 1, "checkpoint.pt", "model.onnx", "curves.svg"
-TEST_BATCH, PROGRESS_SECONDS, LEAST_SIDE = 256, 10, 8
+VERSION, CHECKPOINT, MODEL, CURVES = 2, "checkpoint.pt", "model.onnx", "curves.svg"
+PROGRESS_SECONDS, LEAST_SIDE = 10, 8
+# One image in so many.
+PUBLIC_IN_FORMAT_1 = 10
+DAMAGE = (
+    OSError,
+    RuntimeError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    EOFError,
+    pickle.UnpicklingError,
+)
 
 History = list[dict[str, float]]
 
@@ -33,8 +46,8 @@ def lesson_for(images: Images, settings: PrivateSettings | WhiteningSettings) ->
     with torch.random.fork_rng([]):
         torch.manual_seed(settings.seed)
         if isinstance(settings, PrivateSettings):
-            return PrivateLesson(images.train, len(images.classes), settings)
-        return WhiteningLesson(images.train, len(images.classes), settings)
+            return PrivateLesson(images, settings)
+        return WhiteningLesson(images, settings)
 
 
 def run(
@@ -42,7 +55,7 @@ def run(
 ) -> dict[str, Any]:
     path = output / CHECKPOINT
     resumes = path.exists() and not overwrite
-    lesson, identity = lesson_for(images, settings), asdict(settings) | {"data": _digest_of(images, settings)}
+    lesson, identity = lesson_for(images, settings), _identity(images, settings)
     check_outputs([path, output / MODEL, output / CURVES], [], overwrite or resumes)
     history = _resume(path, lesson, identity) if resumes else []
     for number in range(len(history), settings.epochs):
@@ -52,7 +65,7 @@ def run(
                 log.info("Epoch %d: step %d of %d", number + 1, step, lesson.steps)
                 reported = time.monotonic()
         seconds = time.monotonic() - started
-        history.append(tested(lesson.model, images.test) | lesson.facts() | {"seconds": seconds})
+        history.append(lesson.facts() | {"seconds": seconds})
         state = {"settings": identity, "history": history, "model": lesson.model.state_dict()}
         # Nothing of an epoch is shown until it is saved, so one that must be repeated has cost no privacy.
         with writing(output):
@@ -67,49 +80,81 @@ def run(
     report = {name: value for name, value in history[-1].items() if name != "seconds"}
     more: dict[str, Any] = {"classes": images.classes, "model": str(output / MODEL), "history": history}
     if isinstance(settings, PrivateSettings):
-        more = {"delta": settings.delta, "meaningful": report["epsilon"] <= MEANINGLESS} | more
+        report |= {"delta": settings.delta, "meaningful": report["epsilon"] <= MEANINGLESS}
+        report["unprotected_images"] = _unprotected(images)
     return report | more
 
 
-@torch.no_grad()
-def tested(model: nn.Module, examples: Examples) -> dict[str, float]:
-    logits = torch.cat([model.eval()(part) for part in examples.images.split(TEST_BATCH)])
-    return {
-        "accuracy": float((logits.argmax(1) == examples.labels).double().mean()),
-        "test_loss": float(nn.functional.cross_entropy(logits, examples.labels)),
-    }
+def images_of_format_1(
+    data: Path, size: int | None, output: Path, settings: PrivateSettings
+) -> Images | None:
+    """As a private run that began in format 1 divided them, if the checkpoint is of one."""
+    if not (path := output / CHECKPOINT).exists():
+        return None
+    with _reading(path):
+        if not _stored(path)["settings"].get("takes_public"):
+            return None
+    images = read_images(data, size, output, grey=False)
+    if settings.layerwise or settings.group_size > 1:
+        public, train = images.train.split(max(len(images.train.labels) // PUBLIC_IN_FORMAT_1, 2))
+        images = images._replace(train=train, public=public)
+    log.warning(
+        "This run began by taking %d of the images to be public, and does NOT protect them. "
+        "With --overwrite, a new one protects them all.",
+        _unprotected(images),
+    )
+    return images
 
 
-def _digest_of(images: Images, settings: object) -> str:
-    """A digest of private images would tell which of two candidates was among them. Test images are not."""
-    digest = blake3(repr((tuple(images.train.images.shape), images.classes)).encode())
-    for part in images.test if isinstance(settings, PrivateSettings) else images.train:
+def _unprotected(images: Images) -> int:
+    return (len(images.public.labels) if images.public else 0) + len(
+        images.test.labels
+    ) * images.test_is_public
+
+
+def _identity(images: Images, settings: PrivateSettings | WhiteningSettings) -> dict[str, Any]:
+    """A digest of private images would tell which of two candidates was among them."""
+    shape, more = tuple(images.train.images.shape), dict[str, Any]()
+    if not isinstance(settings, PrivateSettings):
+        known: Examples | None = images.train
+    elif images.test_is_public:
+        known, more = images.test, {"takes_public": True}
+        shape = (shape[0] + _unprotected(images) - len(images.test.labels), *shape[1:])
+    else:
+        known, more = images.public, {"test_images": len(images.test.labels)}
+    digest = blake3(repr((shape, images.classes)).encode())
+    for part in known or ():
         digest.update(part.contiguous().numpy().view("uint8").reshape(-1))
-    return digest.hexdigest(8)
+    return asdict(settings) | {"data": digest.hexdigest(8)} | more
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+    if (version := state["isobatch_train"]) == 1:
+        state["settings"]["takes_public"] = "epsilon" in state["settings"]
+    elif version != VERSION:
+        raise SetupError(f"{path} has version {excerpt(version)}. Upgrade isobatch to read it.")
+    return state
 
 
 def _resume(path: Path, lesson: Lesson, identity: dict[str, Any]) -> History:
-    try:
-        state = torch.load(path, "cpu", weights_only=True)
-        if (version := state["isobatch_train"]) != VERSION:
-            raise SetupError(f"{path} has version {excerpt(version)}. Upgrade isobatch to read it.")
+    with _reading(path):
+        state = _stored(path)
         if others := [name for name, value in identity.items() if state["settings"].get(name) != value]:
             other = f"other {others[0].replace('_', ' ')}"
             raise SetupError(f"{path} is of a run with {other}. Use --overwrite, or choose another -o.")
         lesson.model.load_state_dict(state["model"])
         lesson.load_state_dict(state["lesson"])
         history = list(state["history"])
-    except (
-        OSError,
-        RuntimeError,
-        ValueError,
-        LookupError,
-        TypeError,
-        EOFError,
-        pickle.UnpicklingError,
-    ) as error:
+    log.info("Going on after epoch %d", len(history))
+    return history
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE as error:
         raise SetupError(
             f"{path} is damaged, so use --overwrite to start again: {first_line(error)}"
         ) from error
-    log.info("Going on after epoch %d", len(history))
-    return history

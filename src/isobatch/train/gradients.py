@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 # Up to this size, mini-batches are faster side by side than in turn.
 LARGEST_MAPPED = 16
 # At once: the examples, and the elements of their gradients.
-MOST_EXAMPLES, MOST_ELEMENTS = 512, 1 << 26
+MOST_EXAMPLES, MOST_ELEMENTS = 512, 1 << 25
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -52,7 +52,7 @@ class Gradients:
         with on_copies(self._modules):
             loss = self._loss(self._model(inputs), targets).mean()
             found = torch.autograd.grad(loss, list(self.parameters.values()), materialize_grads=True)
-        return [_widened(each)[None] for each in found]
+        return [each[None] for each in found]
 
     def _side_by_side(self, inputs: Tensor, targets: Tensor) -> list[Tensor] | None:
         def loss(weights: dict[str, Tensor], buffers: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -70,12 +70,7 @@ class Gradients:
             log.warning("The model's mini-batches will run in turn, which is slower: %s", first_line(error))
             self._mapped = False
             return None
-        return [_widened(each) for each in found.values()]
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """In half precision, a clipped gradient would be lost in the rounding of the noise."""
-    return tensor if tensor.element_size() >= 4 else tensor.float()
+        return list(found.values())
 
 
 def _check_modules(model: nn.Module) -> None:
@@ -93,7 +88,11 @@ def norms_of(gradients: Sequence[Tensor]) -> Tensor:
 
 
 def clipped_sums(gradients: Sequence[Tensor], bounds: Tensor) -> list[Tensor]:
-    """With one bound for the whole gradient, or one for each parameter."""
+    """With one bound for the whole gradient, or one for each parameter.
+
+    In float64, since the rounding errors of a shorter sum would let one example move it past its bound.
+    """
+    gradients = [each.double() for each in gradients]
     norms = norms_of(gradients)
     if len(bounds) == 1:
         norms = torch.linalg.vector_norm(norms, dim=0, keepdim=True)

@@ -1,12 +1,15 @@
 """Labelled images, from a folder with one for each class or from IDX files."""
 
 import logging
+import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from blake3 import blake3
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -20,7 +23,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", "
 # Pillow knows others, and runs an outside program for some.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
-SIZE, HELD_OUT, LEAST_IMAGES = 32, 10, 10
+SIZE, HELD_OUT, LEAST_IMAGES, IDX_CLASSES = 32, 10, 10, 10
 
 
 class Examples(NamedTuple):
@@ -41,81 +44,171 @@ class Images(NamedTuple):
     train: Examples
     test: Examples
     classes: list[str]
+    public: Examples | None = None
+    """Images that private training need not protect."""
+    test_is_public: bool = True
 
 
-def read_images(folder: Path, size: int | None, leaving: Path | None = None, private: bool = False) -> Images:
+class Part(NamedTuple):
+    """A set of images as it was read."""
+
+    pixels: Bytes
+    labels: Bytes
+    names: list[bytes] | None = None
+    """Of pictures, within their classes' folders."""
+
+
+def read_images(folder: Path, size: int | None, leaving: Path | None = None, grey: bool = True) -> Images:
     """Without images for testing, a tenth is held out. The folder `leaving` is passed over.
 
-    Grey pictures get one channel, unless they are `private`: the shape would tell that none had colour.
+    If all pictures are grey they get one channel, unless `grey` is false.
     """
+    parts, classes = _read(folder, size, [leaving], False)
+    classes = classes or list(map(str, range(1 + max(int(part.labels.max()) for part in parts.values()))))
+    if grey and all(part.names and (part.pixels == part.pixels[:, :1]).all() for part in parts.values()):
+        parts = {name: part._replace(pixels=part.pixels[:, :1]) for name, part in parts.items()}
+    found = _examples_in(folder, parts, size)
+    if "test" not in found:
+        found["test"], found["train"] = found["train"].split(len(found["train"].labels) // HELD_OUT)
+    return Images(found["train"], found["test"], classes)
+
+
+def read_private(
+    folder: Path, size: int | None, leaving: Path | None, public: Path | None, count: int | None
+) -> Images:
+    """No image or label decides the classes, the channels, or which images are held out.
+
+    IDX files do not name their classes, so they have `count`.
+    """
+    if public and folder.resolve().is_relative_to(public.resolve()):
+        raise SetupError(f"--public {public} holds the private images too. Give it a folder of its own.")
+    parts, classes = _read(folder, size, [leaving, public], True)
+    if classes and count:
+        raise SetupError(f"--classes is for IDX files. The folders in {folder} name its classes.")
+    classes = classes or list(map(str, range(count or IDX_CLASSES)))
+    if max(int(part.labels.max()) for part in parts.values()) >= len(classes):
+        raise SetupError(f"{folder} has more than {len(classes)} classes. Give their number with --classes.")
+    found = _examples_in(folder, parts, size)
+    if "test" not in found:
+        found["test"], found["train"] = _held_out_by_name(folder, found["train"], parts["train"].names)
+    known = _public_examples(public, size, leaving, classes, found["train"]) if public else None
+    return Images(found["train"], found["test"], classes, known, False)
+
+
+def _held_out_by_name(
+    folder: Path, examples: Examples, names: list[bytes] | None
+) -> tuple[Examples, Examples]:
+    """Pictures of one name go together, so that another label moves no picture to the other set."""
+    if not names:
+        return examples.split(len(examples.labels) // HELD_OUT)
+    keys = [blake3(name).digest() for name in names]
+    last = sorted(keys)[len(keys) // HELD_OUT - 1]
+    held = torch.tensor([key <= last for key in keys])
+    if 2 * held.sum() > len(keys):
+        raise SetupError(
+            f"{folder} has too few pictures in a class to hold some out. Add a folder for testing."
+        )
+    test, train = (Examples(examples.images[part], examples.labels[part]) for part in (held, ~held))
+    return test, train
+
+
+def _public_examples(
+    folder: Path, size: int | None, leaving: Path | None, classes: list[str], private: Examples
+) -> Examples:
+    parts, own = _read(folder, size, [leaving], False)
+    each = [_examples_of(part, size) for part in parts.values()]
+    if others := {tuple(part.images.shape[1:]) for part in each} - {tuple(private.images.shape[1:])}:
+        shapes = f"{min(others)}, and the private ones {tuple(private.images.shape[1:])}"
+        raise SetupError(f"The images in --public {folder} have the shape {shapes}.")
+    names = [own[label] if own else str(label) for part in each for label in part.labels.tolist()]
+    if strangers := set(names) - set(classes):
+        raise SetupError(f"--public {folder} has the class {excerpt(min(strangers))}, which the data lacks.")
+    return Examples(torch.cat([part.images for part in each]), torch.tensor(list(map(classes.index, names))))
+
+
+def _read(
+    folder: Path, size: int | None, leaving: Collection[Path | None], private: bool
+) -> tuple[dict[str, Part], list[str]]:
+    """IDX files have no list of classes."""
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder.")
     try:
         if sets := read_idx_sets(folder):
-            classes = list(map(str, range(1 + max(int(labels.max()) for _, labels in sets.values()))))
-        else:
-            sets, classes = _read_folders(folder, size or SIZE, leaving and leaving.resolve(), private)
+            return {name: Part(*each) for name, each in sets.items()}, []
+        return _read_folders(folder, size or SIZE, {each.resolve() for each in leaving if each}, private)
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
-    found = {part: _examples_of(*each, size) for part, each in sets.items()}
+
+
+def _examples_in(folder: Path, parts: dict[str, Part], size: int | None) -> dict[str, Examples]:
+    found = {name: _examples_of(part, size) for name, part in parts.items()}
     if len(found["train"].labels.unique()) < 2 or len(found["train"].labels) < LEAST_IMAGES:
         raise SetupError(
             f"{folder} needs at least {LEAST_IMAGES} images to train on, of two classes or more."
         )
-    if "test" not in found:
-        found["test"], found["train"] = found["train"].split(len(found["train"].labels) // HELD_OUT)
     if len(shapes := {tuple(each.images.shape[1:]) for each in found.values()}) > 1:
         raise SetupError(
             f"The images for training and testing in {folder} differ in shape: {sorted(shapes)}."
         )
-    return Images(found["train"], found["test"], classes)
+    return found
 
 
-def _examples_of(images: Bytes, labels: Bytes, size: int | None) -> Examples:
-    pixels = torch.tensor(images, dtype=torch.float32).contiguous().div_(255)
+def _examples_of(part: Part, size: int | None) -> Examples:
+    pixels = torch.tensor(part.pixels, dtype=torch.float32).contiguous().div_(255)
     if size and pixels.shape[2:] != (size, size):
         _check_memory(len(pixels), pixels.shape[1], size)
         pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
-    return Examples(pixels, torch.tensor(labels, dtype=torch.long))
+    return Examples(pixels, torch.tensor(part.labels, dtype=torch.long))
 
 
 def _read_folders(
-    folder: Path, size: int, leaving: Path | None, private: bool
-) -> tuple[dict[str, tuple[Bytes, Bytes]], list[str]]:
-    inner = {each.name.casefold(): each for each in folder.glob("[!.]*/") if each.resolve() != leaving}
+    folder: Path, size: int, leaving: set[Path], private: bool
+) -> tuple[dict[str, Part], list[str]]:
+    inner = {each.name.casefold(): each for each in _folders_in(folder, leaving)}
     roots = {part: inner[name] for part, names in PARTS.items() for name in names[::-1] if name in inner}
     # Beside other folders and with no test set, "train" is a class, as "bus" is.
     if "train" not in roots or len(roots) == 1 < len(inner):
         roots = {"train": folder}
-    files = {part: _files_in(root, leaving) for part, root in roots.items()}
-    classes = sorted(set(files["train"].values()))
+    files = {part: _files_in(root, leaving, private) for part, root in roots.items()}
+    # An empty folder is a private set's class too, or the list would tell whether one picture was there.
+    named = (each.name for each in _folders_in(roots["train"], leaving)) if private else ()
+    classes = sorted({*named, *files["train"].values()})
     if strangers := set(files.get("test", {}).values()) - set(classes):
         raise SetupError(f"{roots['test'] / min(strangers)} is a class that {roots['train']} lacks.")
     log.info("%d classes: %s", len(classes), excerpt(classes, 200))
     _check_memory(sum(map(len, files.values())), 3, size)
-    images = {part: np.stack([_pixels_of(path, size) for path in own]) for part, own in files.items()}
-    grey = not private and all((each == each[:, :1]).all() for each in images.values())
     numbers = {name: number for number, name in enumerate(classes)}
     return {
-        part: (images[part][:, : 1 if grey else 3], np.array([numbers[name] for name in own.values()]))
+        part: Part(
+            np.stack([_pixels_of(path, size) for path in own]),
+            np.array([numbers[name] for name in own.values()]),
+            [os.fsencode(path.relative_to(roots[part] / name)) for path, name in own.items()],
+        )
         for part, own in files.items()
     }, list(map(valid_text, classes))
 
 
-def _files_in(root: Path, leaving: Path | None) -> dict[Path, str]:
-    """With the class of each. They are in order of name, so that another label moves none to another set."""
+def _folders_in(root: Path, leaving: set[Path]) -> list[Path]:
+    return [each for each in sorted(root.glob("[!.]*/")) if each.resolve() not in leaving]
+
+
+def _files_in(root: Path, leaving: set[Path], private: bool) -> dict[Path, str]:
+    """With the class of each, in order of name."""
     files = dict[Path, str]()
-    for entry in sorted(root.glob("[!.]*")):
-        if entry.is_file() and entry.suffix.lower() in SUFFIXES and root.resolve() != leaving:
+    for entry in sorted(root.glob("[!.]*")) if root.resolve() not in leaving else ():
+        if entry.is_file() and entry.suffix.lower() in SUFFIXES:
             raise SetupError(f"{entry} is in no class's folder.")
-        if entry.is_dir() and entry.resolve() != leaving:
-            paths = [path for path in sorted(entry.rglob("*")) if path.suffix.lower() in SUFFIXES]
-            shown = [
-                path for path in paths if not any(p.startswith(".") for p in path.relative_to(root).parts)
-            ]
-            if not shown:
-                log.warning("%s is left out, as it has no image of a kind that can be read.", entry)
-            files |= dict.fromkeys(shown, entry.name)
+    for entry in _folders_in(root, leaving):
+        paths = [
+            path for path in sorted(entry.rglob("*")) if path.is_file() or path.suffix.lower() in SUFFIXES
+        ]
+        shown = [path for path in paths if not any(p.startswith(".") for p in path.relative_to(root).parts)]
+        pictures = [path for path in shown if path.suffix.lower() in SUFFIXES]
+        if private and shown and not pictures:
+            raise SetupError(f"{entry} has no image of a kind that can be read. Move it out of {root}.")
+        if not (private or pictures):
+            log.warning("%s is left out, as it has no image of a kind that can be read.", entry)
+        files |= dict.fromkeys(pictures, entry.name)
     if not files:
         raise SetupError(f"{root} has neither IDX files nor a folder of images for each class.")
     return dict(sorted(files.items(), key=lambda each: each[0].name))

@@ -1,7 +1,7 @@
 """The two ways in which the commands train a classifier, an epoch at a time."""
 
 import functools
-import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,17 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from isobatch.errors import IsobatchError
-from isobatch.train.images import Examples
+from isobatch.errors import IsobatchError, SetupError
+from isobatch.train.images import Examples, Images
 from isobatch.train.iternorm import IterNorm
+from isobatch.train.noise import with_noise
 from isobatch.train.private import PrivateTraining
 from isobatch.train.units import ResNet
 
-log = logging.getLogger(__name__)
-
 MOMENTUM, WEIGHT_DECAY, WARM_UP = 0.9, 1e-4, 0.1
-# One example in so many is taken to be public, if any must be.
-PUBLIC = 10
+TEST_BATCH = 256
 
 
 class Lesson(Protocol):
@@ -73,9 +71,9 @@ class WhiteningSettings(Settings):
     blocks: int
 
 
-def small_network(channels: int, classes: int, side: int, individual: bool) -> nn.Module:
+def small_network(channels: int, classes: int, side: int, batch_norm: bool) -> nn.Module:
     """Noise grows with the number of weights, and tanh keeps gradients near their bound."""
-    norm, stride = functools.partial(nn.GroupNorm, 4) if individual else nn.BatchNorm2d, max(side // 14, 1)
+    norm, stride = nn.BatchNorm2d if batch_norm else functools.partial(nn.GroupNorm, 4), max(side // 14, 1)
     layers = nn.Sequential(
         nn.Conv2d(channels, 16, 2 * stride + 1, stride, stride, bias=False),
         norm(16),
@@ -89,20 +87,30 @@ def small_network(channels: int, classes: int, side: int, individual: bool) -> n
     return layers.append(nn.LazyLinear(classes))
 
 
+def tested(model: nn.Module, examples: Examples) -> dict[str, float]:
+    with torch.no_grad():
+        logits = torch.cat([model.eval()(part) for part in examples.images.split(TEST_BATCH)])
+    return {
+        "accuracy": float((logits.argmax(1) == examples.labels).double().mean()),
+        "test_loss": float(nn.functional.cross_entropy(logits, examples.labels)),
+    }
+
+
 class PrivateLesson:
-    def __init__(self, examples: Examples, classes: int, settings: PrivateSettings) -> None:
-        self._settings, individual, public = settings, settings.group_size == 1, None
-        channels, *sides = examples.images.shape[1:]
-        self.model = small_network(channels, classes, min(sides), individual)
-        self.model.eval()(torch.zeros_like(examples.images[:1]))
-        if settings.layerwise or not individual:
-            public, examples = examples.split(max(len(examples.labels) // PUBLIC, 2))
-            log.warning(
-                "%d of the images are taken to be public, and are NOT protected. "
-                "--clipping individual without --layerwise needs none.",
-                len(public.labels),
+    def __init__(self, images: Images, settings: PrivateSettings) -> None:
+        self._images, self._settings, examples, public = images, settings, images.train, images.public
+        if settings.layerwise and not public:
+            raise SetupError(
+                "--layerwise measures its constants on images that need no protection. Give --public DIR."
             )
-        group = min(settings.group_size, len((public if settings.layerwise and public else examples).labels))
+        channels, *sides = examples.images.shape[1:]
+        # Running statistics have no noise, so they can come only from public images.
+        batch_norm = bool(public) and settings.group_size > 1
+        self.model = small_network(channels, len(images.classes), min(sides), batch_norm)
+        self.model.eval()(torch.zeros_like(examples.images[:1]))
+        self._layers = len(list(self.model.parameters())) if settings.layerwise else 1
+        most = min(len(each.labels) for each in (examples, public if settings.layerwise else None) if each)
+        group = min(settings.group_size, most)
         batch = max(min(settings.batch_size, len(examples.labels)) // group, 1) * group
         self.steps = len(examples.labels) // batch
         self._optimizer = torch.optim.SGD(self.model.parameters(), 0, MOMENTUM)
@@ -129,8 +137,13 @@ class PrivateLesson:
             yield
 
     def facts(self) -> dict[str, float]:
-        """Never the training loss, which has no noise."""
-        return {"epsilon": self._private.epsilon}
+        """Never a loss on private images. A test spends on its images what an epoch does on the others."""
+        found, count = tested(self.model, self._images.test), len(self._images.test.labels)
+        if not self._images.test_is_public:
+            deviation = self._private.noise / math.sqrt(self._layers)
+            right = float(with_noise(torch.tensor(round(found["accuracy"] * count)), deviation))
+            found = {"accuracy": min(max(right / count, 0), 1), "accuracy_noise": deviation / count}
+        return found | {"epsilon": self._private.epsilon}
 
     def state_dict(self) -> dict[str, Any]:
         return self._private.state_dict()
@@ -140,7 +153,8 @@ class PrivateLesson:
 
 
 class WhiteningLesson:
-    def __init__(self, examples: Examples, classes: int, settings: WhiteningSettings) -> None:
+    def __init__(self, images: Images, settings: WhiteningSettings) -> None:
+        examples, classes, self._test = images.train, len(images.classes), images.test
         self._examples, self._settings, self._losses = examples, settings, list[Tensor]()
         kind = (
             nn.BatchNorm2d
@@ -177,7 +191,7 @@ class WhiteningLesson:
             yield
 
     def facts(self) -> dict[str, float]:
-        return {"train_loss": float(torch.stack(self._losses).mean())}
+        return tested(self.model, self._test) | {"train_loss": float(torch.stack(self._losses).mean())}
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._optimizer.state_dict())

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from isobatch.errors import IsobatchError, SetupError, excerpt
 from isobatch.train.accountant import MEANINGLESS, check_range, epsilon_at, mu_of, noise_for
 from isobatch.train.buffers import has_statistics, measure_afresh
 from isobatch.train.gradients import Gradients, Loss, clipped_sums, norms_of
+from isobatch.train.noise import with_noise
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,8 @@ class PrivateTraining:
             public is None or len(public) < least
         ):
             reason = "Layerwise constants" if layerwise else "The model's running statistics"
-            raise SetupError(f"{reason} need public data, of at least {least} examples.")
+            other = "" if layerwise else " GroupNorm and LayerNorm have none, and need none."
+            raise SetupError(f"{reason} need public data, of at least {least} examples.{other}")
         self._model, self._optimizer, self._data, self._public = model, optimizer, data, public
         self._gradients, self._seed = Gradients(model, loss, group_size), insecure_seed
         self._parameters = list(self._gradients.parameters.values())
@@ -102,9 +105,10 @@ class PrivateTraining:
         if not self._drawn or not len(inputs) == len(targets) == self._batch:
             raise IsobatchError("Each step needs its own batch from batches(), or epsilon would be false.")
         self._start_training()
-        self._drawn, sums = False, self._noises()
+        self._drawn, sums = False, [torch.zeros_like(each, dtype=torch.float64) for each in self._parameters]
         for gradients in self._gradients(*self._placed(inputs, targets)):
             torch._foreach_add_(sums, clipped_sums(gradients, self.constants))
+        sums = self._noised(sums)
         torch._foreach_div_(sums, self._batch // self._group)
         # Whatever else the optimiser holds must not learn from an ordinary gradient that was left on it.
         self._optimizer.zero_grad()
@@ -190,20 +194,18 @@ class PrivateTraining:
         chosen = torch.randperm(len(self._public), generator=torch.Generator().manual_seed(0))[:count]
         self._start_training()
         groups = self._gradients(*self._placed(*_examples_of(self._public, chosen)))
-        norms = torch.cat([norms_of(each) for each in groups], 1).mean(1).cpu()
+        norms = torch.cat([norms_of([part.float() for part in each]) for each in groups], 1).mean(1).cpu()
         return self._clip * (norms / norms.max()).nan_to_num(1).clamp(LEAST_CONSTANT)
 
-    def _noises(self) -> list[Tensor]:
-        generator, bounds = self._generator(), self.constants.expand(len(self._parameters)).tolist()
+    def _noised(self, sums: list[Tensor]) -> list[Tensor]:
+        read = os.urandom if self._seed is None else self._generator().bytes
+        bounds = self.constants.expand(len(sums)).tolist()
         return [
-            torch.from_numpy(generator.normal(0, 2 * self.noise * bound, each.shape)).to(
-                each.device, torch.promote_types(each.dtype, torch.float32)
-            )
-            for each, bound in zip(self._parameters, bounds, strict=True)
+            with_noise(each, 2 * self.noise * bound, read) for each, bound in zip(sums, bounds, strict=True)
         ]
 
     def _generator(self) -> np.random.Generator:
-        """From the system's entropy. PyTorch's takes only 32 bits of a seed, and its users fix that."""
+        """For the shuffle. PyTorch's takes only 32 bits of a seed, and its users fix that."""
         return np.random.default_rng(
             None if self._seed is None else [self._seed, self.steps, len(self._left)]
         )
