@@ -22,6 +22,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from isobatch.checkpoint.random import RandomTensors
@@ -64,8 +65,8 @@ class Rank:
         }
 
     def swap(self, value: object = None) -> object:
-        self.line.send(value)
-        return self.line.recv()
+        self.line.send_bytes(msgspec.json.encode(value))
+        return msgspec.json.decode(self.line.recv_bytes())
 
     def time(self, way: str, on_start: Callable[[], None] = lambda: None) -> float:
         exchange = self.exchange

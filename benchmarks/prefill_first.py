@@ -8,9 +8,13 @@ from isobatch.engine.scheduler import Scheduler
 
 class PrefillFirst(Scheduler):
     def schedule(self) -> Plan:
-        plan, self.target = Plan(self.step_tokens), None
+        self.target = None
         self._prepare()
-        self._share(plan, background=False, may_admit=True)
+        plan = Plan(self.step_tokens, self._steps)
+        for sequence in self.running:
+            if sequence.gap == 1:
+                sequence.turn = plan.number  # So that it is passed over.
+        self._share(plan, background=False, blocked=[])
         return plan if plan.chunks else super().schedule()
 
 

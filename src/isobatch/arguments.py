@@ -17,7 +17,7 @@ from isobatch.protocol.chat_template import DEFAULT_DATE
 
 PathLike = str | os.PathLike[str]
 MAX_WORKERS = 4096
-ENGINE = tuple(vars(EngineOptions()))
+ENGINE = tuple(name for name in vars(EngineOptions()) if name != "multi_tenant")
 JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *question.OPTIONS)
 
 

@@ -1,5 +1,6 @@
 """The errors that reach users. Each message names the cause and the place."""
 
+import math
 import re
 from importlib.util import find_spec
 
@@ -36,6 +37,14 @@ class RequestError(IsobatchError):
         self.param = param
         self.code = code
         self.status = status
+
+
+class LimitError(RequestError):
+    """A tenant has reached a limit. The same request may pass later."""
+
+    def __init__(self, message: str, code: str, seconds: float) -> None:
+        super().__init__(message, code=code, status=429)
+        self.retry_after = max(1, math.ceil(seconds))
 
 
 def missing_extra(what: str, extra: str) -> SetupError:

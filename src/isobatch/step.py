@@ -35,6 +35,8 @@ class Capacity(NamedTuple):
     """The widest of those windows."""
     slots: int = 0
     """Each holds the recurrent state of one sequence or one cached prefix."""
+    multi_tenant: bool = False
+    """Whether one tenant's sequences may hold only half of the pages and frames."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,11 @@
 
 import gc
 import os
+import pickle
 import signal
 import subprocess
+from contextlib import ExitStack
+from multiprocessing import Pipe
 from pathlib import Path
 
 import pytest
@@ -11,8 +14,8 @@ import pytest
 import isobatch
 from isobatch.bench.measure import measure
 from isobatch.bench.random_model import write_random_model
-from isobatch.cluster import leader
-from isobatch.cluster.rank import Turn
+from isobatch.cluster import leader, messages
+from isobatch.cluster.messages import Clear, SentRow, Turn
 from isobatch.cluster.team import Team
 from isobatch.engine.options import EngineOptions
 from isobatch.experts.parallel import Party
@@ -145,13 +148,39 @@ def test_a_rank_that_stops_reading_its_orders(job, monkeypatch):
     def tell(team, rank, order):
         if isinstance(order, Turn):
             os.kill(*followers(), signal.SIGSTOP)
-            order = order._replace(rows=[bytes(1 << 22)])
+            order = Turn([SentRow(1, "", None, "", bytes(1 << 22), b"", None)], order.spec)
         real(team, rank, order)
 
     monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
     monkeypatch.setattr(Team, "tell", tell)
     with pytest.raises(isobatch.IsobatchError, match="Rank 1 has not answered for 5 s"):
         job.run(ROWS, expert_ranks=2)
+
+
+class Mkdir:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_message_cannot_run_code_on_either_side(job, monkeypatch, tmp_path):
+    pickled, real = pickle.dumps(Mkdir(tmp_path / "ran")), messages.encode
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(isobatch.IsobatchError, match=r"Rank 1 failed.*cannot be read"),
+    ):
+        patch.setattr(messages, "encode", lambda order: pickled if isinstance(order, Turn) else real(order))
+        job.run(ROWS, expert_ranks=2)
+    for sent, said in ((pickled, "cannot be read"), (real(Clear()), "out of turn")):
+        ours, theirs = Pipe()
+        theirs.send_bytes(sent)
+        with ExitStack() as stack, theirs, pytest.raises(isobatch.IsobatchError, match=said):
+            Team({1: ours}, stack).hear(1)
+    assert not (tmp_path / "ran").exists()
+    pickle.loads(pickled)  # The control.
+    assert (tmp_path / "ran").exists()
 
 
 def test_each_run_of_a_benchmark_finds_every_ranks_cache_empty(job):

@@ -10,7 +10,7 @@ from isobatch.engine.profile import profiled_target
 from isobatch.engine.request import Request, Sampling
 from isobatch.engine.target import HEADROOM, LEAST_TOKENS, Target
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.step import pages_for
+from isobatch.step import frames_for, pages_for
 from support.engines import build_model, engine_of
 from support.simulation import Simulation
 
@@ -57,7 +57,7 @@ def test_the_budget_follows_the_real_time_of_steps_but_not_one_stall():
 
     def run(*factors):
         for factor in factors:
-            target.estimate(tokens := target.room(0, 0, 0, 0, 1000), 0, 0)
+            target.planned = tokens = target.room(0, 0, 0, 0, 1000)
             target.observe(tokens * factor)
         return target.room(0, 0, 0, 0, 1000)
 
@@ -152,10 +152,19 @@ def test_background_work_loses_its_pages_first():
     step_tokens=st.sampled_from([1, 3, 17, 500]),
     max_running=st.sampled_from([1, 3, 99]),
     tokens=st.sampled_from([None, 1, 6, 20]),
+    multi_tenant=st.booleans(),
+    kind=st.sampled_from([{}, {}, {"window": 20}, {"slots": 5}]),
 )
-def test_any_mixture_reads_its_own_prefixes_and_ends(rows, spare_pages, step_tokens, max_running, tokens):
+def test_any_mixture_reads_its_own_prefixes_and_ends(
+    rows, spare_pages, step_tokens, max_running, tokens, multi_tenant, kind
+):
     pages = max(pages_for(stem + len(tail) + answer - 1) for stem, tail, answer, *_ in rows) + spare_pages
-    simulation = Simulation(pages, step_tokens, max_running, tokens and target_of(tokens, 0.01))
+    pages = 2 * pages + 1 if multi_tenant else pages
+    more = kind | {
+        "multi_tenant": multi_tenant,
+        "frames": frames_for(20) + spare_pages if "window" in kind else 0,
+    }
+    simulation = Simulation(pages, step_tokens, max_running, tokens and target_of(tokens, 0.01), **more)
     kept = []
     for i, (stem, tail, answer, tenant, background, then) in enumerate(rows):
         sequence = simulation.add(i, [0] * stem + tail, answer, tenant, background=background)

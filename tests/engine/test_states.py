@@ -177,7 +177,7 @@ def test_a_model_without_full_attention_outgrows_the_kv_pool(family):
 def test_the_pools_together_keep_to_half_the_free_memory(family, monkeypatch):
     model, free = model_of(family, "f32"), 8 << 20
     monkeypatch.setattr(machine, "available_memory", lambda: RESERVE_BYTES + free)
-    (pages, frames, _, slots), each = capacity_for(model, EngineOptions()), footprint(model)
+    (pages, frames, _, slots, _), each = capacity_for(model, EngineOptions()), footprint(model)
     assert (
         0.45 * free
         < pages * each.page_bytes + frames * each.frame_bytes + slots * each.slot_bytes

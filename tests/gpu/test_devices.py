@@ -50,21 +50,19 @@ def test_the_start_up_check(kind, fault):
     assert fault in found if fault else found is None
 
 
-def test_auto_takes_a_gpu_that_passes(card, tiny, caplog, monkeypatch):
+def test_auto_is_the_cpu_beside_a_gpu_that_passes_its_check(card, tiny, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "isobatch")
-    assert device_of(tiny) == "cuda" and "Using the CPU" not in caplog.text
-    assert devices.as_begun(EngineOptions(), {"device": "cpu"}).device == "cpu"
-    assert device_of(tiny, expert_memory="1GB") == "cpu"
+    assert device_of(tiny) == "cpu" and "only --device cuda takes it" in caplog.text
+    assert device_of(tiny, device="cuda") == "cuda"  # The control.
+    for begun in ("cpu", "cuda sm_90"):
+        assert devices.as_begun(EngineOptions(), {"device": begun}).device == begun.split()[0]
     assert isobatch.Stage(tiny, prompt="{text}")._service.identity["device"] == "cpu"
     monkeypatch.setattr(Device, "free_memory", lambda _: 1000)
-    assert device_of(tiny) == "cpu" and "and the GPU has" in caplog.text
     with pytest.raises(SetupError, match="and the GPU has"):
         device_of(tiny, device="cuda")
 
 
-def test_auto_says_why_it_takes_the_cpu(card, tiny, caplog, monkeypatch):
-    caplog.set_level(logging.INFO, "isobatch")
-
+def test_a_gpu_is_refused_with_the_reason(card, tiny, monkeypatch):
     def broken(_):
         raise torch.OutOfMemoryError("no room\nat all")
 
@@ -76,7 +74,6 @@ def test_auto_says_why_it_takes_the_cpu(card, tiny, caplog, monkeypatch):
     ):
         change()
         devices.obstacle.cache_clear()
-        assert device_of(tiny) == "cpu" and reason in caplog.text
         with pytest.raises(SetupError, match=reason):
             device_of(tiny, device="cuda")
 

@@ -29,7 +29,7 @@ def make(budget=BUDGET, saved=None, identity="", seed=0, shape=SHAPE):
 
 def feed(load, requests, counts=COUNTS):
     for _ in range(requests):
-        load.add(counts)
+        load.add(load.record_of(counts))
     return load
 
 
@@ -56,7 +56,7 @@ def test_malformed_counts_change_nothing(counts):
     load = feed(make(NO_PRIVACY), 10)
     before = load.save()
     with pytest.raises(ValueError, match="cannot take counts"):
-        load.add(counts)
+        load.add(load.record_of(counts))
     assert load.save() == before
 
 
@@ -86,7 +86,7 @@ def test_publications_come_at_each_stride_and_at_the_end_of_an_epoch():
     load, times = make(Budget(50, 1e-6, 3074)), []
     for t in range(1, 3078):
         shown, before = load.published, copy.deepcopy(load.published) if t > 3060 else load.published
-        if load.add(COUNTS):
+        if load.add(load.record_of(COUNTS)):
             times.append((t, load.published["epoch"], load.published["requests"]))
             assert abs(values(load)[0] - times[-1][2] * SHARES).max() <= shown["load"]["error_bound"]
             assert abs(values(load)[1] - times[-1][2]) <= shown["peak_load"]["error_bound"]
@@ -115,7 +115,7 @@ def test_a_restart_changes_nothing():
     budget, sampler = Budget(50, 1e-6, 4096), Sampler(Random(0).randbytes)
     steady, restarted = make(budget), ExpertLoad(SHAPE, budget, sampler=sampler)
     for _ in range(50):
-        assert steady.add(COUNTS) == restarted.add(COUNTS)
+        assert steady.add(steady.record_of(COUNTS)) == restarted.add(restarted.record_of(COUNTS))
         restarted = ExpertLoad(SHAPE, budget, restarted.save(), sampler=sampler)
         assert restarted.published == steady.published
     assert restarted.save() == steady.save()

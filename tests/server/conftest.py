@@ -13,7 +13,7 @@ def server(tmp_path_factory, tiny):
     )
     yield started
     assert started.stop() == 0
-    assert len(started.log.splitlines()) == 5, started.log  # Whatever was sent, nothing of it is logged.
+    assert len(started.log.splitlines()) == 4, started.log  # Whatever was sent, nothing of it is logged.
 
 
 @pytest.fixture

@@ -4,13 +4,20 @@ import json
 import os
 import stat
 
+import msgspec
 import openai
 import pytest
 
-from isobatch.server.limits import HELD_BYTES, Bucket, Gate, LimitError
-from isobatch.server.tenants import Limits, create_key, read_roster
+from isobatch.errors import LimitError, RequestError
+from isobatch.jobs.records import not_run
+from isobatch.jobs.rows import Row
+from isobatch.server.batch_rows import RESERVED_BYTES
+from isobatch.server.clerk import ENDINGS
+from isobatch.server.limits import Bucket
+from isobatch.server.tenants import create_key, read_roster
 from support.batches import chat, completion, isobatch
 from support.servers import LONG, jsonl, until
+from support.tiny import edit_json
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -214,15 +221,28 @@ def test_the_limit_on_storage(server):
     assert files.create(file=b"x" * 60_000, purpose="batch").bytes == 60_000
 
 
-def test_a_batch_stops_at_the_limit_on_storage_and_loses_nothing(server):
-    rows = [completion(f"r{i}", f"{i}", logprobs=5, max_tokens=20) for i in range(4000)]
-    server.add_tenant("cramped", storage_bytes=len(jsonl(rows)) + 1000)
-    _, output, errors = server.finish(server.submit(rows, who="cramped"), "cramped")
-    assert {record["error"]["code"] for record in errors} == {"storage_limit_exceeded"}
-    assert output
-    assert sorted(record["custom_id"] for record in output + errors) == sorted(
-        row["custom_id"] for row in rows
-    )
+@pytest.mark.parametrize(("spare", "status"), [(1000, None), (200_000, "failed"), (2_000_000, "completed")])
+def test_a_batch_that_runs_out_of_storage_fails_and_stays_within_it(server, spare, status):
+    rows = [completion(f"r{i}", f"{i}", logprobs=5, max_tokens=20) for i in range(400)]
+    server.add_tenant(who := f"cramped{spare}", storage_bytes=(limit := len(jsonl(rows)) + 8192 + spare))
+    batch, output, errors = server.finish(server.submit(rows, who=who), who)
+    assert batch["status"] == (status or "failed")
+    assert server.call("GET", "/v1/usage", who=who).json["storage_bytes"] <= limit
+    ids = sorted(record["custom_id"] for record in output + errors)
+    assert ids == (sorted(row["custom_id"] for row in rows) if status else [])
+    if status == "completed":  # The control: the same rows with room.
+        assert (batch["errors"], errors) == (None, [])
+        return
+    (error,) = batch["errors"]["data"]
+    assert {error["code"], *(record["error"]["code"] for record in errors)} == {"storage_limit_exceeded"}
+    assert (f"after {len(output)} of 400" if status else "would pass your storage limit") in error["message"]
+    assert bool(output) == bool(status)
+
+
+def test_the_record_of_an_unfinished_row_fits_what_is_reserved_for_it():
+    for code, (_, message) in ENDINGS.items():
+        row = Row(200 << 20, f"line {200 << 20}", "", "0" * 32)
+        assert len(msgspec.json.encode(not_run(row, RequestError(message, code=code)))) < RESERVED_BYTES
 
 
 def test_a_bucket_refills_and_says_when():
@@ -238,15 +258,6 @@ def test_a_bucket_refills_and_says_when():
     bucket.spend(60, 60)
     with pytest.raises(LimitError):
         bucket.check(1, 60)
-
-
-def test_open_requests_are_bounded_in_size_too():
-    gate = Gate()
-    with gate.visit(Limits()) as first:
-        first.hold(HELD_BYTES)
-        with pytest.raises(LimitError), gate.visit(Limits()) as second:
-            second.hold(1)
-    assert (gate.open, gate.held) == (0, 0)
 
 
 def test_usage_is_each_tenants_own_and_outlasts_a_restart(own_server):
@@ -276,7 +287,26 @@ def test_an_edit_by_root_leaves_the_file_to_its_owner(tmp_path):
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 1234)
 
 
-def test_answers_count_towards_a_requests_memory(server):
-    body = {"prompt": [[i] for i in range(16)], "n": 64, "max_tokens": 390, "logprobs": 5}
-    assert server.complete(**body).error["code"] == "request_too_large"
-    assert server.complete(**body | {"max_tokens": 1}).status == 200
+@pytest.mark.parametrize("in_a_batch", [False, True])
+def test_a_prompt_of_the_whole_context_shuts_nobody_out(own_server, tiny_copy, in_a_batch):
+    edit_json(tiny_copy / "config.json", max_position_embeddings=200_000)
+    server, prompt = own_server(tiny_copy).start("--threads", 1), "Something to keep in the cache."
+    server.complete("b", prompt=prompt)
+    body = {"prompt": [1] * 199_990, "max_tokens": 8}
+    long = (
+        server.submit([completion("r", **body)])
+        if in_a_batch
+        else server.open("POST", "/v1/completions", body)
+    )
+    until(lambda: server.metric("computed_tokens_total") > 10_000)
+    usage = server.complete("b", prompt=prompt, max_tokens=8, ignore_eos=True).json["usage"]
+    assert (usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (
+        8,
+        len(prompt) - 1,
+    )
+    assert server.metric("computed_tokens_total") < 199_990
+    own = server.open("POST", "/v1/completions", {"prompt": prompt, "max_tokens": 8})
+    if in_a_batch:
+        assert own.getresponse().status == 200 and server.batch(long)["status"] == "in_progress"
+    else:  # The control: the tenant's own request does wait.
+        until(lambda: server.metric("waiting_sequences") == 1)

@@ -10,7 +10,7 @@ def info(as_json: options.Json = False) -> None:
     from importlib.metadata import version
 
     from isobatch import machine
-    from isobatch.engine.devices import obstacle
+    from isobatch.engine.devices import UNPROVEN, obstacle
     from isobatch.kernels.cpu import NUMERICS_VERSION
     from isobatch.kernels.variants import choose_variant, usable_variants
     from isobatch.models.registry import FAMILIES
@@ -20,8 +20,8 @@ def info(as_json: options.Json = False) -> None:
         "numerics_version": NUMERICS_VERSION,
         "isa": choose_variant(),
         "available_isas": list(usable_variants()),
-        "device": "cpu" if obstacle("bf16") else "cuda",
-        "why_no_gpu": obstacle("bf16"),
+        "device": "cpu",
+        "why_no_gpu": obstacle("bf16") or UNPROVEN,
         "threads": machine.usable_cores(),
         "memory_bytes": machine.total_memory(),
         "available_memory_bytes": machine.available_memory(),
@@ -32,7 +32,7 @@ def info(as_json: options.Json = False) -> None:
         return
     print(f"isobatch {facts['version']}, numerics version {NUMERICS_VERSION}")
     print(f"kernels  {facts['isa']} (this CPU runs {', '.join(usable_variants())})")
-    print(f"device   {facts['device']}" + f", since {facts['why_no_gpu']}" * bool(facts["why_no_gpu"]))
+    print(f"device   {facts['device']}, since {facts['why_no_gpu']}")
     print(f"threads  {facts['threads']}")
     print(f"memory   {machine.available_memory() / 1e9:.1f} GB free of {machine.total_memory() / 1e9:.1f} GB")
     print(f"models   {', '.join(FAMILIES)}")

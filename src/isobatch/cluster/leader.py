@@ -1,9 +1,8 @@
 """Rank 0: a service whose experts are spread over ranks, and the crew that deals a job's rows among them."""
 
 import datetime
-import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,23 +12,23 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.cluster.blocks import blocks_of
 from isobatch.cluster.launch import launch_here, launch_on_ray
-from isobatch.cluster.rank import Order, Ready, Report, Shift, Turn, open_exchange, weight_of
+from isobatch.cluster.messages import Clear, Pass, Report, Start, Turn, sent_rows, spec_of
+from isobatch.cluster.rank import Shift, open_exchange, weight_of
 from isobatch.cluster.recipe import Recipe
 from isobatch.cluster.team import Team
-from isobatch.engine.devices import UnfitForGpu, chosen
+from isobatch.engine.devices import chosen
 from isobatch.engine.loading import precision_of
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import check_ranks, survey
-from isobatch.errors import PlacementError, SetupError
+from isobatch.errors import PlacementError, RequestError, SetupError
 from isobatch.jobs.crew import Crew, LocalCrew, Work
 from isobatch.jobs.forecast import RowRate
 from isobatch.jobs.ledger import Ledger
 from isobatch.jobs.progress import Progress
 from isobatch.jobs.rows import Row, Task
 from isobatch.models.registry import read_config
-from isobatch.protocol.service import Answer, Service
-
-log = logging.getLogger(__name__)
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
 
 # Rows are dealt so far ahead, for each token of a step. More would leave ranks idle at the job's end.
 QUEUED_BYTES_PER_TOKEN = 32
@@ -42,17 +41,10 @@ def open_service(
     date: datetime.date,
     ray_address: str | None = None,
 ) -> Service:
-    """The one way to a GPU: `auto` means the CPU to all that lies below."""
     settled = chosen(options)
     if settled.ranks > 1:
         return Leader(model, revision, settled, date, ray_address)
-    try:
-        return Service(model, revision, settled, date)
-    except UnfitForGpu as error:
-        if options.device == "cuda":
-            raise
-        log.info("Using the CPU. %s", error)
-    return Service(model, revision, replace(options, device="cpu"), date)
+    return Service(model, revision, settled, date)
 
 
 def crew_of(service: Service) -> Crew:
@@ -85,29 +77,29 @@ class Leader(Service):
             super().__init__(model, files.commit, replace(options, threads=threads), date, seat)
             step_tokens = self.engine.scheduler.step_tokens
             for rank in team.followers:
-                ready: Ready = team.hear_loaded(rank)
+                ready = team.hear_loaded(rank)
                 if unlike := [
                     name for name, part in self.identity.items() if ready.identity.get(name) != part
                 ]:
                     raise SetupError(f"Rank {rank} differs from rank 0 in its {', '.join(unlike)}.")
                 step_tokens = max(step_tokens, ready.step_tokens)
-            team.tell_all(step_tokens)
+            team.tell_all(Start(step_tokens))
             resources.callback(open_exchange(self, mesh, step_tokens).close)
         self.call_passes(True)
 
     def call_passes(self, calling: bool) -> None:
         """Whether the others need an order for each pass. In a job, each turn is that order."""
         assert self.party
-        self.party.on_pass = partial(self.team.tell_all, Order.PASS) if calling else lambda: None
+        self.party.on_pass = partial(self.team.tell_all, Pass()) if calling else lambda: None
 
-    def step(self) -> Iterator[Answer]:
+    def ended(self) -> Iterator[tuple[Hashable, Callable[[], Json | RequestError]]]:
         with self.team.in_step():
-            yield from super().step()
+            yield from super().ended()
 
     def clear(self) -> None:
         super().clear()
         with suppress(PlacementError):  # The next pass reports it.
-            self.team.tell_all(Order.CLEAR)
+            self.team.tell_all(Clear())
 
     def watch(self) -> None:
         with self.team.in_step():
@@ -125,14 +117,14 @@ class RankCrew(LocalCrew):
         ranks, grouped = 1 + len(team.followers), ledger.grouped()
         blocks = blocks_of(grouped, ledger.expected_rows - ledger.tally.rows, ranks, usual=1)
         own, reports = Shift(leader, task), [Report([], 0, False, Work())] * ranks
-        news: Task | None = task
+        first = True
         leader.call_passes(False)
         try:
             with leader.cleared_on_error(), team.in_step():
                 while any(hands := self._deal(blocks, reports)) or any(report.busy for report in reports):
                     for rank in team.followers:
-                        team.tell(rank, Turn(hands[rank], news))
-                    reports, news = [own.turn(hands[0]), *map(team.hear, team.followers)], None
+                        team.tell(rank, Turn(sent_rows(hands[rank]), spec_of(task) if first else None))
+                    reports, first = [own.turn(hands[0]), *map(team.hear, team.followers)], False
                     for report in reports:
                         for line, record in report.records:
                             ledger.write(line, record)

@@ -3,19 +3,18 @@
 import contextlib
 from collections import deque
 from dataclasses import dataclass
-from enum import Enum, auto
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
+from isobatch.cluster import messages
+from isobatch.cluster.messages import Clear, Failure, Pass, Ready, Reply, Report, Start, Turn
 from isobatch.cluster.recipe import Recipe
 from isobatch.engine.placing import Seat
 from isobatch.engine.sizing import expert_shape
 from isobatch.errors import IsobatchError, PlacementError
 from isobatch.experts.exchange import QUEUES, Exchange
-from isobatch.jobs.crew import FEED_SECONDS, Work, work_so_far
+from isobatch.jobs.crew import FEED_SECONDS, work_so_far
 from isobatch.jobs.packing.answerer import answerer_of
 from isobatch.jobs.rows import Row, Task
-from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 from isobatch.transport.endpoint import Endpoint
 from isobatch.transport.meeting import Address, Mesh, join
@@ -32,33 +31,6 @@ class Invitation:
     """The ranks on its machine."""
     address: Address
     secret: bytes
-
-
-class Ready(NamedTuple):
-    identity: Json
-    step_tokens: int
-
-
-class Order(Enum):
-    PASS = auto()
-    """Join a pass in which only rank 0 has tokens."""
-    CLEAR = auto()
-
-
-class Turn(NamedTuple):
-    """An order to take one step of a job."""
-
-    rows: list[Row]
-    task: Task | None
-    """Given in the job's first turn."""
-
-
-class Report(NamedTuple):
-    records: list[tuple[int, Json]]
-    queued_bytes: int
-    busy: bool
-    work: Work
-    """Since the job began."""
 
 
 class Shift:
@@ -103,23 +75,34 @@ def follow(invitation: Invitation) -> None:
         with mesh.talk[0] as leader, contextlib.ExitStack() as stack:
             try:
                 service = invitation.recipe.service(seat)
-                leader.send(Ready(service.identity, service.engine.scheduler.step_tokens))
-                stack.callback(open_exchange(service, mesh, leader.recv()).close)
+                _send(leader, Ready(service.identity, service.engine.scheduler.step_tokens))
+                if not isinstance(start := messages.decode(leader.recv_bytes()), Start):
+                    raise messages.unexpected(start)
+                stack.callback(open_exchange(service, mesh, start.step_tokens).close)
                 _obey(service, leader)
             except MemoryError:
-                leader.send(PlacementError("Out of memory. A lower --kv-tokens or --step-tokens needs less."))
+                advice = "Out of memory. A lower --kv-tokens or --step-tokens needs less."
+                _send(leader, Failure.of(PlacementError(advice)))
             except IsobatchError as error:
-                leader.send(error)
+                _send(leader, Failure.of(error))
 
 
 def _obey(service: Service, leader: Connection) -> None:
     assert service.party
+    shift = None
     while True:
-        if (order := leader.recv()) is Order.PASS:
+        order = messages.decode(leader.recv_bytes())
+        if isinstance(order, Turn) and order.spec:
+            shift = Shift(service, messages.task_of(order.spec))
+        if isinstance(order, Pass):
             service.party.idle_pass()
-        elif order is Order.CLEAR:
+        elif isinstance(order, Clear):
             service.clear()
+        elif isinstance(order, Turn) and shift:
+            _send(leader, shift.turn(messages.rows_of(order.rows)))
         else:
-            if order.task:
-                shift = Shift(service, order.task)
-            leader.send(shift.turn(order.rows))
+            raise messages.unexpected(order)
+
+
+def _send(leader: Connection, reply: Reply) -> None:
+    leader.send_bytes(messages.encode(reply))

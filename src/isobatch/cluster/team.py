@@ -9,9 +9,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import TypeVar
 
 from isobatch import machine
+from isobatch.cluster import messages
+from isobatch.cluster.messages import Failure, Order, Ready, Report
 from isobatch.errors import IsobatchError, PeerGone, PlacementError
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 30
 # For a rank that has failed to say why.
 LAST_WORDS_SECONDS = 2
+Expected = TypeVar("Expected", Ready, Report)
 
 
 class Team:
@@ -31,38 +34,38 @@ class Team:
             resources.callback(line.close)
             _limit_waits(line, self._seconds / 2)  # A message that stops part way waits twice.
 
-    def tell(self, rank: int, order: object) -> None:
+    def tell(self, rank: int, order: Order) -> None:
         if self._closed:
             raise PlacementError(
                 "The ranks have stopped, after an error or an interrupt. Load the model again."
             )
         try:
-            self._lines[rank].send(order)
+            self._lines[rank].send_bytes(messages.encode(order))
         except BlockingIOError as error:
             raise self._silence(rank) from error
         except OSError as error:
             raise PeerGone(f"Rank {rank} closed its connection.") from error
 
-    def tell_all(self, order: object) -> None:
+    def tell_all(self, order: Order) -> None:
         for rank in self.followers:
             self.tell(rank, order)
 
-    def hear(self, rank: int) -> Any:
+    def hear(self, rank: int) -> Report:
         if not any(self._lines[rank].poll(part) for part in machine.slices(self._seconds)):
             raise self._silence(rank)
-        return self._read(rank)
+        return self._read(rank, Report)
 
-    def hear_loaded(self, rank: int) -> Any:
+    def hear_loaded(self, rank: int) -> Ready:
         """With no deadline, since a download or a first packing can take any time."""
         while not self._lines[rank].poll(PATIENCE_SECONDS):
             log.info("Waiting for rank %d to load the model", rank)
-        return self._read(rank)
+        return self._read(rank, Ready)
 
     def watch(self) -> None:
         """Between jobs, a rank speaks only to fail."""
         for rank, line in list(self._lines.items()):
             if not self._closed and line.poll():
-                self._read(rank)
+                self._read(rank, Report)
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -84,24 +87,28 @@ class Team:
     def _silence(self, rank: int) -> PlacementError:
         return PlacementError(f"Rank {rank} has not answered for {self._seconds:g} s.")
 
-    def _read(self, rank: int) -> Any:
+    def _read(self, rank: int, kind: type[Expected]) -> Expected:
         try:
-            message = self._lines[rank].recv()
+            message = messages.decode(self._lines[rank].recv_bytes())
         except BlockingIOError as error:
             raise self._silence(rank) from error
         except (OSError, EOFError):
-            message = PlacementError("Its process has ended. It may have been killed, or run out of memory.")
-        if isinstance(message, IsobatchError):
-            del self._lines[rank]
-            raise type(message)(f"Rank {rank} failed. {message}")
-        return message
+            ended = "Its process has ended. It may have been killed, or run out of memory."
+            message = Failure.of(PlacementError(ended))
+        except PlacementError as error:
+            message = Failure.of(error)
+        if isinstance(message, kind):
+            return message
+        del self._lines[rank]
+        failure = message if isinstance(message, Failure) else Failure.of(messages.unexpected(message))
+        raise failure.error(f"Rank {rank} failed.")
 
     def _first_cause(self, seen: PeerGone) -> IsobatchError:
         """One rank's failure soon becomes every rank's."""
         deadline = time.monotonic() + LAST_WORDS_SECONDS
         while self._lines and wait(list(self._lines.values()), max(deadline - time.monotonic(), 0)):
             try:
-                self._read(next(rank for rank, line in self._lines.items() if line.poll()))
+                self._read(next(rank for rank, line in self._lines.items() if line.poll()), Report)
             except PeerGone:
                 continue
             except IsobatchError as error:

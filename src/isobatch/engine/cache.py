@@ -21,12 +21,26 @@ class Cache:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.prefixes = PrefixTree()
-        self.pages = Pool(capacity.pages, self.prefixes)
-        self.frames = Frames(capacity.frames, capacity.window) if capacity.frames else None
+        self._watermark = int(capacity.pages * WATERMARK)
+        # Two tenants at their limits must leave the watermark, and a page for the source of a copy.
+        limit = max((capacity.pages - self._watermark - 1) // 2, 1) if capacity.multi_tenant else None
+        self.pages = Pool(capacity.pages, self.prefixes, limit)
+        self.frames = (
+            Frames(capacity.frames, capacity.window, capacity.multi_tenant) if capacity.frames else None
+        )
         self.slots = Slots(capacity.slots) if capacity.slots else None
 
     def free_pages(self, alone: bool) -> int:
-        return self.pages.available - (0 if alone else int(self.pages.total * WATERMARK))
+        return self.pages.available - (0 if alone else self._watermark)
+
+    def pages_left_to(self, tenant: str) -> int:
+        """Within its limit, which has a watermark too. They need not be free."""
+        used = self.pages.used_by(tenant)
+        return self.pages.limit - used - (int(self.pages.limit * WATERMARK) if used else 0)
+
+    def is_at_limit(self, tenant: str) -> bool:
+        pools = (self.pages, self.frames.pool) if self.frames else (self.pages,)
+        return any(pool.used_by(tenant) >= pool.limit for pool in pools)
 
     def start(
         self, plan: Plan, sequence: Sequence, pages: int, alone: bool, followers: Iterable[Sequence]
@@ -37,14 +51,14 @@ class Cache:
         reusable = (len(sequence.tokens) if twin else sequence.first_output) if request.causal else 0
         agreed = self.prefixes.match(request.tenant, sequence.tokens[: min(reusable, sequence.cpu_from)])
         match = self._usable(sequence, agreed.pages, agreed.tokens)
-        while not self._fits(match, pages, alone):
+        while not self._fits(match, pages, alone, request.tenant):
             if not alone:
                 return False
             # It fills the pool by itself, and has no page to spare for the source of a copy.
             match = self._usable(sequence, match.pages, (match.tokens - 1) // PAGE_TOKENS * PAGE_TOKENS)
         whole, part = divmod(match.tokens, PAGE_TOKENS)
         self.pages.hold(match.pages)
-        sequence.pages = match.pages[:whole] + [self._new_page() for _ in range(pages - whole)]
+        sequence.pages = match.pages[:whole] + [self._new_page(request.tenant) for _ in range(pages - whole)]
         sequence.computed = match.tokens
         if part:
             plan.copy_page(match.pages[whole], sequence.pages[whole], part)
@@ -57,9 +71,9 @@ class Cache:
     def grow(self, sequence: Sequence) -> bool:
         """Finds memory for its next token, if there is any."""
         if len(sequence.pages) < pages_for(len(sequence.tokens)):
-            if not self.pages.available:
+            if not self.pages.available_to(sequence.request.tenant):
                 return False
-            sequence.pages.append(self._new_page())
+            sequence.pages.append(self._new_page(sequence.request.tenant))
         return not self.frames or self.frames.cover(sequence, 1) > 0
 
     def take(self, plan: Plan, sequence: Sequence, count: int) -> None:
@@ -110,14 +124,16 @@ class Cache:
             if tokens == shorter:
                 return Match(pages[: pages_for(tokens)], tokens)
 
-    def _fits(self, match: Match, pages: int, alone: bool) -> bool:
-        fresh = pages - match.tokens // PAGE_TOKENS
-        if self.frames and not alone and not self.frames.fits(match, fresh):
+    def _fits(self, match: Match, pages: int, alone: bool, tenant: str) -> bool:
+        whole = match.tokens // PAGE_TOKENS
+        if self.frames and not alone and not self.frames.fits(match, pages - whole, tenant):
             return False
-        return fresh + self.pages.count_unused(match.pages) <= self.free_pages(alone)
+        kept = pages - whole + self.pages.count_unused(match.pages[:whole])
+        source = self.pages.count_unused(match.pages[whole:])
+        return kept <= self.pages_left_to(tenant) and kept + source <= self.free_pages(alone)
 
-    def _new_page(self) -> int:
-        page = self.pages.allocate()
+    def _new_page(self, tenant: str) -> int:
+        page = self.pages.allocate(tenant)
         if self.frames:
             self.frames.forget(page)
         return page

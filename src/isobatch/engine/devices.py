@@ -18,10 +18,7 @@ log = logging.getLogger(__name__)
 # The driver's device, on Linux and under Windows' subsystem for it.
 DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 LEAST_CAPABILITY = (8, 0)
-
-
-class UnfitForGpu(SetupError):
-    """`auto` then takes the CPU."""
+UNPROVEN = "the GPU code has yet to pass on a real card, and only --device cuda takes it"
 
 
 def has_driver() -> bool:
@@ -34,16 +31,9 @@ def chosen(options: EngineOptions) -> EngineOptions:
         need_gpu("--device cuda", options.precision)
     if options.device != "auto":
         return options
-    if reason := why_cpu(options):
-        log.info("Using the CPU, since %s.", reason)
-    return replace(options, device="cpu" if reason else "cuda")
-
-
-def why_cpu(options: EngineOptions) -> str | None:
-    """What keeps `auto` from a GPU, if anything does."""
-    if has_driver() and (options.ranks > 1 or options.expert_memory is not None):
-        return "the options for experts are the CPU's without --device cuda"
-    return obstacle(options.precision.replace("auto", "bf16"))
+    if has_driver():
+        log.info("Using the CPU, since %s.", UNPROVEN)
+    return replace(options, device="cpu")
 
 
 def as_begun(options: EngineOptions, parts: Mapping[str, Any]) -> EngineOptions:
@@ -59,7 +49,7 @@ def as_begun(options: EngineOptions, parts: Mapping[str, Any]) -> EngineOptions:
 def need_gpu(what: str, precision: str) -> None:
     need_extra(what, "gpu", "torch", "triton")
     if not is_interpreted() and (reason := obstacle(precision.replace("auto", "bf16"))):
-        raise UnfitForGpu(f"{what} cannot be used, since {reason}.")
+        raise SetupError(f"{what} cannot be used, since {reason}.")
 
 
 def on_cpu(options: EngineOptions, what: str) -> EngineOptions:

@@ -53,7 +53,14 @@ class Engine:
 
     @property
     def kv_tokens(self) -> int:
-        return self.scheduler.pool.total * PAGE_TOKENS
+        """The most that one request can hold."""
+        return self.scheduler.pool.limit * PAGE_TOKENS
+
+    @property
+    def load_bytes(self) -> int:
+        """Of an update's `load`."""
+        layers, experts, _ = expert_shape(self.model)
+        return 4 * layers * experts * self.counts_load
 
     @property
     def busy(self) -> bool:

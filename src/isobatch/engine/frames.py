@@ -10,8 +10,9 @@ from isobatch.step import PAGE_TOKENS, frames_for, pages_for
 class Frames:
     """A frame that a window has left stays with its cached page until it is needed."""
 
-    def __init__(self, total: int, window: int) -> None:
-        self.pool = Pool(total, self)
+    def __init__(self, total: int, window: int, multi_tenant: bool) -> None:
+        # A sequence may start with one window from the cache and another of its own.
+        self.pool = Pool(total, self, max(total // 2, 2 * frames_for(window)) if multi_tenant else None)
         self._window = window
         self._frame_of: dict[int, int] = {}
         self._page_of: dict[int, int] = {}
@@ -36,21 +37,23 @@ class Frames:
                 tokens = index * PAGE_TOKENS
         return tokens
 
-    def fits(self, match: Match, fresh_pages: int) -> bool:
+    def fits(self, match: Match, fresh_pages: int, tenant: str) -> bool:
         wanted = min(fresh_pages, frames_for(self._window))
-        return self.pool.count_unused(self._found(match)) + wanted <= self.pool.available
+        return self.pool.count_unused(self._found(match)) + wanted <= self.pool.available_to(tenant)
 
     def start(self, plan: Plan, sequence: Sequence, match: Match) -> None:
         sequence.first_frame, sequence.frames = self._first(match.tokens), self._found(match)
         self.pool.hold(sequence.frames)
         if part := match.tokens % PAGE_TOKENS:
-            plan.copy_frame(sequence.frames.pop(), own := self.pool.allocate(), part)
+            own = self.pool.allocate(sequence.request.tenant)
+            plan.copy_frame(sequence.frames.pop(), own, part)
             sequence.frames.append(own)
 
     def cover(self, sequence: Sequence, count: int) -> int:
         """Finds frames for up to `count` more tokens, and says for how many."""
-        while (room := self._reach(sequence) - sequence.computed) < count and self.pool.available:
-            sequence.frames.append(self.pool.allocate())
+        tenant = sequence.request.tenant
+        while (room := self._reach(sequence) - sequence.computed) < count and self.pool.available_to(tenant):
+            sequence.frames.append(self.pool.allocate(tenant))
         return min(room, count)
 
     def publish(self, sequence: Sequence, cached_pages: list[int], tokens: int) -> None:

@@ -10,7 +10,7 @@ from isobatch import machine
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine import sizing
 from isobatch.engine.cost import rough_cost
-from isobatch.engine.devices import UnfitForGpu, need_gpu
+from isobatch.engine.devices import need_gpu
 from isobatch.engine.engine import Engine
 from isobatch.engine.options import EngineOptions
 from isobatch.engine.placing import survey
@@ -54,7 +54,7 @@ def load_on_gpu(
             digest = tensors.digest(executor)
         return engine_on_gpu(model, kernels, options), digest, weight_bytes
     except torch.OutOfMemoryError as error:
-        raise UnfitForGpu(f"{name} and its KV pool do not fit in the GPU's {gigabytes(free)}.") from error
+        raise SetupError(f"{name} and its KV pool do not fit in the GPU's {gigabytes(free)}.") from error
 
 
 def engine_on_gpu(model: Model, kernels: GpuKernels, options: EngineOptions) -> Engine:
@@ -97,13 +97,13 @@ def _place(
             f"--expert-memory is {budget:,} bytes, and one expert of {name} takes {model.expert_bytes:,}."
         )
     if (needed := model.dense_bytes + min(budget, experts)) > WEIGHTS_SHARE * free:
-        raise UnfitForGpu(
+        raise SetupError(
             f"{name} needs {gigabytes(needed)} in {precision}, and the GPU has {gigabytes(free)}."
         )
     if budget >= experts:
         return needed, None
     if experts > machine.available_memory():
-        raise UnfitForGpu(
+        raise SetupError(
             f"The experts of {name} take {gigabytes(experts)}, which the host's memory cannot hold."
         )
     log.info("The experts and the KV pool stay in the host's memory, with %s on the GPU.", gigabytes(budget))

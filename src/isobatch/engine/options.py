@@ -34,6 +34,8 @@ class EngineOptions:
     expert_ranks: int | None = None
     expert_overlap: str = "auto"
     cpu_attention: float | None = None
+    multi_tenant: bool = False
+    """A server with tenants sets it. It is no option of the user's."""
 
     def __post_init__(self) -> None:
         for name, known in (("precision", PRECISIONS), ("device", DEVICES), ("expert_overlap", OVERLAPS)):

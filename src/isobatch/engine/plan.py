@@ -6,15 +6,18 @@ from itertools import accumulate, chain
 import numpy as np
 
 from isobatch.engine.sequence import Sequence
-from isobatch.engine.target import Target, keys_of
+from isobatch.engine.target import Target, keys_of, largest
 from isobatch.step import Step
 
 
 @dataclass
 class Plan:
     budget: int
+    number: int = 0
     target: Target | None = None
-    """Limits the step's time as well as its tokens."""
+    seconds: float = 0.0
+    """With a target, a limit on the step's estimated time as well as its tokens."""
+    overhead: float = 0.0
     tokens: int = 0
     keys: int = 0
     cached: int = 0
@@ -28,6 +31,8 @@ class Plan:
 
     def add(self, sequence: Sequence, count: int) -> None:
         self.chunks.append((sequence, count))
+        sequence.turn = self.number
+        self.overhead += sequence.overhead
         self.budget -= count
         self.tokens += count
         self.keys += keys_of(sequence.computed, count)
@@ -51,12 +56,29 @@ class Plan:
 
     def room(self, position: int, wanted: int) -> int:
         """How many of the `wanted` tokens from `position` on the step can still take."""
-        most = min(wanted, self.budget)
-        return (
-            self.target.room(self.tokens, self.keys, len(self.chunks), position, most)
-            if self.target
-            else most
-        )
+        most, seconds = min(wanted, self.budget), self.seconds - self.overhead
+        if not self.target:
+            return most
+        return self.target.room(self.tokens, self.keys, len(self.chunks), position, most, seconds)
+
+    def decodes_within(self, sequences: list[Sequence], share: float) -> int:
+        """For how many of these, from the first on, `share` of the whole step has room."""
+        most = min(len(sequences), int(share * (self.budget + self.tokens)))
+        if not (target := self.target):
+            return most
+        keys = list(accumulate((keys_of(s.computed, 1) for s in sequences), initial=0))
+        overheads = list(accumulate((s.overhead for s in sequences), initial=0.0))
+        limit = target.part_of(self.seconds, share)
+        return largest(most, lambda n: target.cost(n, keys[n], n) + overheads[n] > limit)
+
+    def estimate(self) -> float:
+        assert self.target
+        return self.target.cost(self.tokens, self.keys, len(self.chunks)) + self.overhead
+
+    def used(self) -> float:
+        """The share of a step's tokens that it has, plus the share of the target's time."""
+        time = self.estimate() / self.target.allowed if self.target else 0
+        return self.tokens / (self.budget + self.tokens) + time
 
     def ends_with(self, sequence: Sequence) -> bool:
         """Whether the last row so far has the only logits that this sequence needs, as with `n` above 1."""

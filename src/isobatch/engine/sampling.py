@@ -1,6 +1,7 @@
 """From rows of logits to tokens and scores."""
 
 import math
+import time
 from array import array
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from isobatch.engine.request import Score
 from isobatch.engine.sequence import Sequence
 from isobatch.kernels.interface import Array, Draw, Kernels
 from isobatch.step import Ints
+
+# To hand one entry of `logit_bias` to the kernel.
+BIAS_SECONDS = 4e-8
 
 
 class Reading(NamedTuple):
@@ -53,7 +57,12 @@ def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, in
 
 
 def _draw(sequence: Sequence, at: int) -> Draw:
-    request, sampling = sequence.request, sequence.request.sampling
+    request, sampling, allowed = sequence.request, sequence.request.sampling, b""
+    sequence.overhead = BIAS_SECONDS * len(sampling.logit_bias)
+    if request.constraint:
+        start = time.perf_counter()
+        allowed = request.constraint.allowed()
+        sequence.overhead += time.perf_counter() - start
     repeats = sampling.repetition_penalty != 1
     penalised = repeats or sampling.frequency_penalty or sampling.presence_penalty
     return Draw(
@@ -71,5 +80,5 @@ def _draw(sequence: Sequence, at: int) -> Draw:
         sequence.between(len(request.prompt), at + 1) if penalised else (),
         tuple(sampling.logit_bias),
         tuple(sampling.logit_bias.values()),
-        request.constraint.allowed() if request.constraint else b"",
+        allowed,
     )

@@ -1,7 +1,8 @@
 """Stall-free scheduling under a token budget, after Sarathi-Serve (Agrawal et al., OSDI 2024).
 
 Each step gives every decoding sequence its token, then continues unfinished prompts, then admits new ones.
-Tenants take turns at the last two, and background work gets what is left.
+Tenants take turns at the last two, and at any decodes beyond an equal share of the step. Background work gets
+what is left.
 For recurrent layers a step is the window of E-BATCH (Silfa et al., TACO 2022): sequences lie end to end.
 """
 
@@ -9,11 +10,13 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from math import inf, nextafter
 
 from isobatch.engine.cache import Cache
 from isobatch.engine.drafts import Drafting, guess
-from isobatch.engine.lanes import Lane, Lanes
+from isobatch.engine.lanes import Lane, Lanes, Size
 from isobatch.engine.plan import Plan
+from isobatch.engine.pool import Pool
 from isobatch.engine.prefix_tree import shared_length
 from isobatch.engine.sequence import Sequence
 from isobatch.engine.target import Target
@@ -45,7 +48,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # An ordered set, oldest first.
         self.preemptions = 0
         self._queued = 0
-        self._most_interactive = self.max_running
+        self._steps = 0
         self._latest: Sequence | None = None
 
     @property
@@ -77,16 +80,18 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         """The plan must be run, and passed to `update`, before any other call."""
-        plan = Plan(self.step_tokens)
         self._prepare()
-        for sequence in self.running:
-            if sequence.gap == 1 and not sequence.request.background:
-                self.cache.take(plan, sequence, 1)
-        may_admit = True
+        plan, interactive = Plan(self.step_tokens, self._steps, self.target), self.lanes.of_kind(False)
+        if self.target:  # Until somebody waits for this step's tokens, it may as well be long.
+            contended = len(interactive) > 1
+            plan.seconds = self.target.allowed if contended else self.target.long_step(self.step_tokens)
+        for lane in interactive:
+            self._decode(plan, lane, 1 / len(interactive))
+        blocked: list[Lane] = []
         for background in (False, True):
-            if plan.chunks:  # Until somebody waits for this step's tokens, it may as well be long.
-                plan.target = self.target
-            may_admit = self._share(plan, background, may_admit)
+            if plan.chunks and self.target:
+                plan.seconds = self.target.allowed
+            self._share(plan, background, blocked)
         if self.drafting.each and plan.tokens < self.drafting.step_tokens:
             self._draft(plan)
         return plan
@@ -96,57 +101,85 @@ class Scheduler:
         for sequence, count in plan.chunks:
             sequence.computed += count - len(sequence.draft)
         self.cache.update(plan)
-        if plan.target:
-            plan.target.estimate(plan.tokens, plan.keys, len(plan.chunks))
+        if plan.target and plan.seconds == plan.target.allowed:
+            plan.target.planned = plan.estimate()
 
     def check(self) -> None:
         self.cache.check(self.running)
 
     def _prepare(self) -> None:
         """Does all of a step's preempting, since a sequence that is in the plan cannot be taken out."""
+        self._steps += 1
         self.lanes.prune()
+        for lane in self.lanes.of_kind(False):
+            self._demote(lane)
         for lane in self.lanes.starving():
             self._promote(lane)
-        if self.target:
-            lengths = [len(s.tokens) for s in self.running if not s.request.background]
-            mean = sum(lengths) // max(len(lengths), 1)
-            self._most_interactive = self.target.most_decodes(mean, self.max_running)
         for sequence in list(self.running):
             while sequence in self.running and not self.cache.grow(sequence):
-                self._preempt(self.lanes.first_to_lose(reversed(self.running)))
+                tenant = sequence.request.tenant
+                own_only = self.cache.is_at_limit(tenant)
+                among = (s for s in reversed(self.running) if s.request.tenant == tenant or not own_only)
+                self._preempt(self.lanes.first_to_lose(among, self.pool))
+        for lane in self.lanes.of_kind(False) if self.target else ():
+            lane.tokens = lane.holds(lambda sequence: len(sequence.tokens))
         if len(self.lanes) > 1:
             for lane in sorted(self.lanes, key=lambda lane: (lane.background, lane.served)):
-                if lane.waiting and all(sequence.gap == 1 for sequence in lane.running):
+                if lane.waiting and all(s.gap == 1 for s in lane.running) and not self._is_crowded(lane):
                     self._make_room(lane)
 
-    def _share(self, plan: Plan, background: bool, may_admit: bool) -> bool:
-        """Gives out what is left of the step. Returns whether less urgent sequences may still start."""
+    def _decode(self, plan: Plan, lane: Lane, share: float) -> None:
+        decoding, before = [sequence for sequence in lane.running if sequence.gap == 1], plan.used()
+        if plan.decodes_within(decoding, share) < len(decoding):
+            decoding.sort(key=lambda sequence: sequence.turn)
+            del decoding[plan.decodes_within(decoding, share) :]
+        for sequence in decoding:
+            self.cache.take(plan, sequence, 1)
+        if decoding:
+            self.lanes.charge_decodes(lane, plan.used() - before)
+
+    def _share(self, plan: Plan, background: bool, blocked: list[Lane]) -> None:
+        """Gives out what is left of the step. Lanes that want more than they can get join `blocked`."""
+
+        def urgency(sequence: Sequence) -> float:
+            return inf if sequence.gap > 1 else 0 if background else sequence.turn
+
         started = {
-            lane: deque(sorted((s for s in lane.running if background or s.gap > 1), key=lambda s: s.gap > 1))
-            for lane in self.lanes
-            if lane.background == background
+            lane: deque(sorted((s for s in lane.running if s.turn != plan.number), key=urgency))
+            for lane in self.lanes.of_kind(background)
         }
-        blocked, least = False, int(not background)  # Decodes alone never bring prompts to a halt.
+        least = int(not background or not plan.chunks)  # Decodes alone never bring prompts to a halt.
         while started and plan.budget > 0:
-            lane, before = min(started, key=lambda lane: lane.served), plan.budget
+            lane, before = min(started, key=lambda lane: lane.served), plan.used()
             if started[lane]:
                 sequence = started[lane].popleft()
                 if not (count := max(plan.room(sequence.computed, sequence.gap), least)):
-                    return False
+                    return blocked.append(lane)
                 self.cache.take(plan, sequence, count)
-            elif not (lane.waiting and may_admit):
+            elif not (lane.waiting and all(self._may_pass(lane, other) for other in blocked)):
                 del started[lane]
                 continue
             elif not max(plan.room(0, 1), least):
-                return False
+                return blocked.append(lane)
             elif not self._admit(plan, lane):
-                # Others may pass a lane that is in its own way. One that has nothing would wait for ever.
-                blocked, may_admit = True, bool(lane.running)
+                blocked.append(lane)
                 del started[lane]
                 continue
-            self.lanes.charge(lane, before - plan.budget)
+            self.lanes.charge(lane, plan.used() - before)
             least = 0
-        return not blocked
+        return None
+
+    def _may_pass(self, lane: Lane, blocked: Lane) -> bool:
+        """Whether the lane's head may start before that of a lane which is more urgent."""
+        if lane.tenant == blocked.tenant:
+            return False
+        if blocked.waiting and self._is_at_limit(blocked):
+            return True
+        if lane.background != blocked.background:
+            return False
+        # One that has nothing would wait for ever, unless the others shrink to their shares.
+        within = (lane.wants(size) <= self.lanes.share(lane, pool) for pool, size, _ in self._memories())
+        return bool(blocked.running) or all(within)
 
     def _draft(self, plan: Plan) -> None:
         """Fills a step of decodes alone with guesses. The longest rest on the best matches, and go first."""
@@ -161,6 +194,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence, wanted_tokens: int) -> None:
         del self.running[sequence], self.lanes.of(sequence).running[sequence]
+        self.lanes.of(sequence).tokens -= len(sequence.tokens)
         self.cache.vacate(sequence, wanted_tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -173,49 +207,84 @@ class Scheduler:
         """Makes one sequence interactive, so that others' interactive work cannot stop a batch for good."""
         if lane.running:
             self._preempt(next(iter(lane.running)))
-        self.remove(sequence := lane.head)
-        sequence.request = replace(sequence.request, background=False)
+        self._move(sequence := lane.head)
+        self.lanes.of(sequence).promoted = sequence
+
+    def _demote(self, lane: Lane) -> None:
+        """A promoted sequence never stands before its own tenant's interactive requests."""
+        if (sequence := lane.promoted) and len(lane.waiting) + len(lane.running) > 1:
+            if sequence in lane.running:
+                self._preempt(sequence)
+            if sequence in lane.waiting:
+                self._move(sequence)
+            lane.promoted = None
+
+    def _move(self, sequence: Sequence) -> None:
+        """A waiting sequence goes to the head of its tenant's other lane."""
+        self.remove(sequence)
+        sequence.request = replace(sequence.request, background=not sequence.request.background)
         self.add(sequence)
+        self.lanes.of(sequence).waiting.move_to_end(sequence, last=False)
 
     def _make_room(self, lane: Lane) -> None:
         """Preempts for the lane's head: background work, then tenants who have more than their share."""
-        while True:
-            if self._is_full(lane):
-                other = self.lanes.yielding_to(lane, lambda _: 1, not self._is_crowded(lane))
-            elif self._pages_to_start(lane.head) > self.cache.free_pages(not self.running):
-                other = self.lanes.yielding_to(lane, lambda s: len(s.pages) or self._pages_to_start(s), True)
-            elif self.cache.frames and self._frames_to_start(lane.head) > self.cache.frames.pool.available:
-                other = self.lanes.yielding_to(
-                    lane, lambda s: len(s.frames) or self._frames_to_start(s), True
-                )
-            else:
-                return
-            if not other:
-                return
-            self._preempt(other.youngest)
-            if other.background == lane.background:
-                other.served = max(other.served, lane.served + 1)
+        while sequence := self._in_the_way(lane):
+            self._preempt(sequence)
+            if (other := self.lanes.of(sequence)).background == lane.background:
+                other.served = max(other.served, nextafter(lane.served, inf))
+
+    def _in_the_way(self, lane: Lane) -> Sequence | None:
+        if self._is_at_limit(lane):
+            return self.lanes.own_background(lane)
+        if len(self.running) >= self.max_running:
+            return self.lanes.yielding_to(lane, lambda _: 1)
+        for pool, size, free in self._memories():
+            if size(lane.head) > free:
+                return self.lanes.yielding_to(lane, size, self.lanes.share(lane, pool))
+        return None
+
+    def _memories(self) -> Iterator[tuple[Pool, Size, int]]:
+        """Each kind, with what a sequence holds or needs of it, and what is free for one to start."""
+        free = self.cache.free_pages(not self.running) - 1  # It may need one more, to copy from.
+        yield self.pool, lambda s: len(s.pages) or self._pages_to_start(s), free
+        if frames := self.cache.frames:
+            yield frames.pool, lambda s: len(s.frames) or self._frames_to_start(s), frames.pool.available
+
+    def _is_at_limit(self, lane: Lane) -> bool:
+        """Whether its head would take the tenant past its half of the memory."""
+        if not self.cache.capacity.multi_tenant:
+            return False
+        frames = self.cache.frames
+        if frames and frames.pool.used_by(lane.tenant) + self._frames_to_start(lane.head) > frames.pool.limit:
+            return True
+        return self._pages_to_start(lane.head) > self.cache.pages_left_to(lane.tenant)
 
     def _is_crowded(self, lane: Lane) -> bool:
-        """Whether one more interactive sequence would not leave time for all of them to decode."""
-        interactive = sum(len(other.running) for other in self.lanes if not other.background)
-        return not lane.background and interactive >= self._most_interactive
-
-    def _is_full(self, lane: Lane) -> bool:
-        return len(self.running) >= self.max_running or self._is_crowded(lane)
+        """Whether one more sequence would leave too little time to decode, both for all and in its share."""
+        if lane.background or not lane.running or not self.target:
+            return False
+        lanes, more = self.lanes.of_kind(False), len(lane.head.tokens)
+        sequences, tokens = sum(len(each.running) for each in lanes), sum(each.tokens for each in lanes)
+        return not (
+            self.target.holds_decodes(sequences + 1, tokens + more, 1)
+            or self.target.holds_decodes(len(lane.running) + 1, lane.tokens + more, 1 / len(lanes))
+        )
 
     def _pages_to_start(self, sequence: Sequence) -> int:
         reserved = min(max(sequence.request.max_tokens - sequence.generated - 1, 0), RESERVED_TOKENS)
-        return min(pages_for(len(sequence.tokens) + reserved), self.pool.total)
+        return min(pages_for(len(sequence.tokens) + reserved), self.pool.limit)
 
     def _frames_to_start(self, sequence: Sequence) -> int:
-        return min(self._pages_to_start(sequence), frames_for(self.cache.capacity.window))
+        """At most: a window from the cache, and one of its own."""
+        assert self.cache.frames
+        most = min(2 * frames_for(self.cache.capacity.window), self.cache.frames.pool.limit)
+        return min(self._pages_to_start(sequence) + 1, most)
 
     def _admit(self, plan: Plan, lane: Lane) -> bool:
         """Starts the lane's first waiting sequence if there are pages for all its tokens."""
         sequence = lane.head
         request, known = sequence.request, len(sequence.tokens)
-        if self._is_full(lane):
+        if len(self.running) >= self.max_running or self._is_crowded(lane):
             return False
         if not request.causal and plan.chunks and known > plan.budget:
             return False  # It cannot be cut, so it waits to go first in a step.
@@ -229,6 +298,7 @@ class Scheduler:
         del lane.waiting[sequence]
         self.running[sequence] = lane.running[sequence] = None
         self._queued -= known
+        sequence.started, lane.tokens = plan.number, lane.tokens + known
         room = max(plan.room(sequence.computed, sequence.gap), 1) if request.causal else known
         self.cache.take(plan, sequence, min(room, sequence.gap))
         return True

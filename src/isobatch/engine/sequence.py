@@ -19,6 +19,11 @@ class Sequence:
     cpu_from: int = sys.maxsize
     """Beside a GPU, its rows attend on the CPU from here on. They round otherwise, so they are not shared."""
     computed: int = 0
+    started: int = 0
+    turn: int = 0
+    """The numbers of the steps in which it was last admitted, and last had a token."""
+    overhead: float = 0.0
+    """Seconds that its latest draw took to prepare, which a hard grammar makes long."""
     draft: list[int] = field(default_factory=list)
     """Guesses at the tokens after `tokens`, for the step at hand."""
     text: str = ""

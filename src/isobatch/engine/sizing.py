@@ -12,6 +12,8 @@ WORKSPACE_BYTES = 160 << 20
 ROWS_PER_EXPERT = 128
 KV_TOKENS = 65536
 LEAST_KV_TOKENS = 1024
+# A tenant may hold half of the pool, less the watermark.
+MULTI_TENANT_SCALE = 2.04
 # Where no layer keeps whole pages, they only index the prefixes, and can be many.
 INDEXED_TOKENS = 1 << 19
 # Each recurrent sequence reads and writes its whole state in a step, so more gain nothing.
@@ -73,7 +75,9 @@ def capacity_for(
         return max(pages_for(LEAST_KV_TOKENS), min(pages_for(tokens), room // size))
 
     asked, least_frames = pages_for(options.kv_tokens or 0), frames_for(each.window)
-    frames, pages = 0, pages_for(max(INDEXED_TOKENS, model.context))
+    scale = MULTI_TENANT_SCALE if options.multi_tenant else 1
+    tokens, context = int(scale * tokens), int(scale * model.context)
+    frames, pages = 0, pages_for(max(INDEXED_TOKENS, context))
     if each.frame_bytes:
         frames = max(least_frames, fitting(tokens, room // 2 if each.page_bytes else room, each.frame_bytes))
     if each.page_bytes:
@@ -81,7 +85,7 @@ def capacity_for(
         left = max(
             room - frames * each.frame_bytes, room * each.page_bytes // (each.page_bytes + each.frame_bytes)
         )
-        pages = asked or fitting(max(tokens, model.context), left, each.page_bytes)
+        pages = asked or fitting(max(tokens, context), left, each.page_bytes)
     elif each.frame_bytes and asked:
         frames, pages = asked, pages if asked >= least_frames else asked
     frames = min(frames, pages)
@@ -91,4 +95,4 @@ def capacity_for(
             f"--kv-tokens {options.kv_tokens:,} needs {gigabytes(needed)}, "
             f"and this machine has {gigabytes(total)}."
         )
-    return Capacity(pages, frames, each.window, slots)
+    return Capacity(pages, frames, each.window, slots, options.multi_tenant)

@@ -62,7 +62,7 @@ class Slots:
         for start, end in pairwise([first, *(mark for mark in sequence.marks if first < mark < last), last]):
             source, held = sequence.slot, sequence.slots
             if source < 0 or source in self:
-                sequence.slot = self.pool.allocate()
+                sequence.slot = self.pool.allocate(sequence.request.tenant)
                 self.pool.release(held)
             plan.runs.append((end - start, source, sequence.slot))
             if end in sequence.marks:

@@ -10,6 +10,8 @@ FETCH_TOKENS = 6
 DECODE_SHARE = 0.85
 # However slow the machine is, a step has room for this many tokens.
 LEAST_TOKENS = 4
+# A step that nobody waits for may cost this many times what its tokens would without attention.
+LONG_STEP = 2
 REMEMBERED_STEPS = 100
 HEADROOM = 0.97
 # What the slowest steps take beside their estimate, until some have been seen.
@@ -21,46 +23,54 @@ def keys_of(position: int, count: int) -> int:
     return position * (count + FETCH_TOKENS) + count * count // 2
 
 
+def largest(most: int, too_much: Callable[[int], bool]) -> int:
+    return bisect_left(range(1, most + 1), True, key=too_much)
+
+
 class Target:
     def __init__(self, seconds: float, cost: Callable[[float, float, float], float]) -> None:
         """`cost` is a `StepCost.seconds`."""
         self.seconds = seconds
         self.planned = 0.0
         """The estimate for the latest step, if the target bound it."""
-        self._cost = cost
+        self.cost = cost
         self._errors: deque[float] = deque([USUAL_ERROR] * 2, REMEMBERED_STEPS)
         self._allow()
 
     @property
     def reachable(self) -> bool:
-        return self._allowed * self._error <= self.seconds
+        return self.allowed * self._error <= self.seconds
 
     def observe(self, seconds: float) -> None:
         """Takes the time that the latest step really took. Only full steps say what a full step costs."""
-        if self.planned > 0.7 * self._allowed:
+        if self.planned > 0.7 * self.allowed:
             self._errors.append(seconds / self.planned)
             self._allow()
         self.planned = 0.0
 
-    def estimate(self, tokens: int, keys: int, outputs: int) -> None:
-        self.planned = self._cost(tokens, keys, outputs)
+    def long_step(self, step_tokens: int) -> float:
+        return max(LONG_STEP * self.cost(step_tokens, 0, step_tokens), self.allowed)
 
-    def room(self, tokens: int, keys: int, outputs: int, position: int, most: int) -> int:
+    def room(
+        self, tokens: int, keys: int, outputs: int, position: int, most: int, seconds: float | None = None
+    ) -> int:
         """The longest chunk at `position`, of up to `most` tokens, that such a step can still take."""
-        return self._largest(
-            most, lambda n: self._cost(tokens + n, keys + keys_of(position, n), outputs + 1) > self._allowed
+        limit = self.allowed if seconds is None else seconds
+        return largest(
+            most, lambda n: self.cost(tokens + n, keys + keys_of(position, n), outputs + 1) > limit
         )
 
-    def most_decodes(self, length: int, most: int) -> int:
-        each, fixed = keys_of(length, 1), self._cost(0, 0, 0)
-        limit = fixed + DECODE_SHARE * (self._allowed - fixed)
-        return max(1, self._largest(most, lambda n: self._cost(n, n * each, n) > limit))
+    def part_of(self, seconds: float, share: float) -> float:
+        """The limit for work that may take `share` of such a step, beside what any step costs."""
+        fixed = self.cost(0, 0, 0)
+        return fixed + share * (seconds - fixed)
+
+    def holds_decodes(self, sequences: int, tokens: int, share: float) -> bool:
+        """Whether sequences of so many tokens in all can decode within `share` of a step."""
+        limit = self.part_of(self.allowed, DECODE_SHARE * share)
+        return self.cost(sequences, keys_of(tokens, 1), sequences) <= limit
 
     def _allow(self) -> None:
         # The second worst, so that the tail meets the target and one stall does not shrink a hundred steps.
         self._error = sorted(self._errors)[-2]
-        self._allowed = max(HEADROOM * self.seconds / self._error, self._cost(LEAST_TOKENS, 0, LEAST_TOKENS))
-
-    @staticmethod
-    def _largest(most: int, too_much: Callable[[int], bool]) -> int:
-        return bisect_left(range(1, most + 1), True, key=too_much)
+        self.allowed = max(HEADROOM * self.seconds / self._error, self.cost(LEAST_TOKENS, 0, LEAST_TOKENS))

@@ -133,8 +133,7 @@ def parse_line(line: int, place: str, data: bytes) -> tuple[Row, Json]:
     try:
         fields = parse_object(data)
     except RequestError as error:
-        # The error's record should still carry the id, if one can be made out.
-        return Row(line, place, _find_id(data), hash_of(data.strip()), problem=error), {}
+        return unread_row(line, place, data, error), {}
     custom_id, body = fields.get("custom_id"), fields.get("body")
     ordered = constraining(body)
     key = hash_of([fields, msgspec.json.encode(ordered)] if ordered else fields)
@@ -144,6 +143,11 @@ def parse_line(line: int, place: str, data: bytes) -> tuple[Row, Json]:
         problem = RequestError(message, "custom_id", "invalid_custom_id")
         return Row(line, place, None, key, problem=problem, outline=body), fields
     return Row(line, place, custom_id, key, data, outline=body), fields
+
+
+def unread_row(line: int, place: str, data: bytes, error: RequestError) -> Row:
+    """The error's record should still carry the id, if one can be made out."""
+    return Row(line, place, _find_id(data), hash_of(data.strip()), problem=error)
 
 
 def _model_of(body: Any) -> str | None:

@@ -45,7 +45,7 @@ class Source(Protocol):
 
 
 class Task(Protocol):
-    """What is asked of each row. It can be pickled, for another machine."""
+    """What is asked of each row. Ray pickles it for its workers, and `cluster.messages` has it as data."""
 
     @property
     def conventions(self) -> Conventions: ...

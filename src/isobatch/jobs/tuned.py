@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from isobatch.engine.devices import why_cpu
 from isobatch.engine.options import LIMITS, EngineOptions
 from isobatch.engine.saved import path_for, read_saved
 
@@ -51,7 +50,7 @@ def profile_path(model: str, options: EngineOptions, on_ray: bool) -> Path:
 
 def with_profile(model: str, options: EngineOptions, on_ray: bool) -> EngineOptions:
     """Options that were given win. A profile is for the CPU."""
-    if options.device == "cuda" or (options.device == "auto" and not why_cpu(options)):
+    if options.device == "cuda":
         return options
     if not (profile := read_saved(profile_path(model, options, on_ray), Profile)):
         return options

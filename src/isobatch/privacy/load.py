@@ -12,7 +12,7 @@ from isobatch.privacy import saving
 from isobatch.privacy.accounting import epsilon_for, rho_for
 from isobatch.privacy.choice import choose, resume
 from isobatch.privacy.mechanism import Mechanism, Query, State, Statistic
-from isobatch.privacy.records import Records, Vector
+from isobatch.privacy.records import Records
 from isobatch.privacy.sampler import Sampler
 
 # A whole request, in the integers that records hold.
@@ -83,7 +83,8 @@ class ExpertLoad:
         }
         self.published: dict[str, Any]
         old = None if saved is None else saving.decode(saved, Saved)
-        if old and (old.shape, old.budget, old.identity) == (shape, budget, identity):
+        self.resumed = bool(old and (old.shape, old.budget, old.identity) == (shape, budget, identity))
+        if old and self.resumed:
             self._epoch = old.epoch
             self._mechanisms = {
                 field: resume(query, old.mechanisms[field], self._sampler)
@@ -94,9 +95,18 @@ class ExpertLoad:
             self._open(old.epoch + 1 if old else 1)
             self._publish()
 
-    def add(self, counts: NDArray[np.integer]) -> bool:
-        """Takes how many of one request's tokens each (layer, expert) got. True if `published` is new."""
-        record = self._shares(counts)
+    def record_of(self, counts: NDArray[np.integer]) -> NDArray[np.uint8]:
+        """From how many of one request's tokens each (layer, expert) got."""
+        shape = self._shape
+        if counts.shape != (shape.layers, shape.experts) or counts.dtype.kind not in "iu":
+            raise ValueError(f"{shape} cannot take counts of {counts.dtype} and shape {counts.shape}")
+        wide = counts.astype(np.int64)
+        routed = np.maximum(wide.sum(axis=1, keepdims=True), 1)
+        shares: NDArray[np.uint8] = (wide * (WHOLE * shape.slots) // routed).clip(0, WHOLE).astype(np.uint8)
+        return shares.ravel()
+
+    def add(self, record: NDArray[np.integer]) -> bool:
+        """True if `published` is new. The budget holds only if no record's content decides their order."""
         if self._count == self._budget.horizon:
             self._open(self._epoch + 1)
         for mechanism in self._mechanisms.values():
@@ -120,15 +130,6 @@ class ExpertLoad:
     def _open(self, epoch: int) -> None:
         self._epoch = epoch
         self._mechanisms = {field: choose(query, self._sampler) for field, query in self._queries.items()}
-
-    def _shares(self, counts: NDArray[np.integer]) -> Vector:
-        shape = self._shape
-        if counts.shape != (shape.layers, shape.experts) or counts.dtype.kind not in "iu":
-            raise ValueError(f"{shape} cannot take counts of {counts.dtype} and shape {counts.shape}")
-        wide = counts.astype(np.int64)
-        routed = np.maximum(wide.sum(axis=1, keepdims=True), 1)
-        shares: Vector = wide * (WHOLE * shape.slots) // routed
-        return shares.ravel()
 
     def _publish(self) -> None:
         # A new dictionary each time, so that a reader of the old one never sees a mixture.

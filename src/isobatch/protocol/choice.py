@@ -83,6 +83,10 @@ class Choice(Part):
         self._may_call = may_call
         self._calls_start: int | None = None
 
+    @property
+    def characters(self) -> int:
+        return sum(self.ends[-1]) if self.ends else 0
+
     def take(self, update: Update) -> None:
         super().take(update)
         self.prompt_scores, self.cached_tokens = update.prompt_scores, update.cached_tokens
@@ -151,14 +155,12 @@ def choices_of(
     control_stops = [stop for stop in matched if language.tokenizer.without_controls(stop) != stop]
     ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else language.end_tokens)
     sampling = _sampling(body, origin.default_seed)
+    common = [origin.lane, sampling, sorted(ends), logprobs, stops, control_stops, chat, grammar]
+    settings = blake3(msgspec.msgpack.encode(common)).digest()
     for number, prompt in enumerate(prompts):
         if not grammar and not isinstance(body, RowBody):  # A plain chat's thought stays in its text.
             prompt = prompt._replace(phase=Phase.ANSWERING)
-        asked = blake3(
-            msgspec.msgpack.encode(
-                [origin.lane, prompt, sampling, sorted(ends), logprobs, stops, control_stops, chat, grammar]
-            )
-        )
+        asked = blake3(msgspec.msgpack.encode([settings, prompt]))
         for sample in range(body.n):
             index = number * body.n + sample if body.temperature else 0
             scores_prompt = scored and (sample == 0 or not body.temperature)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from isobatch.engine.request import Finish
@@ -18,19 +20,21 @@ COMPILED_GRAMMARS = 64
 
 
 class Guides:
-    """Compiles each grammar once for each tenant, who could otherwise time what the others have used."""
+    """Compiles each grammar once for each tenant, who could otherwise time or evict the others'."""
 
     def __init__(self, language: Language) -> None:
         self._language = language
-        self._compiled = functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
+        self._compiled: defaultdict[str, Callable[[Grammar], LLMatcher | str]] = defaultdict(
+            lambda: functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
+        )
 
     def guide(self, grammar: Grammar, phase: Phase, tenant: str) -> "Guide":
-        matcher = self._compiled(grammar, tenant)
+        matcher = self._compiled[tenant](grammar)
         if isinstance(matcher, str):
             raise RequestError(matcher, grammar.param, "invalid_schema")
         return Guide(matcher, Thought(self._language.think, phase), self._language)
 
-    def _compile(self, grammar: Grammar, tenant: str) -> "LLMatcher | str":
+    def _compile(self, grammar: Grammar) -> "LLMatcher | str":
         """Or else why it cannot be, so that a refusal is cached too."""
         from llguidance import LLMatcher, LLParserLimits
 

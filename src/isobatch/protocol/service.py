@@ -2,8 +2,9 @@
 
 import datetime
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -133,6 +134,10 @@ class Service:
 
     def step(self) -> Iterator[Answer]:
         """Must be read to its end. Responses are made one at a time, since each can be large."""
+        return (Answer(key, respond()) for key, respond in self.ended())
+
+    def ended(self) -> Iterator[tuple[Hashable, Callable[[], Json | RequestError]]]:
+        """A step that leaves the making of each response to the caller, on any thread."""
         self.advanced.clear()
         for update, part in [(update, self._running[update.id]) for update in self.engine.step()]:
             if self._running.get(update.id) is not part:  # It met a stop string, or its call failed.
@@ -147,12 +152,12 @@ class Service:
                 call.unfinished -= 1
                 if part.finish_reason not in ("stop", "length"):
                     self.cancel(key)
-                    yield Answer(key, self._failure(part))
+                    yield key, partial(self._failure, part)
                 elif not call.unfinished and call.more and (more := call.more(call.parts)):
                     call.parts += more
                     self._run(key, call, len(call.parts) - len(more))
                 elif not call.unfinished:
-                    yield Answer(key, self._response(*self._calls.pop(key)))
+                    yield key, partial(self._response, *self._calls.pop(key))
 
     def head(self, name: str, call: Call) -> Json:
         """The fields of a response that are known before it runs."""
@@ -212,8 +217,9 @@ class Service:
                 "The grammar could not be followed further. It may be too complex, or have no way to end."
             )
             return RequestError(message, None, "invalid_output", 500)
+        pool = "a tenant's half of the" if self.engine.scheduler.cache.capacity.multi_tenant else "the"
         return RequestError(
             f"This request needs room for {len(part.request.prompt) + len(part.tokens):,} tokens or "
-            f"more, and the KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run again.",
+            f"more, and {pool} KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run again.",
             code=OUT_OF_PAGES,
         )

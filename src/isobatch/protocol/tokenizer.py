@@ -3,6 +3,7 @@
 import functools
 import re
 import secrets
+import sys
 from typing import Any
 
 import tokenizers
@@ -22,6 +23,8 @@ class Tokenizer:
         """`template` is any text that spells the tokens with which chats are marked up."""
         self._model, self.definition = model, definition
         self._backend = self._load()
+        self.longest_text = sys.maxsize
+        """A server limits it, since the library's memory follows the characters and not the tokens."""
         self._added: dict[int, Any] = self._backend.get_added_tokens_decoder()
         self._control = {token.content: id for id, token in self._added.items() if token.special}
         self._markup = self._control | {
@@ -105,9 +108,7 @@ class Tokenizer:
             return self._ids(text)
         literal, real_ids = self._literal
         text = _any_of(self.markup).sub(lambda found: self._alias(self._markup[found[0]]), text)
-        return [
-            real_ids.get(id, id) for id in literal.encode(self._unshield(text), add_special_tokens=False).ids
-        ]
+        return [real_ids.get(id, id) for id in self._ids(self._unshield(text), literal)]
 
     def decode(self, tokens: list[int]) -> str:
         """For people to read. Control tokens are spelt out."""
@@ -150,10 +151,14 @@ class Tokenizer:
             backend.model.dropout = None
         return backend
 
-    def _ids(self, text: str) -> list[int]:
+    def _ids(self, text: str, backend: tokenizers.Tokenizer | None = None) -> list[int]:
+        backend = backend or self._backend
+        if len(text) > self.longest_text:
+            message = f"A text has more than {self.longest_text:,} characters, which is this server's limit."
+            raise RequestError(message, code="context_length_exceeded")
         if len(text) > LONG_CHARACTERS:
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+            return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        ids: list[int] = backend.encode(text, add_special_tokens=False).ids
         return ids
 
     def _refuse_long(self, text: str, limit: int) -> None:

@@ -10,11 +10,12 @@ from typing import BinaryIO, NamedTuple
 from isobatch.errors import RequestError, excerpt
 from isobatch.files.shard import ENCODING_HINT, MAX_LINE
 from isobatch.jobs import records
-from isobatch.jobs.batch_file import parse_line
+from isobatch.jobs.batch_file import parse_line, unread_row
 from isobatch.jobs.index import repeat_of
 from isobatch.jobs.planner import Planner
 from isobatch.jobs.rows import Row
 from isobatch.protocol.responses import Json
+from isobatch.server.memory import Allowance, Claim, parsed_bytes
 
 MAX_ROWS = 50_000
 OTHER_FORMATS = {
@@ -47,7 +48,7 @@ def scan(path: Path, endpoint: str, stopping: threading.Event) -> list[Entry] | 
                 continue
             if len(entries) == MAX_ROWS:
                 raise RequestError(f"The file has more than {MAX_ROWS:,} requests.", code="too_many_tasks")
-            row, fields = parse_line(line, f"line {line}", data)
+            row, fields = _parsed(line, data)
             if row.custom_id in first_use:
                 row = repeat_of(row, first_use[row.custom_id])
             body, row = row.outline, row._replace(data=b"", outline=None)
@@ -66,6 +67,15 @@ def scan(path: Path, endpoint: str, stopping: threading.Event) -> list[Entry] | 
         for turn, (_, line) in enumerate(planner.grouped()):
             entries[line] = entries[line]._replace(turn=turn)
     return list(entries.values())
+
+
+def _parsed(line: int, data: bytes) -> tuple[Row, Json]:
+    try:
+        if len(data) <= MAX_LINE:
+            Claim(Allowance()).grow(parsed_bytes(data))
+    except RequestError as error:
+        return unread_row(line, f"line {line}", data, error), {}
+    return parse_line(line, f"line {line}", data)
 
 
 def _mismatch(fields: Json, endpoint: str) -> RequestError | None:

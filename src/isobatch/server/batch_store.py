@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from isobatch.errors import RequestError, excerpt, plural
+from isobatch.errors import LimitError, RequestError, excerpt, plural
 from isobatch.protocol.bodies import Strict
 from isobatch.protocol.conventions import CURRENT
 from isobatch.protocol.responses import Json
 from isobatch.server.database import Database
-from isobatch.server.file_store import KEPT_SECONDS, FileStore
-from isobatch.server.limits import LimitError, storage_error
+from isobatch.server.file_store import BATCH_BYTES, KEPT_SECONDS, FileStore
+from isobatch.server.limits import storage_error
 from isobatch.server.paging import number_after, page_of
 from isobatch.server.tenants import Tenant
 
@@ -46,7 +46,7 @@ class BatchStore:
         self.identity = identity
         """The system fingerprint. A batch runs only under the one that it was created under."""
 
-    def create(self, tenant: Tenant, asked: NewBatch) -> Json:
+    def create(self, tenant: Tenant, asked: NewBatch, arrival: int | None) -> Json:
         id, now, limits = f"batch_{secrets.token_hex(12)}", int(time.time()), tenant.limits
         with self._database.transaction() as db:
             if self._files.get(tenant.name, asked.input_file_id, "input_file_id")["purpose"] != "batch":
@@ -55,7 +55,7 @@ class BatchStore:
             if limits.batches is not None and unfinished >= limits.batches:
                 message = f"You have {plural(unfinished, 'unfinished batch')}, which is your limit."
                 raise LimitError(message, "queue_full", BATCH_RETRY_SECONDS)
-            if limits.storage_bytes is not None and self._files.used(tenant.name) >= limits.storage_bytes:
+            if limits.storage_bytes is not None and self._files.room(tenant) < BATCH_BYTES:
                 raise storage_error(limits.storage_bytes)
             fields = {
                 "id": id,
@@ -67,6 +67,7 @@ class BatchStore:
                 "model": self._model,
                 "identity": self.identity,
                 "conventions": msgspec.json.encode(CURRENT),
+                "arrival": arrival,
                 "status": "validating",
                 "created_at": now,
                 "expires_at": now + self._seconds,

@@ -8,10 +8,9 @@ from itertools import chain
 import msgspec
 
 from isobatch.durable import replacing
-from isobatch.errors import RequestError
-from isobatch.jobs import records
+from isobatch.errors import RequestError, plural
 from isobatch.server import batch_input
-from isobatch.server.batch_rows import BatchRows, Outcome
+from isobatch.server.batch_rows import BatchRows
 from isobatch.server.batch_store import CANCELLED, EXPIRED, NO_STORAGE, BatchStore
 from isobatch.server.chore import Chore, each_in_turn
 from isobatch.server.database import Database
@@ -20,7 +19,7 @@ from isobatch.server.file_store import FileStore, new_file_id
 ENDINGS = {
     CANCELLED: ("cancelled", "The batch was cancelled before this request finished."),
     EXPIRED: ("expired", "The batch expired before this request finished."),
-    NO_STORAGE: ("completed", "Your storage limit was reached before this request finished."),
+    NO_STORAGE: ("failed", "Your storage limit was reached before this request finished."),
     None: ("completed", ""),
 }
 
@@ -51,36 +50,34 @@ class Clerk:
     def _read(self, batch: sqlite3.Row) -> None:
         try:
             path = self._files.path(batch["input_file_id"])
-            entries = batch_input.scan(path, batch["endpoint"], self.chore.stopping)
+            if entries := batch_input.scan(path, batch["endpoint"], self.chore.stopping):
+                query = """UPDATE batches SET status = 'in_progress', in_progress_at = ?
+                           WHERE number = ? AND status = 'validating'"""
+                with self._database.transaction() as db:
+                    self._rows.insert(batch, entries)
+                    db.execute(query, (int(time.time()), batch["number"]))
         except FileNotFoundError:
-            return self._fail(
-                batch, RequestError("The server has lost the input file.", code="file_not_found")
-            )
+            self._fail(batch, RequestError("The server has lost the input file.", code="file_not_found"))
         except RequestError as error:
-            return self._fail(batch, error)
-        if entries:
-            query = """UPDATE batches SET status = 'in_progress', in_progress_at = ?
-                       WHERE number = ? AND status = 'validating'"""
-            with self._database.transaction() as db:
-                self._rows.insert(batch, entries)
-                db.execute(query, (int(time.time()), batch["number"]))
-        return None
+            self._fail(batch, error)
 
     def _fail(self, batch: sqlite3.Row, error: RequestError) -> None:
-        errors = msgspec.json.encode(
-            [{"code": error.code, "line": None, "message": str(error), "param": None}]
-        )
         with self._database.transaction() as db:
             query = """UPDATE batches SET errors = ?, ended_at = ?,
                        status = CASE status WHEN 'cancelling' THEN 'cancelled' ELSE 'failed' END
                        WHERE number = ?"""
-            db.execute(query, (errors, int(time.time()), batch["number"]))
+            db.execute(query, (_errors(str(error), error.code), int(time.time()), batch["number"]))
 
     def _finish(self, batch: sqlite3.Row) -> None:
-        status, message = ENDINGS[batch["reason"]]
-        while left := self._rows.unsettled(batch):
-            error = RequestError(message, code=batch["reason"])
-            self._rows.settle(batch, [Outcome(e.row.line, records.not_run(e.row, error)) for e in left])
+        (status, message), errors = ENDINGS[batch["reason"]], None
+        if batch["reason"]:
+            done = self._rows.abandon(batch, RequestError(message, code=batch["reason"]))
+        if batch["reason"] == NO_STORAGE:
+            errors = _errors(
+                f"Your storage limit was reached after {done:,} of {plural(batch['total'], 'request')} had "
+                "succeeded. The output file has those, and the error file lists the rest.",
+                NO_STORAGE,
+            )
         ids: dict[str, str] = {}
         try:
             for kind in ("output", "error"):
@@ -94,11 +91,15 @@ class Clerk:
                     name = f"{batch['id']}_{kind}.jsonl"
                     self._files.add(batch["tenant"], id, "batch_output", name, batch["output_seconds"])
                 db.execute(
-                    """UPDATE batches SET status = ?, output_file_id = ?, error_file_id = ?, ended_at = ?
-                       WHERE id = ?""",
-                    (status, ids.get("output"), ids.get("error"), int(time.time()), batch["id"]),
+                    """UPDATE batches SET status = ?, output_file_id = ?, error_file_id = ?, errors = ?,
+                       ended_at = ? WHERE id = ?""",
+                    (status, ids.get("output"), ids.get("error"), errors, int(time.time()), batch["id"]),
                 )
         except Exception:
             for id in ids.values():
                 self._files.path(id).unlink(missing_ok=True)
             raise
+
+
+def _errors(message: str, code: str) -> bytes:
+    return msgspec.json.encode([{"code": code, "line": None, "message": message, "param": None}])

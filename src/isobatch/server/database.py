@@ -15,7 +15,10 @@ from isobatch.protocol.conventions import OF_FORMAT_1
 
 VERSION = 2
 APPLICATION_ID = 0x69736F62
-SCHEMA = """
+LOADS = """CREATE TABLE loads (
+    arrival INTEGER, line INTEGER, record BLOB, PRIMARY KEY (arrival, line)
+) WITHOUT ROWID"""
+SCHEMA = f"""
 CREATE TABLE files (
     number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL,
     purpose TEXT NOT NULL, filename TEXT NOT NULL, bytes INTEGER NOT NULL,
@@ -35,13 +38,16 @@ CREATE TABLE batches (
     record_bytes INTEGER NOT NULL DEFAULT 0, prompt_tokens INTEGER NOT NULL DEFAULT 0,
     cached_tokens INTEGER NOT NULL DEFAULT 0, completion_tokens INTEGER NOT NULL DEFAULT 0,
     created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL, in_progress_at INTEGER, finalizing_at INTEGER,
-    cancelling_at INTEGER, ended_at INTEGER, conventions BLOB
+    cancelling_at INTEGER, ended_at INTEGER, conventions BLOB,
+    arrival INTEGER  -- Its place in the statistics.
 );
 CREATE INDEX batches_by_tenant ON batches (tenant, number);
 CREATE INDEX batches_by_end ON batches (ended_at);
 CREATE TABLE rows (
     batch INTEGER NOT NULL, line INTEGER NOT NULL, turn INTEGER NOT NULL, custom_id TEXT, key TEXT NOT NULL,
-    start INTEGER NOT NULL, size INTEGER NOT NULL, succeeded INTEGER, record BLOB, UNIQUE (batch, line)
+    start INTEGER NOT NULL, size INTEGER NOT NULL, succeeded INTEGER, record BLOB,
+    reserved INTEGER NOT NULL DEFAULT 0,  -- Its part of record_bytes until it has a record.
+    UNIQUE (batch, line)
 );
 CREATE INDEX rows_to_run ON rows (batch, turn) WHERE succeeded IS NULL;
 CREATE TABLE usage (
@@ -49,6 +55,7 @@ CREATE TABLE usage (
     completion_tokens INTEGER, PRIMARY KEY (tenant, day, kind)
 ) WITHOUT ROWID;
 CREATE TABLE statistics (id INTEGER PRIMARY KEY CHECK (id = 1), state BLOB NOT NULL);
+{LOADS};
 """
 
 
@@ -121,4 +128,8 @@ def _migrate_format_1(db: sqlite3.Connection) -> None:
         db.execute("BEGIN IMMEDIATE")
         db.execute("ALTER TABLE batches ADD COLUMN conventions BLOB")
         db.execute("UPDATE batches SET conventions = ?", (msgspec.json.encode(OF_FORMAT_1),))
+        db.execute("ALTER TABLE batches ADD COLUMN arrival INTEGER")
+        db.execute("UPDATE batches SET arrival = number")
+        db.execute("ALTER TABLE rows ADD COLUMN reserved INTEGER NOT NULL DEFAULT 0")
+        db.execute(LOADS)
         db.execute("PRAGMA user_version = 2")

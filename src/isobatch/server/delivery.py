@@ -55,10 +55,13 @@ class Delivery(Response):
         stream: Stream | None,
         arrival: float,
         padded: bool,
+        number: int | None,
     ) -> None:
+        """`number` is its place in the statistics."""
         super().__init__()
         self._state, self._ticket, self._stream = state, ticket, stream
         self._unpaid: Tenant | None = tenant
+        self._number = number
         self._arrival, self._padded = arrival, padded or bool(state.pace)
         self._own_headers = {"x-isobatch-seed": str(ticket.seed)}
         ticket.streams = bool(stream or state.pace)
@@ -67,9 +70,7 @@ class Delivery(Response):
         state, ticket = self._state, self._ticket
         self._news: asyncio.Event = scope["state"]["relay"].watch(ticket)
         state.desk.loop.submit(ticket)
-        sending = asyncio.create_task(
-            self._send_events(send) if self._stream else self._send(scope, receive, send)
-        )
+        sending = asyncio.create_task(self._send_events(send) if self._stream else self._send(send))
         leaving = asyncio.create_task(_disconnect(receive))
         try:
             await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -91,9 +92,10 @@ class Delivery(Response):
             self._state.gates[tenant.name].tokens.spend(
                 usage.completion_tokens, tenant.limits.tokens_per_minute
             )
-            self._state.desk.count_load(self._ticket)
+            if (statistics := self._state.desk.statistics) and self._number is not None:
+                statistics.count_request(self._number, self._ticket.load())
 
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send(self, send: Send) -> None:
         async for _ in self._releases():
             pass
         self._settle()
@@ -101,7 +103,16 @@ class Delivery(Response):
         response = (
             refusal(outcome, headers) if isinstance(outcome, RequestError) else reply(outcome, 200, headers)
         )
-        await response(scope, receive, send)
+        await send(
+            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+        )
+        # In pieces, so that the request stays open, and its memory counted, until the client has read it.
+        for start in range(0, len(response.body), WRITE_BYTES):
+            piece, more = (
+                bytes(response.body[start : start + WRITE_BYTES]),
+                start + WRITE_BYTES < len(response.body),
+            )
+            await send({"type": "http.response.body", "body": piece, "more_body": more})
 
     async def _send_events(self, send: Send) -> None:
         assert self._stream

@@ -1,5 +1,6 @@
 """Where both kinds of traffic meet the model."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from isobatch.cluster.leader import open_service
@@ -12,6 +13,7 @@ from isobatch.protocol.choice import Origin
 from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.server.database import Database
 from isobatch.server.loop import EngineLoop
+from isobatch.server.memory import LONGEST_TEXT, Claim
 from isobatch.server.settings import Settings
 from isobatch.server.statistics import Statistics
 from isobatch.server.tenants import Tenant
@@ -22,7 +24,9 @@ class Desk:
     def __init__(self, settings: Settings, database: Database) -> None:
         # Bursts of guessed tokens tell an observer something of an answer, so they must be asked for.
         options = replace(settings.engine, draft_tokens=settings.engine.draft_tokens or 0)
+        options = replace(options, multi_tenant=bool(settings.tenants))
         self.service = open_service(settings.model, settings.revision, options, settings.date)
+        self.service.language.tokenizer.longest_text = LONGEST_TEXT
         self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))
         self.identity = self.service.system_fingerprint
         self.loop = EngineLoop(self.service)
@@ -43,15 +47,14 @@ class Desk:
         body: Body,
         name: str,
         seed: int,
+        memory: Claim,
         background: bool = False,
         conventions: Conventions = CURRENT,
     ) -> Ticket:
         """The only way in, so that no route can forget whose cache a request uses."""
         cache, longest = "" if self._shares_cache else tenant.name, tenant.limits.answer_tokens
-        return Ticket(
-            self.service, body, name, Origin(None, seed, cache, False, background, longest, conventions)
-        )
+        origin = Origin(None, seed, cache, False, background, longest, conventions)
+        return Ticket(self.service, body, name, origin, memory)
 
-    def count_load(self, ticket: Ticket) -> None:
-        if self.statistics:
-            self.statistics.add(ticket)
+    def arrival(self, is_batch: bool) -> AbstractContextManager[int | None]:
+        return self.statistics.arrival(is_batch) if self.statistics else nullcontext()

@@ -1,5 +1,6 @@
 """Tenants' files. Each is named by its id, and is whole on disk before the database lists it."""
 
+import math
 import re
 import secrets
 import sqlite3
@@ -19,6 +20,8 @@ KEPT_SECONDS = 30 * 86_400
 REMEMBERED_SECONDS = 86_400
 # What the smallest file counts for.
 BLOCK_BYTES = 4096
+# What a batch may need beyond its records, since each of its two files may be the smallest.
+BATCH_BYTES = 2 * BLOCK_BYTES
 _OURS = re.compile(r"\.?(file-[0-9a-f]{24})(\.partial)?")
 
 
@@ -91,10 +94,15 @@ class FileStore:
         self.sweep()
 
     def used(self, tenant: str) -> int:
-        """Bytes of files, and of the results of batches that have not ended."""
+        """Bytes of files, and of the records that unfinished batches have or have reserved."""
         query = """SELECT (SELECT total(max(bytes, ?2)) FROM files WHERE tenant = ?1 AND on_disk)
-                        + (SELECT total(record_bytes) FROM batches WHERE tenant = ?1 AND ended_at IS NULL)"""
-        return int(self._database.all(query, tenant, BLOCK_BYTES)[0][0])
+                        + (SELECT total(record_bytes + ?3) FROM batches
+                           WHERE tenant = ?1 AND ended_at IS NULL)"""
+        return int(self._database.all(query, tenant, BLOCK_BYTES, BATCH_BYTES)[0][0])
+
+    def room(self, tenant: Tenant) -> float:
+        limit = tenant.limits.storage_bytes
+        return math.inf if limit is None else limit - self.used(tenant.name)
 
     def sweep(self) -> None:
         """Removes the files that are deleted or have expired, once no batch reads them."""

@@ -8,11 +8,11 @@ import msgspec
 from fastapi import Depends, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from isobatch.errors import RequestError
+from isobatch.errors import LimitError, RequestError
 from isobatch.files.json_lines import parse_object
 from isobatch.files.shard import ENCODING_HINT
 from isobatch.protocol.responses import Json, error_body
-from isobatch.server.limits import LimitError, Visit
+from isobatch.server.limits import Visit
 from isobatch.server.state import State
 from isobatch.server.tenants import Caller, Tenant
 
@@ -74,6 +74,15 @@ async def _visit(state: Server, tenant: Who) -> AsyncIterator[Visit]:
 Admitted = Annotated[Visit, Depends(_visit, scope="request")]
 
 
+async def _arrival(state: Server, _: Admitted) -> AsyncIterator[int | None]:
+    with state.desk.arrival(is_batch=False) as number:
+        yield number
+
+
+# Its place in the statistics. It is taken before the body is read, so that no content can move it.
+Arrival = Annotated[int | None, Depends(_arrival, scope="request")]
+
+
 def declared_size(request: Request) -> int:
     return int(request.headers.get("content-length", 0))
 
@@ -103,7 +112,7 @@ async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
 async def read_body(request: Request, visit: Visit, limit: int = MAX_BODY_BYTES) -> bytes:
     body = []
     async for piece in pieces(request, limit):
-        visit.hold(len(piece))
+        visit.memory.grow(len(piece))
         body.append(piece)
     return b"".join(body)
 

@@ -1,25 +1,20 @@
 """Holding each tenant to their limits on rate, tokens and queue. It is for the event loop's thread alone."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
-from isobatch.errors import RequestError, plural
+from isobatch.errors import LimitError, plural
+from isobatch.server.memory import Allowance, Claim
 from isobatch.server.tenants import Limits
 
-# What one tenant's open requests may take of the server's memory, by `Ticket.weight` and their bodies.
-HELD_BYTES = 256 << 20
 # Room in storage comes only when the tenant deletes files or a batch ends.
 STORAGE_RETRY_SECONDS = 60
-
-
-class LimitError(RequestError):
-    def __init__(self, message: str, code: str, seconds: float) -> None:
-        super().__init__(message, code=code, status=429)
-        self.retry_after = max(1, math.ceil(seconds))
+T = TypeVar("T")
 
 
 def storage_error(limit: int) -> LimitError:
@@ -57,9 +52,14 @@ class Gate:
 
     def __init__(self) -> None:
         self.requests, self.tokens = Bucket("request"), Bucket("token")
-        self.open = self.held = self.uploading = 0
+        self.open = self.uploading = 0
+        self.memory = Allowance()
         self.preparing = asyncio.Lock()
-        """One request at a time is parsed and tokenised, so that a flood cannot take all the threads."""
+        self._thread = ThreadPoolExecutor(1, "tenant")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Each tenant parses and tokenises on a thread of their own, so that none waits for another."""
+        return await asyncio.wrap_future(self._thread.submit(work))
 
     @contextmanager
     def visit(self, limits: Limits) -> Iterator["Visit"]:
@@ -68,13 +68,13 @@ class Gate:
             raise LimitError(message, "queue_full", 1)
         self.requests.check(1, limits.requests_per_minute)
         self.requests.spend(1, limits.requests_per_minute)
-        visit = Visit(self)
+        visit = Visit(self, Claim(self.memory))
         self.open += 1
         try:
             yield visit
         finally:
             self.open -= 1
-            self.held -= visit.held
+            visit.memory.release()
             self.uploading -= visit.uploaded
 
 
@@ -83,14 +83,8 @@ class Visit:
     """What one open request has taken."""
 
     gate: Gate
-    held: int = 0
+    memory: Claim
     uploaded: int = 0
-
-    def hold(self, size: int) -> None:
-        if self.gate.held + size > HELD_BYTES and self.gate.held > self.held:
-            raise LimitError("Your open requests are too large for another to join them.", "queue_full", 1)
-        self.held += size
-        self.gate.held += size
 
     def upload(self, size: int) -> None:
         self.uploaded += size

@@ -5,15 +5,19 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
 from isobatch.errors import PlacementError, RequestError
+from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 from isobatch.server.faults import report, shutting_down
 from isobatch.server.ticket import Ticket
 
 WATCH_SECONDS = 1
+# Responses of this size take a few milliseconds to make. Beyond it, a step does not wait for them.
+INLINE_BYTES = 1 << 20
 
 
 class Occupancy(NamedTuple):
@@ -28,6 +32,7 @@ class EngineLoop:
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tickets: dict[Hashable, Ticket] = {}
         self._news: list[Ticket] = []
+        self._responders = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, "responses"))
         self.refusing = False
         self.failure: PlacementError | None = None
         """Why the engine can do no more. The server then stops, for its supervisor to start it again."""
@@ -58,6 +63,8 @@ class EngineLoop:
         self._stopping = True
         self._orders.put(lambda: None)
         self._thread.join()
+        for responder in self._responders.values():
+            responder.shutdown(cancel_futures=True)
 
     def _run(self) -> None:
         while not self._stopping:
@@ -87,13 +94,33 @@ class EngineLoop:
             self._orders.get()()
         if not service.busy:
             return
-        for key, outcome in service.step():
-            ticket = self._tickets.pop(key)
-            ticket.outcome = outcome
-            self._news.append(ticket)
-        self._news += [t for key in service.advanced if (t := self._tickets.get(key)) and t.streams]
+        inline = 0
+        for key, respond in service.ended():
+            if self._has_room(ticket := self._tickets[key]):
+                if (inline := inline + ticket.answer_bytes()) > INLINE_BYTES:
+                    self._responders[ticket.tenant].submit(_respond, ticket, respond)
+                else:
+                    self._end(ticket, respond())
+            del self._tickets[key]
+        for key in service.advanced & self._tickets.keys():
+            if not self._has_room(ticket := self._tickets[key]):
+                self._cancel(ticket)
+            elif ticket.streams:
+                self._news.append(ticket)
         if target := service.engine.scheduler.target:
             target.observe(time.perf_counter() - start)
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        """If it has none, it fails."""
+        try:
+            ticket.claim_growth()
+        except RequestError as error:
+            self._end(ticket, error.with_traceback(None))
+        return ticket.outcome is None
+
+    def _end(self, ticket: Ticket, outcome: Json | RequestError) -> None:
+        ticket.outcome = outcome
+        self._news.append(ticket)
 
     def _tell(self) -> None:
         scheduler = self._service.engine.scheduler
@@ -122,6 +149,15 @@ class EngineLoop:
     def _fail_all(self, error: RequestError) -> None:
         self._service.clear()
         for ticket in self._tickets.values():
-            ticket.outcome = error
-            self._news.append(ticket)
+            self._end(ticket, error)
         self._tickets.clear()
+
+
+def _respond(ticket: Ticket, respond: Callable[[], Json | RequestError]) -> None:
+    if not ticket.memory.held:  # Its client has left.
+        return
+    try:
+        ticket.outcome = respond()
+    except Exception as error:
+        ticket.outcome = report("making a response", error)
+    ticket.listener([ticket])

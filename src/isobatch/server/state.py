@@ -35,7 +35,7 @@ class State:
         self.files = FileStore(database)
         self.batches = BatchStore(database, self.files, desk.names[0], desk.identity, settings.batch_hours)
         self.metrics = Metrics(desk, self.meter, self.batches)
-        rows = BatchRows(database, self.meter)
+        rows = BatchRows(database, self.meter, keyring, self.files, desk.statistics)
         self.clerk = Clerk(database, self.files, self.batches, rows)
         self.feeder = Feeder(desk, keyring, self.files, self.batches, rows)
         self.clerk.on_change, self.feeder.on_change = self.feeder.chore.nudge, self.clerk.chore.nudge
@@ -60,6 +60,4 @@ class State:
     def _save(self) -> bool:
         return_freed_memory()
         self.meter.save()
-        if self.desk.statistics:
-            self.desk.statistics.update(self._accounts.stopping.is_set())
-        return False
+        return bool(self.desk.statistics and self.desk.statistics.update())

@@ -4,49 +4,63 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from isobatch.engine.request import Request
-from isobatch.errors import RequestError, plural
-from isobatch.protocol.bodies import Body, CompletionBody, EmbeddingBody
-from isobatch.protocol.choice import Origin, Part
+from isobatch.errors import RequestError
+from isobatch.protocol.bodies import Body, ChatBody, CompletionBody, EmbeddingBody
+from isobatch.protocol.choice import Choice, Origin, Part
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
-from isobatch.server.limits import HELD_BYTES
+from isobatch.server.memory import Claim
 from isobatch.server.usage import Usage
 from isobatch.step import Ints
 
-# Rough costs in memory.
-CHOICE_BYTES, TOKEN_BYTES, SCORE_BYTES = 2048, 48, 160
-# An answer that may run to the end of the context is taken to end by itself, and to be this long.
+# Bytes at the peak, when the response exists both as objects and as JSON. A test holds them to the truth.
+CHOICE_BYTES, PROMPT_TOKEN_BYTES, ANSWER_TOKEN_BYTES, NUMBER_BYTES = 4096, 48, 200, 64
+CHARACTER_BYTES, SCORED_CHARACTER_BYTES = 8, 40
+TEXT_SCORE_BYTES, CHAT_SCORE_BYTES = 200, 560
+# Memory is reserved for answers of this length. Longer ones claim more as they grow.
 USUAL_TOKENS = 512
 _keys = itertools.count()
 
 
 class Ticket:
-    def __init__(self, service: Service, body: Body, name: str, origin: Origin) -> None:
+    def __init__(self, service: Service, body: Body, name: str, origin: Origin, memory: Claim) -> None:
         """Raises RequestError. It gets a key of its own."""
-        self.key = next(_keys)
+        self.key, self.tenant, self.memory = next(_keys), origin.tenant, memory
         self.body, self.name, self.seed = body, name, origin.default_seed
         self.call = service.prepare(body, replace(origin, key=self.key))
         self.streams = False
         self.outcome: Json | RequestError | None = None
         self.listener: Callable[[list[Ticket]], None] = lambda _: None
-        """Called on the engine's thread after a step, once for all its tickets that have news."""
+        """Called on another thread after a step, once for all its tickets that have news."""
         tokens = sum(len(part.request.prompt) for part in self.parts)
         self.prompt_tokens = tokens // (1 if isinstance(body, EmbeddingBody) else body.n)
-        scored = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
-        each = TOKEN_BYTES + (SCORE_BYTES * (getattr(body, "logprobs", 0) + 2) if scored else 0)
-        self.weight = each * tokens + sum(_answer_bytes(part.request, body) for part in self.parts)
-        if self.weight > HELD_BYTES:
-            raise RequestError(
-                f"The request's {plural(len(self.parts), 'choice')}, with {plural(tokens, 'prompt token')} "
-                "in all, would take too much memory. Split it into several, or ask for fewer tokens or log "
-                "probabilities.",
-                code="request_too_large",
-            )
+        memory.grow(CHOICE_BYTES * len(self.parts) + PROMPT_TOKEN_BYTES * tokens)
+        logprobs = self.parts[0].request.logprobs
+        each = CHAT_SCORE_BYTES if isinstance(body, ChatBody) else TEXT_SCORE_BYTES
+        self._token_bytes = ANSWER_TOKEN_BYTES + (0 if logprobs is None else each * (logprobs + 2))
+        self._character_bytes = CHARACTER_BYTES if logprobs is None else SCORED_CHARACTER_BYTES
+        self._fixed_bytes = self._bytes_of_the_prompts(service)
+        sure = getattr(body, "ignore_eos", False)
+        limits = [part.request.max_tokens for part in self.parts]
+        usual = sum(limit if sure else min(limit, USUAL_TOKENS) for limit in limits)
+        self._claimed = self._fixed_bytes + usual * self._token_bytes
+        memory.grow(self._claimed)
 
     @property
     def parts(self) -> list[Part]:
         return self.call.parts
+
+    def answer_bytes(self) -> int:
+        """What the answer so far takes, with its response."""
+        tokens = sum(len(part.tokens) for part in self.parts)
+        characters = sum(part.characters for part in self.parts if isinstance(part, Choice))
+        return self._fixed_bytes + tokens * self._token_bytes + characters * self._character_bytes
+
+    def claim_growth(self) -> None:
+        """Raises RequestError if the answer has outgrown the tenant's memory."""
+        if (more := self.answer_bytes() - self._claimed) > 0:
+            self.memory.grow(more)
+            self._claimed += more
 
     def usage(self) -> Usage:
         """Also of a request that was cut short."""
@@ -59,9 +73,16 @@ class Ticket:
         loads = [part.load for part in self.parts if part.load is not None]
         return sum(loads[1:], loads[0]) if loads and isinstance(self.outcome, dict) else None
 
-
-def _answer_bytes(request: Request, body: Body) -> int:
-    bounded = any(getattr(body, name, None) for name in ("max_tokens", "max_completion_tokens", "ignore_eos"))
-    tokens = request.max_tokens if bounded else min(request.max_tokens, USUAL_TOKENS)
-    scores = 0 if request.logprobs is None else request.logprobs + 2
-    return CHOICE_BYTES + tokens * (TOKEN_BYTES + SCORE_BYTES * scores)
+    def _bytes_of_the_prompts(self, service: Service) -> int:
+        """What the response holds whatever the model writes: vectors or echoes, and the load on experts."""
+        body, engine = self.body, service.engine
+        if isinstance(body, EmbeddingBody):
+            return len(self.parts) * engine.model.width * NUMBER_BYTES
+        size = len(self.parts) * engine.load_bytes
+        if isinstance(body, CompletionBody) and body.echo:
+            spell = service.language.tokenizer.token_bytes
+            for part in self.parts[:: body.n]:
+                characters = sum(len(spell(token)) for token in part.request.prompt)
+                scores = 0 if body.logprobs is None else len(part.request.prompt) * self._token_bytes
+                size += body.n * (characters * self._character_bytes + scores)
+        return size

@@ -1,7 +1,7 @@
 """Reading a multipart upload straight to disk."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO
 
 from fastapi import Request
@@ -10,6 +10,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from isobatch.errors import RequestError, excerpt
 from isobatch.server.http import pieces
+from isobatch.server.limits import Gate
 
 MAX_FILE_BYTES = 200 << 20
 # For the boundaries, the parts' headers and the other fields.
@@ -28,7 +29,7 @@ class Upload:
         self._headers: dict[bytes, bytes] = {}
         self._ended = False
 
-    async def read(self, request: Request, grew: Callable[[int], None]) -> None:
+    async def read(self, request: Request, gate: Gate, grew: Callable[[int], None]) -> None:
         """`grew` hears of the file's bytes as they come, and may refuse them."""
         kind, options = parse_options_header(request.headers.get("content-type"))
         if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
@@ -45,10 +46,14 @@ class Upload:
                     "on_end": self._on_end,
                 },
             )
+            total = 0
             async for piece in pieces(request, MAX_FILE_BYTES + FORM_BYTES):
-                before = self.size
-                await asyncio.to_thread(parser.write, piece)
+                before, total = self.size, total + len(piece)
+                await gate.run(partial(parser.write, piece))
                 grew(self.size - before)
+                if total - self.size > FORM_BYTES:
+                    message = f"Apart from its file, the form is over the limit of {FORM_BYTES >> 10} KiB."
+                    raise RequestError(message, None, "request_too_large", 413)
         except FormParserError as error:
             raise RequestError(f"The multipart body is malformed: {error}.") from error
         if not self._ended:

@@ -21,7 +21,7 @@ Address = str | tuple[str, int]
 
 NONCE_BYTES = 32
 CLAIM = struct.Struct("<8sHH")  # The protocol, the caller's rank and the line's number.
-PROTOCOL = b"isobat/1"
+PROTOCOL = b"isobat/2"
 MOST_MESSAGE_BYTES = 1 << 20
 # A caller who says nothing holds up the others for this long.
 GREETING_SECONDS = 5

@@ -19,7 +19,8 @@ NEW_BATCH_BYTES = 256 << 10
 async def create_batch(request: Request, state: Server, tenant: Who, visit: Admitted) -> Response:
     asked = convert(parse_json(await read_body(request, visit, NEW_BATCH_BYTES)), NewBatch, "/v1/batches")
     check_kind(state.desk.service.language, embeds=asked.endpoint == EMBEDDINGS_URL)
-    batch = await asyncio.to_thread(state.batches.create, tenant, asked)
+    with state.desk.arrival(is_batch=True) as arrival:
+        batch = await asyncio.to_thread(state.batches.create, tenant, asked, arrival)
     state.clerk.chore.nudge()
     return reply(batch)
 

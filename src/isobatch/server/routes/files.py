@@ -49,7 +49,7 @@ async def upload_file(request: Request, state: Server, tenant: Who, visit: Admit
         check(max(promised, 1))
     with ExitStack() as stack:
         upload = Upload(stack.enter_context(replacing(files.path(id))))
-        await upload.read(request, grew)
+        await upload.read(request, visit.gate, grew)
         name, seconds = _read_form(upload.fields)
         await asyncio.to_thread(stack.pop_all().close)
     return reply(await asyncio.to_thread(files.add_upload, tenant, id, name, seconds))

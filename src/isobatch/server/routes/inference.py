@@ -1,8 +1,8 @@
 """Chat, completions and embeddings."""
 
-import asyncio
 import secrets
 import time
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -11,7 +11,8 @@ from isobatch.protocol.bodies import BODIES, EMBEDDINGS_URL, EmbeddingBody, Stri
 from isobatch.protocol.responses import Json
 from isobatch.protocol.stream import Stream
 from isobatch.server.delivery import Delivery
-from isobatch.server.http import Admitted, Server, Who, parse_json, read_body, takes
+from isobatch.server.http import Admitted, Arrival, Server, Who, parse_json, read_body, takes
+from isobatch.server.memory import Claim, parsed_bytes
 from isobatch.server.state import State
 from isobatch.server.tenants import Tenant
 from isobatch.server.ticket import Ticket
@@ -31,23 +32,26 @@ class Streaming(Strict):
     stream_options: StreamOptions | None = None
 
 
-async def answer(request: Request, state: Server, tenant: Who, visit: Admitted) -> Response:
+async def answer(request: Request, state: Server, tenant: Who, visit: Admitted, number: Arrival) -> Response:
     data, url = await read_body(request, visit), request.scope["route"].path
     arrival = time.monotonic()
     async with visit.gate.preparing:
         visit.gate.tokens.check(1, tenant.limits.tokens_per_minute)  # Before the work of tokenising.
-        ticket, options = await asyncio.to_thread(_prepare, state, tenant, url, data)
+        ticket, options = await visit.gate.run(partial(_prepare, state, tenant, url, data, visit.memory))
     visit.gate.tokens.check(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
-    visit.hold(ticket.weight)
     visit.gate.tokens.spend(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
     stream, service = None, state.desk.service
     if options and not isinstance(ticket.body, EmbeddingBody):
         head, tokenizer = service.head(ticket.name, ticket.call), service.language.tokenizer
         stream = Stream(head, ticket.body, ticket.call, tokenizer, bool(options.include_usage))
-    return Delivery(state, tenant, ticket, stream, arrival, bool(options and options.include_obfuscation))
+    padded = bool(options and options.include_obfuscation)
+    return Delivery(state, tenant, ticket, stream, arrival, padded, number)
 
 
-def _prepare(state: State, tenant: Tenant, url: str, data: bytes) -> tuple[Ticket, StreamOptions | None]:
+def _prepare(
+    state: State, tenant: Tenant, url: str, data: bytes, memory: Claim
+) -> tuple[Ticket, StreamOptions | None]:
+    memory.grow(parsed_bytes(data))
     fields = parse_json(data)
     options = None if url == EMBEDDINGS_URL else _stream_options(fields, url)
     body = parse_body(url, fields)
@@ -56,7 +60,7 @@ def _prepare(state: State, tenant: Tenant, url: str, data: bytes) -> tuple[Ticke
         raise RequestError(message, "model", "model_not_found", 404)
     # Asking twice gives two samples, as at OpenAI. A header has the seed, with which either can be repeated.
     seed = secrets.randbits(53) if (named := getattr(body, "seed", None)) is None else named
-    return state.desk.ticket(tenant, body, secrets.token_hex(16), seed), options
+    return state.desk.ticket(tenant, body, secrets.token_hex(16), seed, memory), options
 
 
 def _stream_options(fields: Json, url: str) -> StreamOptions | None:

@@ -1,0 +1,135 @@
+"""What ranks say to each other between passes. It is typed data, so nothing that arrives can run code."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from isobatch.errors import IsobatchError, PeerGone, PlacementError, RequestError, SetupError
+from isobatch.jobs.batch_file import BatchTask
+from isobatch.jobs.crew import Work
+from isobatch.jobs.question import Question
+from isobatch.jobs.rows import Row, Task
+from isobatch.jobs.table_file import TableTask
+from isobatch.protocol.conventions import Conventions
+from isobatch.protocol.responses import Json
+
+ERRORS = {kind.__name__: kind for kind in (PeerGone, PlacementError, SetupError, IsobatchError)}
+
+
+class _Message(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+    pass
+
+
+class TableSpec(_Message):
+    question: Question
+    seed: int
+    conventions: Conventions
+
+
+class BatchSpec(_Message):
+    task: BatchTask
+
+
+class SentRow(msgspec.Struct, array_like=True):
+    """A `Row` without what only the planner needs."""
+
+    line: int
+    place: str
+    custom_id: str | None
+    key: str
+    data: bytes
+    pack: bytes
+    problem: tuple[str, str | None, str, int] | None
+
+
+class Start(_Message):
+    step_tokens: int
+    """The most of any rank."""
+
+
+class Pass(_Message):
+    """Join a pass in which only rank 0 has tokens."""
+
+
+class Clear(_Message):
+    pass
+
+
+class Turn(_Message):
+    """Take one step of a job."""
+
+    rows: list[SentRow]
+    spec: TableSpec | BatchSpec | None
+    """Given in the job's first turn."""
+
+
+class Ready(_Message):
+    identity: Json
+    step_tokens: int
+
+
+class Report(_Message):
+    records: list[tuple[int, Json]]
+    queued_bytes: int
+    busy: bool
+    work: Work
+    """Since the job began."""
+
+
+class Failure(_Message):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: IsobatchError) -> "Failure":
+        kind = next(name for name, kind in ERRORS.items() if isinstance(error, kind))
+        return cls(kind, str(error).encode(errors="backslashreplace").decode())
+
+    def error(self, opening: str) -> IsobatchError:
+        return ERRORS.get(self.kind, IsobatchError)(f"{opening} {self.message}")
+
+
+Order = Start | Pass | Clear | Turn
+Reply = Ready | Report | Failure
+_DECODER: msgspec.json.Decoder[Order | Reply] = msgspec.json.Decoder(Order | Reply)
+
+
+def encode(message: Order | Reply) -> bytes:
+    """As JSON, which is how the journal has a record, so that its checksum is the same on both sides."""
+    return msgspec.json.encode(message)
+
+
+def decode(data: bytes) -> Order | Reply:
+    try:
+        return _DECODER.decode(data)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise PlacementError(f"A message between ranks cannot be read: {error}.") from error
+
+
+def unexpected(message: Order | Reply) -> PlacementError:
+    return PlacementError(f"A message between ranks is out of turn: {type(message).__name__}.")
+
+
+def spec_of(task: Task) -> TableSpec | BatchSpec:
+    if isinstance(task, BatchTask):
+        return BatchSpec(task)
+    assert isinstance(task, TableTask)
+    return TableSpec(task.question, task.seed, task.conventions)
+
+
+def task_of(spec: TableSpec | BatchSpec) -> Task:
+    return spec.task if isinstance(spec, BatchSpec) else TableTask(spec.question, spec.seed, spec.conventions)
+
+
+def sent_rows(rows: Iterable[Row]) -> list[SentRow]:
+    def fields_of(error: RequestError | None) -> tuple[str, str | None, str, int] | None:
+        return None if error is None else (str(error), error.param, error.code, error.status)
+
+    return [SentRow(r.line, r.place, r.custom_id, r.key, r.data, r.pack, fields_of(r.problem)) for r in rows]
+
+
+def rows_of(sent: Iterable[SentRow]) -> list[Row]:
+    return [
+        Row(r.line, r.place, r.custom_id, r.key, r.data, r.problem and RequestError(*r.problem), None, r.pack)
+        for r in sent
+    ]
