@@ -13,7 +13,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from support.batches import choices_by_id, completion, isobatch, limit_files
+from support.batches import chat, choices_by_id, completion, isobatch, limit_files
 from support.servers import LONG, until
 
 ROWS = [completion(f"r{i}", f"Row {i}", max_tokens=30, logprobs=1) for i in range(900)]
@@ -167,6 +167,20 @@ def test_a_server_of_format_1_carries_on(own_server, job):
     assert [len(records) for records in server.finish(ended)[1:]] == [1, 1]
     assert server.call("GET", "/v1/usage").json["requests"] == 7
     until(lambda: server.call("GET", "/v1/statistics").json["requests"] == 7)
+
+    def prompt_tokens(**fields):
+        batch = server.submit([chat("r", **fields)], "/v1/chat/completions")
+        return server.finish(batch)[0]["usage"]["input_tokens"]
+
+    asked = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}}
+    assert prompt_tokens(**asked) > prompt_tokens()
+    # A batch with a migrated one's conventions does not show the model its schema.
+    with closing(sqlite3.connect(server.data / "server.sqlite")) as db:
+        db.executescript(
+            """CREATE TRIGGER old AFTER INSERT ON batches BEGIN
+               UPDATE batches SET conventions = (SELECT conventions FROM batches WHERE number = 1); END"""
+        )
+    assert prompt_tokens(**asked) == prompt_tokens()
 
 
 @pytest.mark.parametrize("signals", [1, 2])

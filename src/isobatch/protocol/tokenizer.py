@@ -24,7 +24,7 @@ class Tokenizer:
         self._model, self.definition = model, definition
         self._backend = self._load()
         self.longest_text = sys.maxsize
-        """A server limits it, since the library's memory follows the characters and not the tokens."""
+        """In bytes of UTF-8. A server limits it, since the library's memory follows those and not tokens."""
         self._added: dict[int, Any] = self._backend.get_added_tokens_decoder()
         self._control = {token.content: id for id, token in self._added.items() if token.special}
         self._markup = self._control | {
@@ -153,8 +153,8 @@ class Tokenizer:
 
     def _ids(self, text: str, backend: tokenizers.Tokenizer | None = None) -> list[int]:
         backend = backend or self._backend
-        if len(text) > self.longest_text:
-            message = f"A text has more than {self.longest_text:,} characters, which is this server's limit."
+        if len(text.encode(errors="replace")) > self.longest_text:
+            message = f"A text has more than {self.longest_text:,} bytes, which is this server's limit."
             raise RequestError(message, code="context_length_exceeded")
         if len(text) > LONG_CHARACTERS:
             return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)

@@ -10,7 +10,7 @@ from isobatch.errors import LimitError, RequestError
 HELD_BYTES = 256 << 20
 # Python stops every other thread while it parses or writes JSON, so the size of a body is too loose a limit.
 MOST_VALUES = 1 << 17
-# The tokeniser takes about a hundred bytes for each character of the text that it is working on.
+# The tokeniser takes up to ninety times the size of the text that it is working on.
 LONGEST_TEXT = 1 << 21
 # Once parsed, with the copies that validation and a chat template make.
 VALUE_BYTES, TOKEN_ID_BYTES, CHARACTER_BYTES = 512, 64, 4
