@@ -173,7 +173,8 @@ def test_a_message_cannot_run_code_on_either_side(job, monkeypatch, tmp_path):
     ):
         patch.setattr(messages, "encode", lambda order: pickled if isinstance(order, Turn) else real(order))
         job.run(ROWS, expert_ranks=2)
-    for sent, said in ((pickled, "cannot be read"), (real(Clear()), "out of turn")):
+    empty = b'{"type":"Report","records":[[1,{}]],"queued_bytes":0,"busy":false,"work":[0,0,0]}'
+    for sent, said in ((pickled, "cannot be read"), (real(Clear()), "out of turn"), (empty, "not a record")):
         ours, theirs = Pipe()
         theirs.send_bytes(sent)
         with ExitStack() as stack, theirs, pytest.raises(isobatch.IsobatchError, match=said):

@@ -166,7 +166,8 @@ def test_a_server_of_format_1_carries_on(own_server, job):
     assert choices(server.finish(unfinished)[1]) == choices_by_id(job.output)
     assert [len(records) for records in server.finish(ended)[1:]] == [1, 1]
     assert server.call("GET", "/v1/usage").json["requests"] == 7
-    until(lambda: server.call("GET", "/v1/statistics").json["requests"] == 7)
+    stored = server.call("GET", "/v1/statistics").json
+    assert (stored["epoch"], stored["requests"]) == (1, 4)
 
     def prompt_tokens(**fields):
         batch = server.submit([chat("r", **fields)], "/v1/chat/completions")
@@ -181,6 +182,7 @@ def test_a_server_of_format_1_carries_on(own_server, job):
                UPDATE batches SET conventions = (SELECT conventions FROM batches WHERE number = 1); END"""
         )
     assert prompt_tokens(**asked) == prompt_tokens()
+    until(lambda: server.call("GET", "/v1/statistics").json["requests"] == 4 + 4)
 
 
 @pytest.mark.parametrize("signals", [1, 2])

@@ -73,13 +73,15 @@ def test_a_batch_keeps_its_place_until_it_ends(own_server, tiny_copy):
     def published():
         return server.call("GET", "/v1/statistics").json
 
-    assert server.complete().status == 200 and server.complete(temperature=9).status == 400
+    server.add_tenant("hasty", requests_per_minute=1)
+    assert [server.complete("hasty", temperature=9).status for _ in range(2)] == [400, 429]
+    assert server.complete().status == 200
     endless = completion("endless", max_tokens=199_000, ignore_eos=True)
     batch = server.submit([endless, *(completion(f"r{i}") for i in range(19))])
     until(lambda: server.batch(batch)["request_counts"]["completed"] == 19)
     assert server.complete().status == 200
-    until(lambda: published()["requests"] == 2)
+    until(lambda: published()["requests"] == 3)
     server.client().batches.cancel(batch.id)
-    until(lambda: published()["requests"] == 23)
+    until(lambda: published()["requests"] == 24)
     # Two requests, of two layers with three experts each. The cancelled batch adds nothing.
     assert np.sum(published()["load"]["value"]) == pytest.approx(12, abs=4)

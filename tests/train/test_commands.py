@@ -126,6 +126,8 @@ def test_a_checkpoint_stored_in_format_1_goes_on_with_its_account(digits, tmp_pa
         first, second = found["history"]
         assert first == torch.load(STORED)["history"][0] and second["epsilon"] == pytest.approx(8)
         assert found["unprotected_images"] == 150 + 297
+    with pytest.raises(SetupError, match="Leave them out to resume"):
+        command("train", "private", digits, "-o", tmp_path, *given, "--classes", 10)
     assert (
         report("train", "private", digits, "-o", tmp_path, *given, "--overwrite")["unprotected_images"] == 0
     )
@@ -138,7 +140,7 @@ def test_folders_of_pictures_and_what_is_said_of_privacy(pictures, no_export):
     assert "for every image" in command(*given, "--clipping", "individual")
     shutil.copytree(pictures / "even", (public := pictures / "public") / "even")
     said = command(*given, "--noise", 0.01875, "--layerwise", "--public", public)
-    assert f"all but {len(list(public.rglob('*.*')))} public images, which promises NO privacy" in said
+    assert f"all but {len(list(public.rglob('*.*')))} unprotected images, which promises NO privacy" in said
 
 
 @pytest.mark.parametrize("part", ["train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte"])
@@ -186,10 +188,10 @@ def test_a_private_run_does_not_resume_on_other_public_images(digits, tmp_path, 
     public = shutil.copytree(digits, tmp_path / "public")
     command(*(given := ("train", "private", digits, "-o", tmp_path, "--epochs", 1, "--public", public)))
     (public / "t10k-images-idx3-ubyte").write_bytes(idx(IMAGES[:297]))
-    for other in (given, given[:-2]):
-        with pytest.raises(SetupError, match="other data"):
+    for other, said in ((given, "other data"), (given[:-2], "other public images")):
+        with pytest.raises(SetupError, match=said):
             command(*other)
-    with pytest.raises(SetupError, match="more than 4 classes"):
+    with pytest.raises(SetupError, match="a label of 4 or more"):
         command(*given, "--classes", 4)
 
 

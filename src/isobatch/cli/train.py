@@ -82,7 +82,13 @@ def private(
         delta=within("delta", delta, 1e-30, 0.5),
     )
     size, count = _side(size), None if classes is None else count_of("classes", classes, 2, 256)
-    begun = None if overwrite or public or count else images_of_format_1(data, size, output, settings)
+    if public and individual and not layerwise:
+        raise SetupError("--public is for --clipping batch or --layerwise. This run would not use it.")
+    begun = None if overwrite else images_of_format_1(data, size, output, settings)
+    if begun and (public or count):
+        raise SetupError(
+            f"The run in {output} began before --public and --classes. Leave them out to resume it."
+        )
     _run(begun or read_private(data, size, output, public, count), settings, output, overwrite, as_json)
 
 
@@ -150,7 +156,7 @@ def _run(
     if "epsilon" in report:
         line += f", at epsilon {report['epsilon']:.3g} and delta {report['delta']:g}"
         exposed = report["unprotected_images"]
-        line += f" for all but {plural(exposed, 'public image')}" if exposed else " for every image"
+        line += f" for all but {plural(exposed, 'unprotected image')}" if exposed else " for every image"
         line += "" if report["meaningful"] else ", which promises NO privacy"
     print(
         json.dumps(report, indent=2)

@@ -1,13 +1,15 @@
 """What ranks say to each other between passes. It is typed data, so nothing that arrives can run code."""
 
 from collections.abc import Iterable
+from multiprocessing.connection import Connection
 
 import msgspec
 
-from isobatch.errors import IsobatchError, PeerGone, PlacementError, RequestError, SetupError
+from isobatch.errors import IsobatchError, PeerGone, PlacementError, RequestError, SetupError, first_line
 from isobatch.jobs.batch_file import BatchTask
 from isobatch.jobs.crew import Work
 from isobatch.jobs.question import Question
+from isobatch.jobs.records import outcome_of
 from isobatch.jobs.rows import Row, Task
 from isobatch.jobs.table_file import TableTask
 from isobatch.protocol.conventions import Conventions
@@ -75,6 +77,13 @@ class Report(_Message):
     work: Work
     """Since the job began."""
 
+    def __post_init__(self) -> None:
+        try:
+            for _, record in self.records:
+                outcome_of(record)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError("not a record") from error
+
 
 class Failure(_Message):
     kind: str
@@ -99,11 +108,11 @@ def encode(message: Order | Reply) -> bytes:
     return msgspec.json.encode(message)
 
 
-def decode(data: bytes) -> Order | Reply:
+def receive(line: Connection) -> Order | Reply:
     try:
-        return _DECODER.decode(data)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise PlacementError(f"A message between ranks cannot be read: {error}.") from error
+        return _DECODER.decode(line.recv_bytes())
+    except (msgspec.MsgspecError, ValueError, RecursionError, MemoryError, OverflowError) as error:
+        raise PlacementError(f"A message between ranks cannot be read: {first_line(error)}.") from error
 
 
 def unexpected(message: Order | Reply) -> PlacementError:

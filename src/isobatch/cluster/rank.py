@@ -76,7 +76,7 @@ def follow(invitation: Invitation) -> None:
             try:
                 service = invitation.recipe.service(seat)
                 _send(leader, Ready(service.identity, service.engine.scheduler.step_tokens))
-                if not isinstance(start := messages.decode(leader.recv_bytes()), Start):
+                if not isinstance(start := messages.receive(leader), Start):
                     raise messages.unexpected(start)
                 stack.callback(open_exchange(service, mesh, start.step_tokens).close)
                 _obey(service, leader)
@@ -91,7 +91,7 @@ def _obey(service: Service, leader: Connection) -> None:
     assert service.party
     shift = None
     while True:
-        order = messages.decode(leader.recv_bytes())
+        order = messages.receive(leader)
         if isinstance(order, Turn) and order.spec:
             shift = Shift(service, messages.task_of(order.spec))
         if isinstance(order, Pass):

@@ -89,7 +89,7 @@ class Team:
 
     def _read(self, rank: int, kind: type[Expected]) -> Expected:
         try:
-            message = messages.decode(self._lines[rank].recv_bytes())
+            message = messages.receive(self._lines[rank])
         except BlockingIOError as error:
             raise self._silence(rank) from error
         except (OSError, EOFError):

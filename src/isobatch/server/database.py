@@ -39,7 +39,7 @@ CREATE TABLE batches (
     cached_tokens INTEGER NOT NULL DEFAULT 0, completion_tokens INTEGER NOT NULL DEFAULT 0,
     created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL, in_progress_at INTEGER, finalizing_at INTEGER,
     cancelling_at INTEGER, ended_at INTEGER, conventions BLOB,
-    arrival INTEGER  -- Its place in the statistics.
+    arrival INTEGER  -- Its place in the statistics, unless it began under others.
 );
 CREATE INDEX batches_by_tenant ON batches (tenant, number);
 CREATE INDEX batches_by_end ON batches (ended_at);
@@ -129,7 +129,6 @@ def _migrate_format_1(db: sqlite3.Connection) -> None:
         db.execute("ALTER TABLE batches ADD COLUMN conventions BLOB")
         db.execute("UPDATE batches SET conventions = ?", (msgspec.json.encode(OF_FORMAT_1),))
         db.execute("ALTER TABLE batches ADD COLUMN arrival INTEGER")
-        db.execute("UPDATE batches SET arrival = number")
         db.execute("ALTER TABLE rows ADD COLUMN reserved INTEGER NOT NULL DEFAULT 0")
         db.execute(LOADS)
         db.execute("PRAGMA user_version = 2")

@@ -74,12 +74,12 @@ async def _visit(state: Server, tenant: Who) -> AsyncIterator[Visit]:
 Admitted = Annotated[Visit, Depends(_visit, scope="request")]
 
 
-async def _arrival(state: Server, _: Admitted) -> AsyncIterator[int | None]:
+async def _arrival(state: Server, _: Who) -> AsyncIterator[int | None]:
     with state.desk.arrival(is_batch=False) as number:
         yield number
 
 
-# Its place in the statistics. It is taken before the body is read, so that no content can move it.
+# Its place in the statistics. It is taken before any limit or the body, so that no content can move it.
 Arrival = Annotated[int | None, Depends(_arrival, scope="request")]
 
 

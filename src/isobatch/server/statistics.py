@@ -41,7 +41,9 @@ class Statistics:
         self._zeros = bytes(self.exact.size)
         if not self._private.resumed:
             with database.transaction() as db:
-                db.execute("DELETE FROM loads")  # They may be of another model.
+                # They may be of another model. And how many rows a batch has left follows their content.
+                db.execute("DELETE FROM loads")
+                db.execute("UPDATE batches SET arrival = NULL")
                 self._save()
         self.published = self._private.published
 

@@ -121,11 +121,12 @@ def _identity(images: Images, settings: PrivateSettings | WhiteningSettings) -> 
         known, more = images.test, {"takes_public": True}
         shape = (shape[0] + _unprotected(images) - len(images.test.labels), *shape[1:])
     else:
-        known, more = images.public, {"test_images": len(images.test.labels)}
+        known, count = images.public, _unprotected(images)
+        more = {"classes": images.classes, "public_images": count, "test_images": len(images.test.labels)}
     digest = blake3(repr((shape, images.classes)).encode())
     for part in known or ():
         digest.update(part.contiguous().numpy().view("uint8").reshape(-1))
-    return asdict(settings) | {"data": digest.hexdigest(8)} | more
+    return asdict(settings) | more | {"data": digest.hexdigest(8)}
 
 
 def _stored(path: Path) -> dict[str, Any]:

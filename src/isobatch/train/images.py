@@ -82,12 +82,17 @@ def read_private(
     """
     if public and folder.resolve().is_relative_to(public.resolve()):
         raise SetupError(f"--public {public} holds the private images too. Give it a folder of its own.")
+    if public and public.resolve().parent == folder.resolve() and public.name.casefold() in PARTS["train"]:
+        raise SetupError(f"--public {public} is the set to train on. Give it a folder of its own.")
     parts, classes = _read(folder, size, [leaving, public], True)
     if classes and count:
         raise SetupError(f"--classes is for IDX files. The folders in {folder} name its classes.")
     classes = classes or list(map(str, range(count or IDX_CLASSES)))
     if max(int(part.labels.max()) for part in parts.values()) >= len(classes):
-        raise SetupError(f"{folder} has more than {len(classes)} classes. Give their number with --classes.")
+        raise SetupError(
+            f"{folder} has a label of {len(classes)} or more. Labels count from 0, so give --classes "
+            "one more than the largest."
+        )
     found = _examples_in(folder, parts, size)
     if "test" not in found:
         found["test"], found["train"] = _held_out_by_name(folder, found["train"], parts["train"].names)
@@ -119,8 +124,10 @@ def _public_examples(
     each = [_examples_of(part, size) for part in parts.values()]
     if others := {tuple(part.images.shape[1:]) for part in each} - {tuple(private.images.shape[1:])}:
         shapes = f"{min(others)}, and the private ones {tuple(private.images.shape[1:])}"
-        raise SetupError(f"The images in --public {folder} have the shape {shapes}.")
+        raise SetupError(f"The images in --public {folder} have the shape {shapes}. Give both in one format.")
     names = [own[label] if own else str(label) for part in each for label in part.labels.tolist()]
+    if len(names) < 2:
+        raise SetupError(f"--public {folder} needs at least 2 images.")
     if strangers := set(names) - set(classes):
         raise SetupError(f"--public {folder} has the class {excerpt(min(strangers))}, which the data lacks.")
     return Examples(torch.cat([part.images for part in each]), torch.tensor(list(map(classes.index, names))))

@@ -2,8 +2,9 @@
 
 A float's last bits show what was added to it (Mironov, "On Significance of the Least Significant Bits for
 Differential Privacy", CCS 2012). So the noisy value is rounded to a grid that is far coarser than float64
-and far finer than the noise. Rounding the exact Gaussian mechanism costs no privacy, and each point of the
-grid has its probability under that mechanism to within about one part in 10^12.
+and far finer than the noise. Rounding the exact Gaussian mechanism costs no privacy. Within ten deviations,
+and for a sum of up to a thousand, each point has its probability under that mechanism to about one part in
+10^10. The tails end at 13 deviations, which adds under 10^-38 to delta for each number.
 """
 
 import math

@@ -32,7 +32,7 @@ class Streaming(Strict):
     stream_options: StreamOptions | None = None
 
 
-async def answer(request: Request, state: Server, tenant: Who, visit: Admitted, number: Arrival) -> Response:
+async def answer(request: Request, state: Server, tenant: Who, number: Arrival, visit: Admitted) -> Response:
     data, url = await read_body(request, visit), request.scope["route"].path
     arrival = time.monotonic()
     async with visit.gate.preparing:
