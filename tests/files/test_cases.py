@@ -38,6 +38,8 @@ def test_lines_that_quotes_may_have_joined_are_named(table, case, caplog):
     table.input = table.folder / "in.csv"
     table.run('id,text\n1,"Plainly\none cell"\n2,"Great\n3,fine\n4,it is 12"\n', overwrite=True)
     assert "lines 4 to 6 are read as one row" in caplog.text and "lines 2 to 3" not in caplog.text
+    table.run('id,text,n\n1,"Great,4\n2,a, b,3\n3,c, d,3\n4,e, f,3\n5,it is 12",5\n', overwrite=True)
+    assert "lines 2 to 6 are read as one row" in caplog.text
 
 
 def test_a_row_of_data_is_never_the_header(table, case):
@@ -47,6 +49,8 @@ def test_a_row_of_data_is_never_the_header(table, case):
     for text in ("kind\nimage\ntext\nimage\n", "id,kind\n1,a\n\n2,text\n3,b\n", ",kind\nx,\ny,text\nz,b\n"):
         with pytest.raises(isobatch.SetupError, match="no column 'text'"):
             table.run(text)
+    with pytest.raises(isobatch.SetupError, match="no column 'text'"):
+        table.run("id,kind\nA,img\n\nC,text\nD,img\n")
     assert table.run("Exported,today\n\nid,text\n1,a\n").succeeded == 1
 
 
@@ -55,6 +59,17 @@ def test_a_last_column_without_a_name(table, case, name):
     table.output = table.folder / name
     assert case("unnamed-column.csv", prompt="{comment}").succeeded == 3
     assert table.column("column 4") == ["", "Friday", "Friday"]
+
+
+def test_a_stray_comma_never_shifts_cells_into_an_unnamed_column(table):
+    table.input = table.folder / "in.csv"
+    assert table.run("id,text,stars,\n1,Good, but slow,4,\n2,fine,5,\n").failed == 1
+
+
+def test_an_empty_record_is_a_row(table):
+    table.input = table.folder / "in.json"
+    summary = table.run('[{"text": "a"}, {}, {"text": "b"}]')
+    assert (summary.succeeded, summary.failed) == (2, 1)
 
 
 def test_damaged_text_costs_no_cell(table, case):

@@ -98,6 +98,19 @@ def test_other_formulas(cases, tmp_path):
     assert problems(zeros) == [False, True, True, False]  # As XlsxWriter saves them.
     assert not any(problems(lambda data: zeros(data).replace(b"fullCalcOnLoad", b"other")))
     assert not any(problems(lambda data: data.replace(b"><f>", b' t="str"><f>')))  # They gave "".
+    assert not any(problems(lambda data: zeros(data).replace(b"<v>0<", b"<v>2<", 1)))  # So the 0 is real.
+
+
+@pytest.mark.parametrize("epoch", [datetime.datetime(1899, 12, 30), datetime.datetime(1904, 1, 1)])
+def test_dates_before_the_calendar_and_units_that_look_like_times(tmp_path, epoch):
+    book = openpyxl.Workbook()
+    book.epoch, values = epoch, [datetime.date(1850, 6, 1), datetime.datetime(1850, 6, 1, 14, 30), 1234.5]
+    for value in ("v", *values):
+        book.active.append([value])
+    book.active["A4"].number_format = "#,##0.00 CHF"
+    book.save(path := tmp_path / "in.xlsx")
+    assert column(path, "v") == ["1850-06-01", "1850-06-01 14:30:00", "1,234.50 CHF"]
+    assert column(path, "v", prompted=False) == values
 
 
 def test_merged_cells_errors_and_an_empty_margin(cases, tmp_path):

@@ -14,6 +14,13 @@ def test_a_row_that_just_fits_is_cut_too(table):
     assert isobatch.preview(table.input, **table.options, truncate=True).longest_prompt == CONTEXT * 3 // 4
 
 
+def test_a_long_instruction_leaves_room_for_the_cells(table):
+    table.options |= {"max_tokens": None, "prompt": "y" * 300 + "{text}", "truncate": True}
+    table.run([{"text": "Good kettle"}, {"text": "x" * 200}])
+    assert table.column("truncated") == [False, True]
+    assert 360 < isobatch.preview(table.input, **table.options).longest_prompt < 370
+
+
 def test_adding_it_later_runs_just_the_rows_that_it_cuts(table):
     table.options["max_tokens"] = None
     assert table.run(ROWS).succeeded == 2 and "truncated" not in table.rows()[0]

@@ -81,7 +81,8 @@ def test_the_labels_case_changes_no_bit(table, prompt, pack):
     ("labels", "said", "instruction"),
     [
         (["yes", "no"], "Answer Yes or NO.", ""),
-        (["yes", "no"], "Say yes if you know.", "Answer with exactly one of: yes, No."),
+        (["yes", "no"], "Say yes if you know.", "Answer with exactly one of: Yes, No."),
+        (["A", "B"], "Choose a category.", "Answer with exactly one of: A, B."),
         (["1", "2"], "In 2021", "Answer with exactly one of: 1, 2."),
         (["是", "否"], "回答是或否", ""),
         (["+", "-"], "Write +/-", ""),

@@ -54,7 +54,7 @@ def guide_for(language):
 
     def guide(schema, conventions=CURRENT):
         body = parse_body(CHAT_URL, {"messages": HELLO, "structured_outputs": {"json": schema}})
-        return guides.guide(grammar_of(body, language.under(conventions)), Phase.ANSWERING, "")
+        return guides.guide(grammar_of(body, language.calls, conventions.adapts_schemas), Phase.ANSWERING, "")
 
     return guide
 

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -62,6 +63,8 @@ def main() -> None:
     # The engine has its own threads. These libraries' pools would only compete with them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("isobatch")
     logger.addHandler(_ToStandardError())
     logger.setLevel(logging.INFO)

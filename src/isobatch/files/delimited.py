@@ -42,7 +42,9 @@ class _Form(NamedTuple):
     strict: bool = True
 
     def fits(self, cells: list[str]) -> bool:
-        return self.width is None or (len(cells) >= self.width and not "".join(cells[self.widest :]).strip())
+        """In a row that is wider than the header's line, a cell past the names is a stray delimiter's."""
+        extra = len(cells) > self.widest and "".join(cells[self.width :]).strip()
+        return self.width is None or (len(cells) >= self.width and not extra)
 
     def is_whole_row(self, line: str) -> bool:
         return (self.width or 0) <= line.count(self.delimiter) + 1 <= self.widest
@@ -110,7 +112,7 @@ class Delimited:
                 cells = [cell.replace(BAD_TEXT, "\ufffd") for cell in cells]
                 problem, hint = self._bad_text, self._advice
             if not problem and not form.fits(cells):
-                extra = f" The rest is {excerpt(cells[form.widest :], 1000)}." * (len(cells) > width)
+                extra = f" The rest is {excerpt(cells[width:], 1000)}." * (len(cells) > width)
                 problem = f"The header has {width} cells, and this row has {len(cells)}.{extra}"
             named = dict(zip(columns, cells, strict=False))
             if self.is_ragged and not only:
@@ -175,7 +177,7 @@ def _records(numbered: Iterable[tuple[int, str]], form: _Form) -> Iterator[_Reco
                         f"{span} are read as rows, and their quotes as text. If they are one row, use CSV."
                     )
                 cells = []
-            elif 2 * sum(whole) >= len(whole):
+            elif 2 * sum(whole) >= len(whole) or whole[-1]:
                 doubt = (
                     f"{span} are read as one row, since quotes enclose them. If they are several, quote each."
                 )

@@ -83,13 +83,11 @@ def check_header(shard: Shard, unit: str, header: Header, headers: Sequence[Head
 
 
 def _other_header(header: Header, above: Sequence[Header], headers: Sequence[Header]) -> Header | None:
-    """A row above that is as full, unless a gap shows that it is a title or a note."""
+    """A row above that is as full, unless it is the only one and a gap shows that it is a title or a note."""
+    # pandas leaves the name of its index out.
+    full = [other for other in above if other.filled + (not other.cells[0].strip()) >= header.filled]
     filled = {other.number for other in headers if other.cells}
     set_off = header.number - 1 not in filled and header.number + 1 in filled
-    if set_off and not any(re.fullmatch(r"[0-9.]+", name) for name in header.names):
-        return None
-    for other in above:
-        index = not other.cells[0].strip()  # pandas leaves its name out.
-        if other.filled + index >= header.filled:
-            return other
-    return None
+    numbers = any(re.fullmatch(r"[0-9.]+", name) for name in header.names)
+    is_title = set_off and not numbers and (len(full) == 1 or header.filled == 1)
+    return full[0] if full and not is_title else None

@@ -54,7 +54,7 @@ class JsonTable:
             for number, item in enumerate(self._descend(self._document(), self._path, {}), 1):
                 if not isinstance(item, dict):
                     yield TableRow(f"record {number}", {}, f"{excerpt(item)} is not a JSON object.")
-                elif item:
+                elif item or self._salvages:
                     yield TableRow(f"record {number}", item)
             return
         for number, line in self.shard.lines("\n"):

@@ -49,7 +49,7 @@ def shown(value: float | Moment, code: str) -> str:
     number = _serial(value)
     sections = _sections(code)[:3]
     pieces, signed = _section_for(number, sections)
-    if any(map(_TIME.fullmatch, pieces)):
+    if any(map(_TIME.fullmatch, pieces)) and "#" not in pieces:
         return _time(
             number, _sections(LOCAL_DATE)[0] if any(map(_FOREIGN_DATE.fullmatch, pieces)) else pieces
         )
@@ -60,6 +60,12 @@ def shown(value: float | Moment, code: str) -> str:
     else:
         text = _number(size, pieces)
     return "-" * (signed and number < 0 and bool(re.search("[1-9]", text))) + text.strip()
+
+
+@functools.lru_cache(1024)
+def only_looks_like_time(code: str) -> bool:
+    """As does a number with an unquoted unit, such as CHF."""
+    return any("#" in pieces and any(map(_TIME.fullmatch, pieces)) for pieces in _sections(code))
 
 
 def is_for_codes(code: str) -> bool:

@@ -15,7 +15,7 @@ class Rules:
     as_shown: bool = True
     """Whether a prompt gets a cell as a person would see it, and nothing else in its place."""
     salvages: bool = True
-    """Whether cells are kept in unnamed last columns, and beside damaged text."""
+    """Whether cells are kept in unnamed last columns and beside damaged text, and empty records as rows."""
     strict: bool = True
     """Whether a doubtful header is refused, and doubtful quotes and our own outputs are passed over."""
 

@@ -3,18 +3,21 @@
 calamine, which reads the values, reports none of these.
 """
 
+import datetime
 import functools
 import posixpath
+import re
 import zipfile
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 from xml.etree import ElementTree
 from xml.parsers import expat
 
 import numpy as np
 
-from isobatch.files.number_formats import BUILT_IN, GENERAL
+from isobatch.files.number_formats import BUILT_IN, EPOCH, GENERAL, only_looks_like_time
 
 
 class Note(NamedTuple):
@@ -25,6 +28,8 @@ class Note(NamedTuple):
     """Whether it is a formula whose value the file lacks."""
     verbatim: str | float | None = None
     """If asked for, the value as the file spells it: with its escapes and outer spaces, or its point."""
+    value: float | datetime.date | None = None
+    """Where calamine's is wrong: a date before the calendar's start, or a number that it takes for a date."""
 
 
 PLAIN = Note()
@@ -49,9 +54,9 @@ class SheetNotes:
         self._strings = list(map(_spelt, self._tree(strings))) if verbatim else None
         # XlsxWriter saves 0 for each formula, and leaves computing them to whoever opens the file.
         stale = any(each.get("fullCalcOnLoad") in ("1", "true") for each in root.iterfind("{*}calcPr"))
-        self._scan(
-            {id: path for id, _, path in links}[link], self._codes(styles), ("", "0") if stale else ("",)
-        )
+        mac = any(each.get("date1904") in ("1", "true") for each in root.iterfind("{*}workbookPr"))
+        self._epoch = datetime.datetime(1904, 1, 1) if mac else EPOCH
+        self._scan({id: path for id, _, path in links}[link], self._codes(styles), stale)
 
     def __iter__(self) -> Iterator[tuple[int, int, Note]]:
         """Each with its row and column, from 0, in the order of the rows."""
@@ -78,11 +83,12 @@ class SheetNotes:
         formats = enumerate(root.iterfind("{*}cellXfs/{*}xf"))
         return {str(number): known.get(each.get("numFmtId", ""), GENERAL) for number, each in formats}
 
-    def _scan(self, path: str, codes: dict[str, str], placeholders: tuple[str, ...]) -> None:
+    def _scan(self, path: str, codes: dict[str, str], stale: bool) -> None:
         parser, row, column = expat.ParserCreate(), -1, -1
         cell: dict[str, str] = {}
         value: list[str] = []
         children: list[str] = []
+        zeros: list[int] = []
 
         def start(tag: str, attributes: dict[str, str]) -> None:
             nonlocal row, column, cell
@@ -105,22 +111,27 @@ class SheetNotes:
                     value.clear()
 
         def end(tag: str) -> None:
+            nonlocal stale
             parser.CharacterDataHandler = None
             if tag.rpartition(":")[2] != "c":
                 return
             kind, text = cell.get("t", "n"), "".join(value).strip()
             is_text = "is" in children or (kind == "str" and "v" in children)
-            if "f" in children and not is_text and text in placeholders[: 1 + (kind == "n")]:
+            is_zero = "f" in children and (kind, text) == ("n", "0")
+            stale &= not ("f" in children and text and not is_zero)  # It has been computed after all.
+            if "f" in children and not is_text and not text:
                 note = Note(unsaved=True)
             elif kind == "e":
                 note = Note(error=text)
             elif kind in ("n", "d") and text and (code := codes.get(cell.get("s", "0"), GENERAL)) != GENERAL:
-                note = Note(code)
+                note = Note(code, value=self._corrected(text, code) if kind == "n" else None)
             else:
                 note = PLAIN
             if self._strings is not None and text and not note.unsaved:
                 note = note._replace(verbatim=_verbatim(kind, "".join(value), self._strings))
-            if note == PLAIN:
+            if stale and is_zero:
+                zeros.append(len(self._numbers))
+            elif note == PLAIN:
                 return
             self._rows.append(row)
             self._columns.append(column)
@@ -129,6 +140,17 @@ class SheetNotes:
         parser.StartElementHandler, parser.EndElementHandler = start, end
         with self._archive.open(self._names[path.lower()]) as file:
             parser.ParseFile(file)
+        for i in zeros if stale else ():
+            self._numbers[i] = self._notes.setdefault(Note(unsaved=True), len(self._notes))
+
+    def _corrected(self, text: str, code: str) -> float | datetime.date | None:
+        if only_looks_like_time(code):
+            return float(text) if self._strings is None else None
+        if text.startswith("-") and re.search("[yd]", re.sub(r'"[^"]*"|\[[^\]]*\]|\\.', "", code.lower())):
+            with suppress(OverflowError):
+                moment = self._epoch + datetime.timedelta(milliseconds=round(float(text) * 86_400_000))
+                return moment if moment.time() != datetime.time() else moment.date()
+        return None
 
 
 def _spelt(string: ElementTree.Element) -> str:

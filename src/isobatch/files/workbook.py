@@ -106,7 +106,7 @@ class Workbook:
                     (_, column, note), ahead = ahead, next(notes, None)
                     if self._as_shown or not note.unsaved:
                         value = None if note.unsaved else note.error or cells.get(column, _Cell()).value
-                        cells[column] = _Cell(value, note)
+                        cells[column] = _Cell(value if note.value is None else note.value, note)
                     elif column in cells:
                         cells[column] = _Cell(cells[column].value)
                 while merges and merges[0][0][0] == row:

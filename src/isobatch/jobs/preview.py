@@ -88,6 +88,7 @@ def _prompts(task: Task, row: Row, language: Language, guides: Guides) -> list[l
     else:
         body, _ = task.request(row, language)
     prompts = prompts_of(body, language)
-    if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language)):
+    adapts = language.conventions.adapts_schemas
+    if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language.calls, adapts)):
         guides.guide(grammar, prompts[0].phase, tenant="")
     return [prompt.tokens for prompt in prompts]

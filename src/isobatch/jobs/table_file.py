@@ -156,6 +156,9 @@ class TableTask:
         needed = 1 if question.max_tokens or question.labels else min(LONGEST_ANSWER, language.context // 4)
         low, high = 0, max(map(len, cells))
         whole, room = within(high)
+        if room < needed and question.wording.reserves_answer and (bare := within(1)[0].prompts):
+            # Where the prompt's own words leave little, the cells get half of that.
+            needed = min(needed, max((language.context - len(bare[0].tokens)) // 2, 1))
         if room >= (needed if question.wording.reserves_answer else 1):
             return whole
         if not question.truncate:

@@ -35,16 +35,18 @@ def wording_for(labels: Sequence[str], said: str) -> Wording:
     """`said` is what every row's prompt says. A label's case counts only where it tells two apart."""
     if not labels:
         return Wording()
-    taken, spellings, names, named = Counter(map(str.casefold, labels)), [], [], True
+    taken, spellings, names, mentioned = Counter(map(str.casefold, labels)), [], [], []
     for label in labels:
         distinct = taken[label.casefold()] == 1
         found = _mentions(label, said, distinct)
         spaced = [label.replace("_", " ")] * (label.replace("_", " ").casefold() not in taken)
         cases = [case(each) for each in (label, *spaced) for case in _CASES] if distinct else []
         spellings.append(tuple(dict.fromkeys([*cases, *found, label])))
-        names.append(next(iter(found), label.capitalize() if distinct else label))
-        named &= bool(found)
-    listed = ", ".join(f'"{name}"' if "," in name else name for name in names)
+        names.append(label.capitalize() if distinct else label)
+        mentioned += found[:1]
+    # Unless all are there, a label's word is in the prompt by chance, as "a" or "no" may be.
+    named = len(mentioned) == len(labels)
+    listed = ", ".join(f'"{name}"' if "," in name else name for name in (mentioned if named else names))
     instruction = "" if named else INSTRUCTION.format(listed)
     return Wording(spellings=tuple(spellings), openings=OPENINGS, listed=listed, instruction=instruction)
 

@@ -42,7 +42,7 @@ class Call:
 def text_call(
     body: TextBody, prompts: list[Prompt], origin: Origin, language: Language, guides: Guides
 ) -> Call:
-    grammar = grammar_of(body, language)
+    grammar = grammar_of(body, language.calls, language.conventions.adapts_schemas)
 
     def respond(choices: list[Choice]) -> Json:
         for choice in choices:

@@ -7,7 +7,6 @@ import msgspec
 
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import ChatBody, TextBody
-from isobatch.protocol.language import Language
 from isobatch.protocol.schemas import NESTING
 from isobatch.protocol.tools import SPELT_OPENING, CallFormat, callable_tools
 
@@ -34,10 +33,10 @@ class Grammar(NamedTuple):
     adapts: bool = True
 
 
-def grammar_of(body: TextBody, language: Language) -> Grammar | None:
-    answer, adapts = _answer(body), language.conventions.adapts_schemas
+def grammar_of(body: TextBody, calls: CallFormat, adapts: bool = True) -> Grammar | None:
+    answer = _answer(body)
     if isinstance(body, ChatBody) and callable_tools(body):
-        lark, schemas = _with_calls(body, answer, language.calls, adapts)
+        lark, schemas = _with_calls(body, answer, calls, adapts)
         grammar = Grammar(lark, "tools", bool(answer and answer.is_json), schemas)
     elif answer:
         grammar = answer._replace(lark=f"start: {answer.lark}")

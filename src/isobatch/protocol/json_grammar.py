@@ -34,7 +34,7 @@ def plain_rule(name: str, schema: Json) -> str:
 def reason_of(error: str) -> str:
     """What follows llguidance's reason is a listing of our grammar, which the user never saw."""
     reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", error, flags=re.DOTALL)
-    reason = reason.replace("NoExtensionBias", "it allows no answer.")
+    reason = reason.replace("NoExtensionBias", "it allows no answer.").replace("<non-verbose/>", "")
     return " ".join(reason.removeprefix("failed to compile JSON schema: ").split())[:400]
 
 
