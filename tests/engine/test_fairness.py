@@ -196,6 +196,11 @@ def test_a_starving_row_that_was_promoted_gives_way_to_its_own_tenant(demotes, m
     assert len(run.waits(run.add("b", 30, 8))) == 8 * demotes
 
 
+def test_a_long_prompt_does_not_stop_another_tenants_batch():
+    long_prompt(run := Timed())
+    assert run.waits(run.add("b", 30, background=True))[0] < (PATIENCE_STEPS + 4) * (GAP + one_token(80_000))
+
+
 def worst_waits(seed):
     """Each tenant sends without end. Returns how far the longest waits came towards their bounds."""
     draw = random.Random(seed)

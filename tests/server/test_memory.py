@@ -68,18 +68,19 @@ def test_millions_of_values_are_refused_before_they_are_parsed(own_server):
     [
         ({"prompt": '[{,"\\' * MOST_VALUES}, True),
         ({"prompt": [list(range(500))] * 2000}, True),
+        ({"prompt": [list(range(1000))] * 100}, True),
         ({"body": {"input": [list(range(500))] * 2000}}, True),
         ({"prompt": [[]] * 2 * MOST_VALUES}, False),
         ({"prompt": ["a"] * 3 * MOST_VALUES}, False),
         ({"chat_template_kwargs": {"prompt": [0.5] * 2 * MOST_VALUES}}, False),
         ({"prompt": "," * 9 * MOST_VALUES + "\\", "stop_token_ids": [0] * 2 * MOST_VALUES}, False),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_text_and_token_ids_are_not_values(body, allowed):
     data = json.dumps(body).encode()
     if allowed:
-        assert traced(lambda: msgspec.json.decode(data)) < parsed_bytes(data) < HELD_BYTES
+        assert traced(lambda: msgspec.json.decode(data)) < parsed_bytes(data) < 24 * len(data)
     else:
         with pytest.raises(RequestError, match="values"):
             parsed_bytes(data)
@@ -172,3 +173,35 @@ def test_open_requests_share_one_allowance():
     first.grow(1)  # The engine may not yet know that its client has left.
     second.grow(1)
     assert allowance.held == 1
+
+
+def test_one_failure_makes_room_for_the_requests_that_are_running():
+    allowance = Allowance(1000)
+    claims = [Claim(allowance) for _ in range(10)]
+    for claim in claims:
+        claim.grow(100)
+    with pytest.raises(LimitError):
+        claims[0].grow(1, running=True)
+    claims[0].fail()
+    for claim in claims[1:]:
+        claim.grow(10, running=True)
+    with pytest.raises(LimitError):
+        Claim(allowance).grow(1)
+
+
+def test_a_grammar_is_claimed_and_its_copies_are_let_go(llm):
+    def ticket(items):
+        schema = {"type": "array", "minItems": items, "items": {"const": 1}}
+        fields = {"prompt": "a", "n": 128, "max_tokens": 2, "structured_outputs": {"json": schema}}
+        return Ticket(
+            llm._service, parse_body(COMPLETIONS, fields), "name", Origin(None, 0), Claim(Allowance())
+        )
+
+    with pytest.raises(RequestError, match="of memory"):
+        ticket(20_000)
+    llm._service.start((small := ticket(2)).key, "name", small.call)
+    list(llm._service.step())
+    assert any("_matcher" in vars(part.request.constraint) for part in small.parts)
+    while llm._service.busy:
+        list(llm._service.step())
+    assert not any("_matcher" in vars(part.request.constraint) for part in small.parts)

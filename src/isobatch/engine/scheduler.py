@@ -83,7 +83,7 @@ class Scheduler:
         self._prepare()
         plan, interactive = Plan(self.step_tokens, self._steps, self.target), self.lanes.of_kind(False)
         if self.target:  # Until somebody waits for this step's tokens, it may as well be long.
-            contended = len(interactive) > 1
+            contended = interactive and any(lane.tenant != interactive[0].tenant for lane in self.lanes)
             plan.seconds = self.target.allowed if contended else self.target.long_step(self.step_tokens)
         for lane in interactive:
             self._decode(plan, lane, 1 / len(interactive))

@@ -77,6 +77,7 @@ def capacity_for(
     asked, least_frames = pages_for(options.kv_tokens or 0), frames_for(each.window)
     scale = MULTI_TENANT_SCALE if options.multi_tenant else 1
     tokens, context = int(scale * tokens), int(scale * model.context)
+    least_frames *= 4 if options.multi_tenant and not asked else 1  # Two windows for each of two tenants.
     frames, pages = 0, pages_for(max(INDEXED_TOKENS, context))
     if each.frame_bytes:
         frames = max(least_frames, fitting(tokens, room // 2 if each.page_bytes else room, each.frame_bytes))

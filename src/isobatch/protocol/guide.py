@@ -2,9 +2,11 @@
 
 import functools
 import json
+import re
+import threading
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 from isobatch.engine.request import Finish
 from isobatch.errors import RequestError
@@ -16,25 +18,40 @@ from isobatch.protocol.thinking import Phase, Thought
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-COMPILED_GRAMMARS = 64
+# What each tenant's cache may hold. The latest grammar always stays.
+COMPILED_GRAMMARS, COMPILED_BYTES = 64, 64 << 20
+# llguidance's memory, roughly: for each character of the rules, and for each item that an array must count.
+CHARACTER_BYTES, ITEM_BYTES = 64, 256
+_COUNTS = re.compile(r'"m(?:in|ax)(?:Items|Properties)": ?([0-9]{1,6})\b')
+
+
+class Compiled(NamedTuple):
+    matcher: "LLMatcher"
+    size: int
+    copy_size: int
+    """Estimates in bytes. Each running request has a copy."""
 
 
 class Guides:
     """Compiles each grammar once for each tenant, who could otherwise time or evict the others'."""
 
     def __init__(self, language: Language) -> None:
-        self._language = language
-        self._compiled: defaultdict[str, Callable[[Grammar], LLMatcher | str]] = defaultdict(
-            lambda: functools.lru_cache(COMPILED_GRAMMARS)(self._compile)
-        )
+        self._language, self._mutex = language, threading.Lock()
+        self._caches: defaultdict[str, dict[Grammar, Compiled | str]] = defaultdict(dict)
 
     def guide(self, grammar: Grammar, phase: Phase, tenant: str) -> "Guide":
-        matcher = self._compiled[tenant](grammar)
-        if isinstance(matcher, str):
-            raise RequestError(matcher, grammar.param, "invalid_schema")
-        return Guide(matcher, Thought(self._language.think, phase), self._language)
+        cache = self._caches[tenant]
+        compiled = (known := cache.get(grammar)) or self._compile(grammar)
+        with self._mutex:
+            cache.pop(grammar, None)
+            cache[grammar] = compiled
+            while not known and len(cache) > 1 and _is_full(cache.values()):
+                del cache[next(iter(cache))]
+        if isinstance(compiled, str):
+            raise RequestError(compiled, grammar.param, "invalid_schema")
+        return Guide(compiled, Thought(self._language.think, phase), self._language)
 
-    def _compile(self, grammar: Grammar) -> "LLMatcher | str":
+    def _compile(self, grammar: Grammar) -> Compiled | str:
         """Or else why it cannot be, so that a refusal is cached too."""
         from llguidance import LLMatcher, LLParserLimits
 
@@ -53,7 +70,11 @@ class Guides:
         matcher.compute_bitmask()  # Some grammars that allow nothing are found out only here.
         if matcher.is_error():
             return f"{grammar.param} cannot be enforced: {reason_of(matcher.get_error())}"
-        return matcher
+        characters = sum(map(len, rules))
+        items = ITEM_BYTES * sum(
+            int(count) for each in grammar.schemas for count in _COUNTS.findall(each.text)
+        )
+        return Compiled(matcher, CHARACTER_BYTES * characters + items, 2 * characters + items)
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -72,14 +93,19 @@ class Guides:
 class Guide:
     """An engine's `Constraint`. A reasoning model may think first, and the grammar applies after that."""
 
-    def __init__(self, compiled: "LLMatcher", thought: Thought, language: Language) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: Compiled, thought: Thought, language: Language) -> None:
+        self.compiled = compiled
         self._thought = thought
         self._language = language
 
     @functools.cached_property
     def _matcher(self) -> "LLMatcher":
-        return self._compiled.deep_copy()  # Not before it runs, since thousands of requests may be waiting.
+        # Not before it runs, since thousands of requests may be waiting.
+        return self.compiled.matcher.deep_copy()
+
+    def release(self) -> None:
+        """For a request that has ended, but whose response may wait long for others."""
+        vars(self).pop("_matcher", None)
 
     def allowed(self) -> bytes:
         think, vocab = self._thought.tokens, self._language.vocab
@@ -100,6 +126,11 @@ class Guide:
             return "stuck"
         done = token is not None and self._thought.phase is Phase.ANSWERING and self._matcher.is_stopped()
         return "complete" if done else None
+
+
+def _is_full(cache: Collection[Compiled | str]) -> bool:
+    size = sum(each.size for each in cache if isinstance(each, Compiled))
+    return len(cache) > COMPILED_GRAMMARS or size > COMPILED_BYTES
 
 
 @functools.cache

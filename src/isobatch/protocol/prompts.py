@@ -1,6 +1,6 @@
 """From a validated body to the tokens of its prompts. It needs no weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 from isobatch.errors import RequestError, plural
@@ -28,12 +28,19 @@ def check_kind(language: Language, embeds: bool) -> None:
         raise RequestError(f"This model {can}.", "model", "unsupported_model")
 
 
-def prompts_of(body: Body, language: Language) -> list[Prompt]:
+def prompts_of(
+    body: Body, language: Language, on_prompt: Callable[[int], None] = lambda _: None
+) -> list[Prompt]:
+    """`on_prompt` hears of each prompt's length before the next is tokenised, and may refuse it."""
     if isinstance(body, RowBody) and body.prompts:
         return body.prompts
     check_kind(language, isinstance(body, EmbeddingBody))
+    prompts = []
     if isinstance(body, EmbeddingBody):
-        return [Prompt(_embedded(item, body, language), 0) for item in _items(body.input, "input", 1)]
+        for item in _items(body.input, "input", 1):
+            prompts.append(Prompt(_embedded(item, body, language), 0))
+            on_prompt(len(prompts[-1].tokens))
+        return prompts
     field, context = "messages" if isinstance(body, ChatBody) else "prompt", language.context
     limit = body.max_tokens
     if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
@@ -43,7 +50,6 @@ def prompts_of(body: Body, language: Language) -> list[Prompt]:
     _check_tokens(body.logit_bias, language, "logit_bias")
     _check_tokens(body.stop_token_ids, language, "stop_token_ids")
     longest = body.longest_answer if isinstance(body, RowBody) else context
-    prompts = []
     for tokens, text, phase in _tokenised(body, language):
         if not tokens:
             raise RequestError(f"{field} is empty.", field)
@@ -56,6 +62,7 @@ def prompts_of(body: Body, language: Language) -> list[Prompt]:
                 field,
                 TOO_LONG,
             )
+        on_prompt(len(tokens))
         prompts.append(
             Prompt(tokens, min(context - len(tokens), longest) if limit is None else limit, text, phase)
         )

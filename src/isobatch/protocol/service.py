@@ -21,7 +21,7 @@ from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody, RowEmbeddingBody
 from isobatch.protocol.calls import Call, embedding_call, label_call, text_call
 from isobatch.protocol.choice import Origin, Part
-from isobatch.protocol.guide import Guides
+from isobatch.protocol.guide import Guide, Guides
 from isobatch.protocol.language import load_language
 from isobatch.protocol.prompts import labels_of, prompts_of
 from isobatch.protocol.responses import Json
@@ -100,10 +100,10 @@ class Service:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
         self.start(key, name, self.prepare(body, Origin(key, default_seed)))
 
-    def prepare(self, body: Body, origin: Origin) -> Call:
+    def prepare(self, body: Body, origin: Origin, on_prompt: Callable[[int], None] = lambda _: None) -> Call:
         """The part of `submit` that takes time and can fail. Any thread may call it."""
         language = self.language.under(origin.conventions)
-        prompts = prompts_of(body, language)
+        prompts = prompts_of(body, language, on_prompt)
         if isinstance(body, EmbeddingBody):
             assert isinstance(self.engine.model, Encoder)
             call = embedding_call(body, prompts, origin, self.engine.model)
@@ -200,6 +200,8 @@ class Service:
     def _end(self, part: Part) -> None:
         self._running.pop(part.request.id, None)
         self.engine.abort(part.request.id)
+        if isinstance(guide := part.request.constraint, Guide):
+            guide.release()
 
     def _response(self, name: str, call: Call) -> Json | RequestError:
         try:

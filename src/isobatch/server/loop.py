@@ -115,6 +115,7 @@ class EngineLoop:
         try:
             ticket.claim_growth()
         except RequestError as error:
+            ticket.memory.fail()
             self._end(ticket, error.with_traceback(None))
         return ticket.outcome is None
 

@@ -9,7 +9,7 @@ from isobatch.errors import LimitError, RequestError
 # For one tenant's open requests together.
 HELD_BYTES = 256 << 20
 # Python stops every other thread while it parses or writes JSON, so the size of a body is too loose a limit.
-MOST_VALUES = 1 << 17
+MOST_VALUES, FEW_VALUES = 1 << 17, 256
 # The tokeniser takes up to ninety times the size of the text that it is working on.
 LONGEST_TEXT = 1 << 21
 # Once parsed, with the copies that validation and a chat template make.
@@ -21,16 +21,18 @@ class Allowance:
 
     def __init__(self, limit: int = HELD_BYTES) -> None:
         self.limit, self.held, self.mutex = limit, 0, threading.Lock()
+        self.failed = 0
+        """The part of `held` that is about to be released."""
 
 
 class Claim:
     """One request's part of an allowance."""
 
     def __init__(self, allowance: Allowance) -> None:
-        self._allowance, self._released = allowance, False
+        self._allowance, self._released, self._failed = allowance, False, 0
         self.held = 0
 
-    def grow(self, size: int) -> None:
+    def grow(self, size: int, running: bool = False) -> None:
         """Raises LimitError if it would fit once the tenant's other requests have ended."""
         with self._allowance.mutex:
             if self._released:
@@ -41,15 +43,23 @@ class Claim:
                     "Split it into several, or ask for fewer choices, tokens or log probabilities.",
                     code="request_too_large",
                 )
-            if self._allowance.held + size > self._allowance.limit:
+            # So that running requests do not all fail at once. A client may never collect its failure.
+            spared = min(self._allowance.failed, self._allowance.limit // 4) if running else 0
+            if self._allowance.held - spared + size > self._allowance.limit:
                 raise LimitError("Your open requests together take too much memory.", "queue_full", 1)
             self.held += size
             self._allowance.held += size
 
+    def fail(self) -> None:
+        with self._allowance.mutex:
+            self._allowance.failed += self.held - self._failed
+            self._failed = self.held
+
     def release(self) -> None:
         with self._allowance.mutex:
             self._allowance.held -= self.held
-            self.held, self._released = 0, True
+            self._allowance.failed -= self._failed
+            self.held, self._failed, self._released = 0, 0, True
 
 
 class _Prompts(msgspec.Struct):
@@ -63,7 +73,7 @@ class _Prompts(msgspec.Struct):
 def parsed_bytes(data: bytes) -> int:
     """What the JSON will take once it is parsed. Raises RequestError if it has too many values."""
     values, ids = _count(data), 0
-    if values > MOST_VALUES:  # Those within strings do not count, and token ids have a price of their own.
+    if values > FEW_VALUES:  # Those within strings do not count, and token ids have a price of their own.
         values = _count(_outside_strings(data))
         ids = sum(_outside_strings(prompt).count(b",") for prompt in _prompts(data))
     if values - ids > MOST_VALUES:

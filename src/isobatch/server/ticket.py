@@ -7,6 +7,7 @@ from dataclasses import replace
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import Body, ChatBody, CompletionBody, EmbeddingBody
 from isobatch.protocol.choice import Choice, Origin, Part
+from isobatch.protocol.guide import Guide
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 from isobatch.server.memory import Claim
@@ -27,14 +28,19 @@ class Ticket:
         """Raises RequestError. It gets a key of its own."""
         self.key, self.tenant, self.memory = next(_keys), origin.tenant, memory
         self.body, self.name, self.seed = body, name, origin.default_seed
-        self.call = service.prepare(body, replace(origin, key=self.key))
+        self.call = service.prepare(
+            body, replace(origin, key=self.key), lambda tokens: memory.grow(PROMPT_TOKEN_BYTES * tokens)
+        )
         self.streams = False
         self.outcome: Json | RequestError | None = None
         self.listener: Callable[[list[Ticket]], None] = lambda _: None
         """Called on another thread after a step, once for all its tickets that have news."""
         tokens = sum(len(part.request.prompt) for part in self.parts)
         self.prompt_tokens = tokens // (1 if isinstance(body, EmbeddingBody) else body.n)
-        memory.grow(CHOICE_BYTES * len(self.parts) + PROMPT_TOKEN_BYTES * tokens)
+        memory.grow(CHOICE_BYTES * len(self.parts) + PROMPT_TOKEN_BYTES * (tokens - self.prompt_tokens))
+        if isinstance(guide := self.parts[0].request.constraint, Guide):
+            copies = min(len(self.parts), service.engine.scheduler.max_running)
+            memory.grow(guide.compiled.size + copies * guide.compiled.copy_size)
         logprobs = self.parts[0].request.logprobs
         each = CHAT_SCORE_BYTES if isinstance(body, ChatBody) else TEXT_SCORE_BYTES
         self._token_bytes = ANSWER_TOKEN_BYTES + (0 if logprobs is None else each * (logprobs + 2))
@@ -59,7 +65,7 @@ class Ticket:
     def claim_growth(self) -> None:
         """Raises RequestError if the answer has outgrown the tenant's memory."""
         if (more := self.answer_bytes() - self._claimed) > 0:
-            self.memory.grow(more)
+            self.memory.grow(more, running=True)
             self._claimed += more
 
     def usage(self) -> Usage:
