@@ -54,7 +54,7 @@ class Soak:
             response = connection.getresponse()
             if who != "greedy" and "event-stream" in response.headers.get("content-type", ""):
                 times += [time.perf_counter() for line in response if line.startswith(b"data: {")]
-                self.first_tokens.append(times[1] - times[0])
+                self.first_tokens += np.diff(times[:2]).tolist()
                 self.gaps += np.diff(times[1:]).tolist()
             content = response.read()
         self.counts[str(response.status)] += 1

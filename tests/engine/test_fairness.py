@@ -15,7 +15,7 @@ from isobatch.engine.request import Request
 from isobatch.engine.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.engine.sizing import capacity_for
-from isobatch.engine.target import Target, keys_of
+from isobatch.engine.target import LONG_STEP_GAPS, Target, keys_of
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.step import PAGE_TOKENS, Capacity, pages_for
 from support.engines import build_model, engine_of
@@ -106,12 +106,21 @@ ATTACKS = [long_prompt, long_answers, answers_that_grew, flood]
 def test_no_request_holds_up_another_tenant(attack):
     def waits(tenant):
         attack(run := Timed())
-        assert max(run.step() for _ in range(20)) <= run.target.long_step(512) + one_token(80_100)
+        assert max(run.step() for _ in range(20)) <= LONG_STEP_GAPS * GAP + one_token(80_100)
         return run.waits(run.add(tenant, 30, 8))
 
     found, step = waits("b"), GAP + one_token(80_100)
     assert len(found) == 8 and found[0] <= 3 * step and max(found[1:]) <= step
     assert len(waits("a")) < 8  # The control: behind one's own requests, there is no such bound.
+
+
+def test_long_steps_follow_their_real_time():
+    long_prompt(run := Timed())
+    times = []
+    for _ in range(3):
+        times.append(2 * run.step())
+        run.target.observe(times[-1])
+    assert times[0] > LONG_STEP_GAPS * GAP >= max(times[1:])
 
 
 def test_a_deep_token_counts_for_what_it_costs(monkeypatch):
@@ -230,7 +239,7 @@ def worst_waits(seed):
         seconds = run.step()
         scheduler.check()
         contended = len(scheduler.lanes.of_kind(False)) > 1
-        limit = run.target.allowed if contended else run.target.long_step(scheduler.step_tokens)
+        limit = run.target.allowed if contended else run.target.long_step(scheduler.step_tokens, True)
         worst = max(worst, seconds / (limit + cost.seconds(1, keys_of(longest, 1), 1)))
         for tenant, (most, length, kinds) in enumerate(habits):
             assert scheduler.pool.used_by(str(tenant)) <= scheduler.pool.limit

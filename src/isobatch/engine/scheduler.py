@@ -84,7 +84,8 @@ class Scheduler:
         plan, interactive = Plan(self.step_tokens, self._steps, self.target), self.lanes.of_kind(False)
         if self.target:  # Until somebody waits for this step's tokens, it may as well be long.
             contended = interactive and any(lane.tenant != interactive[0].tenant for lane in self.lanes)
-            plan.seconds = self.target.allowed if contended else self.target.long_step(self.step_tokens)
+            long = self.target.long_step(self.step_tokens, self.cache.capacity.multi_tenant)
+            plan.seconds = self.target.allowed if contended else long
         for lane in interactive:
             self._decode(plan, lane, 1 / len(interactive))
         blocked: list[Lane] = []
@@ -101,8 +102,9 @@ class Scheduler:
         for sequence, count in plan.chunks:
             sequence.computed += count - len(sequence.draft)
         self.cache.update(plan)
-        if plan.target and plan.seconds == plan.target.allowed:
-            plan.target.planned = plan.estimate()
+        if target := plan.target:
+            target.latest = plan.estimate()
+            target.planned = target.latest if plan.seconds == target.allowed else 0
 
     def check(self) -> None:
         self.cache.check(self.running)

@@ -12,6 +12,8 @@ DECODE_SHARE = 0.85
 LEAST_TOKENS = 4
 # A step that nobody waits for may cost this many times what its tokens would without attention.
 LONG_STEP = 2
+# Another tenant may arrive during one, so among tenants it is also held to this many times the target.
+LONG_STEP_GAPS = 5
 REMEMBERED_STEPS = 100
 HEADROOM = 0.97
 # What the slowest steps take beside their estimate, until some have been seen.
@@ -33,6 +35,9 @@ class Target:
         self.seconds = seconds
         self.planned = 0.0
         """The estimate for the latest step, if the target bound it."""
+        self.latest = 0.0
+        """The same, whether or not it did."""
+        self._long_error = 1.0
         self.cost = cost
         self._errors: deque[float] = deque([USUAL_ERROR] * 2, REMEMBERED_STEPS)
         self._allow()
@@ -46,10 +51,16 @@ class Target:
         if self.planned > 0.7 * self.allowed:
             self._errors.append(seconds / self.planned)
             self._allow()
-        self.planned = 0.0
+        # It also fades, since a limit that one stall has shrunk would leave no long step to correct it.
+        self._long_error = 1 + (self._long_error - 1) * 0.9
+        if self.latest > self.allowed:
+            self._long_error = max(seconds / self.latest, 1)
+        self.planned = self.latest = 0.0
 
-    def long_step(self, step_tokens: int) -> float:
-        return max(LONG_STEP * self.cost(step_tokens, 0, step_tokens), self.allowed)
+    def long_step(self, step_tokens: int, multi_tenant: bool) -> float:
+        seconds = LONG_STEP * self.cost(step_tokens, 0, step_tokens)
+        seconds = min(seconds, LONG_STEP_GAPS * self.seconds) if multi_tenant else seconds
+        return max(seconds / self._long_error, self.allowed)
 
     def room(
         self, tokens: int, keys: int, outputs: int, position: int, most: int, seconds: float | None = None
