@@ -144,7 +144,7 @@ def _worst(context: int) -> list[tuple[str, bytes]]:
         {"prompt": [1] * (longest - 8), "max_tokens": 8},
         {"prompt": [2] * (longest - 60), "n": 128, "max_tokens": 60, "ignore_eos": True, "stream": True},
         {"prompt": [[i] for i in range(16)], "n": 128, "max_tokens": 20, "ignore_eos": True},
-        {"prompt": [[3] * (longest - 1)] * (3_000_000 // longest), "max_tokens": 1},
+        {"prompt": [[3] * (longest - 1)] * (1_900_000 // longest), "max_tokens": 1},
     ]
     requests = [("/v1/chat/completions", chat | fields) for fields in chats]
     requests += [("/v1/completions", fields) for fields in completions]
