@@ -11,10 +11,10 @@ import time
 from isobatch.bench.random_model import random_model, usual_fields
 from isobatch.engine.cost import LinearCost
 from isobatch.engine.engine import Engine
-from isobatch.engine.options import EngineOptions
 from isobatch.engine.request import Request
-from isobatch.engine.sizing import best_step_tokens, capacity_for, footprint
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.sizing import best_step_tokens, capacity_for, footprint
 from isobatch.machine import usable_cores
 from isobatch.step import pages_for
 

@@ -18,9 +18,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from isobatch.train import PrivateTraining, ResNet, epsilon_of, noise_for
-from isobatch.train.course import lesson_for
 from isobatch.train.images import Examples, Images, read_images
-from isobatch.train.lessons import MOMENTUM, PrivateSettings, small_network, tested
+from isobatch.train.trainers import MOMENTUM, PrivateSettings, small_network, tested
+from isobatch.train.training_loop import lesson_for
 
 EPOCHS, DELTA, ROUNDS = 5, 1e-5, 30
 # Where some must be public, it is one image in so many.

@@ -12,8 +12,8 @@ import numpy as np
 from sklearn.linear_model import HuberRegressor, LinearRegression, RANSACRegressor
 
 import isobatch
-from isobatch.planning import calibration
-from isobatch.planning.timings import Timer
+from isobatch.planning.cost import calibration
+from isobatch.planning.cost.timings import Timer
 
 # One spins, and the other streams through memory.
 LOADS = ["while True: pass", "import numpy\nx = numpy.ones(1 << 25)\nwhile True: x += 1"]

@@ -22,7 +22,7 @@ from isobatch.kernels.gpu.device import Device
 from isobatch.kernels.gpu.hosted import HostedKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.operands import Operand
-from isobatch.kernels.interface import Draw, GatedWeights, Recurrence, Routing, Weights
+from isobatch.kernels.interface import GatedWeights, Recurrence, Routing, SamplingParams, Weights
 from isobatch.step import Step
 
 ONE = np.zeros(1, np.int32)
@@ -133,7 +133,7 @@ def rows(gpu: Compiler, k: GpuKernels) -> None:
     k.rotate(x, k.rotary_table(ONE, k.rotary_frequencies(1e4, 64)), 16, 64)
     k.route(gpu.zeros(1, 256), Routing(8, True, True, 8, 4), vector)
     k.combine(gpu.zeros(1, 8, 1024), k.route(gpu.zeros(1, 32), Routing(8))[1])
-    k.sample(logits, ONE, [Draw(1, 0.9, bias_tokens=[0], bias_values=[1])])
+    k.sample(logits, ONE, [SamplingParams(1, 0.9, bias_tokens=[0], bias_values=[1])])
     k.score(logits, ONE, ONE, 5)
 
 

@@ -30,9 +30,9 @@ import pyarrow.parquet as pq
 
 from isobatch import api, cli
 from isobatch.jobs import job
-from isobatch.jobs.crew import LocalCrew
-from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.output_file import OutputFile
+from isobatch.jobs.executor import LocalExecutor
+from isobatch.jobs.journal.ledger import Ledger
+from isobatch.jobs.journal.output_file import OutputFile
 from isobatch.kernels.variants import usable_variants
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -46,7 +46,7 @@ PHASES = {
     "checking results": (Ledger, "resume"),
     "loading": (api, "with_profile"),
     "writing the manifest": (job, "_begin"),
-    "planning": (LocalCrew, "run"),
+    "planning": (LocalExecutor, "run"),
     "first results": (OutputFile, "append"),
     "running": (Ledger, "sync"),
     "ordering": (Ledger, "finish"),

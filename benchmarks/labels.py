@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 
 from isobatch.arguments import job_of
-from isobatch.cluster.leader import crew_of, open_service
-from isobatch.engine.options import EngineOptions
+from isobatch.cluster.expert_parallel.leader import executor_of, open_service
 from isobatch.files.places import place_of
+from isobatch.jobs.inputs.wording import wording_of_format_1
 from isobatch.jobs.job import run_job
-from isobatch.jobs.wording import wording_of_format_1
-from isobatch.protocol.chat_template import DEFAULT_DATE
+from isobatch.loading.options import EngineOptions
+from isobatch.protocol.dialects.chat_template import DEFAULT_DATE
 
 # For each data set, a prompt that names the labels and one that does not.
 PROMPTS = {
@@ -81,7 +81,7 @@ def main() -> None:
                             ),
                         )
                     service.clear()
-                    summary = run_job(job, place_of(output), lambda *_: crew_of(service))
+                    summary = run_job(job, place_of(output), lambda *_: executor_of(service))
                     found = list(map(json.loads, output.read_bytes().splitlines()))
                     chosen = [spelt.index(row["output"]) for row in found]
                     right = statistics.mean(i == row["label"] for i, row in zip(chosen, found, strict=True))

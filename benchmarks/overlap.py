@@ -33,7 +33,7 @@ from isobatch.experts.resident import ResidentShare
 from isobatch.experts.tiles import overlapped, serial
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights
-from isobatch.transport.meeting import Door, Mesh, gather, join
+from isobatch.transport.rendezvous import Listener, Mesh, gather, join
 
 WIDTH, INNER, EXPERTS, SLOTS = 1024, 512, 32, 8
 RATIOS = (0.25, 1, 4)  # Of transfer time to compute time.
@@ -43,7 +43,7 @@ DRAWN = ("serial", "two chunks", "tiles")
 
 class Rank:
     def __init__(self, mesh: Mesh, tokens: int) -> None:
-        self.rank, self.peer, self.line = mesh.rank, 1 - mesh.rank, mesh.talk[1 - mesh.rank]
+        self.rank, self.peer, self.line = mesh.rank, 1 - mesh.rank, mesh.control[1 - mesh.rank]
         self.kernels, self.exchange = CpuKernels("bf16", 1), Exchange(mesh, tokens, WIDTH, EXPERTS, SLOTS)
         tensors, shapes = RandomTensors(mesh.rank), ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
         experts = [
@@ -158,9 +158,12 @@ def be_rank(rank: int, folder: Path, args: argparse.Namespace) -> None:
     import torch.distributed as dist
 
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    door = None if rank else Door(HOSTS[0])
-    dist.broadcast_object_list(told := [door and door.address, secrets.token_bytes(32)])
-    me = Rank(gather(door, 2, QUEUES, told[1]) if door else join(told[0], 1, 2, QUEUES, told[1]), args.tokens)
+    listener = None if rank else Listener(HOSTS[0])
+    dist.broadcast_object_list(told := [listener and listener.address, secrets.token_bytes(32)])
+    me = Rank(
+        gather(listener, 2, QUEUES, told[1]) if listener else join(told[0], 1, 2, QUEUES, told[1]),
+        args.tokens,
+    )
     compute = statistics.median(me.time("compute alone") for _ in range(args.rounds))
     for ratio in RATIOS:
         limit(rate := me.returned_bytes / (ratio * compute))

@@ -3,7 +3,7 @@
 from isobatch.cli import main
 from isobatch.engine import engine
 from isobatch.engine.plan import Plan
-from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.scheduler.scheduler import Scheduler
 
 
 class PrefillFirst(Scheduler):

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Draw the error of a private MaxSum against the horizon, for the tree and for recomputation.
 
-privacy.py [OUT.svg]        (needs matplotlib; the default is docs/privacy.svg)
+privacy.py [OUT.svg]        (needs matplotlib; the default is docs/papers/privacy.svg)
 """
 
 import sys
@@ -38,7 +38,7 @@ def worst_error(mechanism: Mechanism) -> int:
     return worst
 
 
-def main(picture: str | Path = Path(__file__).parents[1] / "docs/privacy.svg") -> None:
+def main(picture: str | Path = Path(__file__).parents[1] / "docs/papers/privacy.svg") -> None:
     sampler = Sampler(Random(0).randbytes)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "privacy", "font.size": 9})
     figure, panels = plt.subplots(1, len(SIZES), sharey=True, figsize=(8, 3.2), layout="constrained")

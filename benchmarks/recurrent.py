@@ -16,9 +16,9 @@ from isobatch.bench.random_model import write_random_model
 from isobatch.bench.transformers_peer import TransformersPeer
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.engine import Engine
-from isobatch.engine.loading import load_engine
-from isobatch.engine.options import EngineOptions
 from isobatch.engine.request import Request
+from isobatch.loading.loader import load_engine
+from isobatch.loading.options import EngineOptions
 from isobatch.machine import usable_cores
 from isobatch.models.registry import read_config
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from isobatch.bench.measure import measure
 from isobatch.bench.random_model import granite_fields, write_random_model
 from isobatch.bench.workloads import write_workloads
-from isobatch.engine.options import EngineOptions
+from isobatch.loading.options import EngineOptions
 from isobatch.machine import cpu_name, usable_cores
 
 

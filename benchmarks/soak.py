@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 from local_server import connect, free_port, serving
 
-from isobatch.server.memory import HELD_BYTES, MOST_VALUES
-from isobatch.server.tenants import create_key
+from isobatch.server.tenants.keyring import create_key
+from isobatch.server.tenants.memory import HELD_BYTES, MOST_VALUES
 
 WORDS = ["alpha ", "beta ", "gamma ", "delta ", "é ", "字"]
 OVERSIZED = b" " * (17 << 20)

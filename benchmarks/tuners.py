@@ -17,11 +17,11 @@ import optuna
 from isobatch import machine
 from isobatch.arguments import date_of, job_of
 from isobatch.cluster.recipe import Recipe
-from isobatch.engine.options import EngineOptions
 from isobatch.jobs.tuned import Settings
-from isobatch.planning import tuner
-from isobatch.planning.sample import sampled
-from isobatch.planning.trials import Defaults, Trials
+from isobatch.loading.options import EngineOptions
+from isobatch.planning.job.sample import sampled
+from isobatch.planning.tuning import tuner
+from isobatch.planning.tuning.trials import Defaults, Trials
 
 Pull = Callable[[int], float]
 MOST_TRIALS, SEEDS = 40, 100

@@ -13,8 +13,8 @@ from local_server import connect, free_port, serving
 
 import isobatch
 from isobatch.files.places import place_of
-from isobatch.planning.trace import read_trace
-from isobatch.planning.traffic import Traffic
+from isobatch.planning.capacity.trace import read_trace
+from isobatch.planning.capacity.traffic import Traffic
 
 
 def ask(port: int, prompt: list[int], answer: int, due: float) -> tuple[float, float]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from isobatch.errors import IsobatchError
-from isobatch.train.course import lesson_for, tested
 from isobatch.train.images import Images, read_images
-from isobatch.train.lessons import WhiteningSettings
+from isobatch.train.trainers import WhiteningSettings
+from isobatch.train.training_loop import tested, trainer_for
 
 RATES, EXAMPLES, PROBED = (0.1, 0.5, 2.5), 12_800, 512
 USUAL = WhiteningSettings(2, 128, RATES[0], 0, "iternorm", "new", 5, 16, 1)
@@ -46,14 +46,14 @@ def features_of(model: nn.Module, images: Tensor) -> list[float]:
 
 
 def trained(images: Images, settings: WhiteningSettings) -> list[float] | None:
-    lesson = lesson_for(images, settings)
+    trainer = trainer_for(images, settings)
     try:
         for number in range(settings.epochs):
-            list(lesson.epoch(number))
+            list(trainer.epoch(number))
     except IsobatchError:
         return None
-    accuracy = 100 * tested(lesson.model, images.test)["accuracy"]
-    return [accuracy, *features_of(lesson.model, images.test.images[:PROBED])]
+    accuracy = 100 * tested(trainer.model, images.test)["accuracy"]
+    return [accuracy, *features_of(trainer.model, images.test.images[:PROBED])]
 
 
 def accuracies(images: Images, seeds: int) -> None:
@@ -68,7 +68,7 @@ def accuracies(images: Images, seeds: int) -> None:
 
 
 def times(images: Images) -> None:
-    epochs = {name_of(each): lesson_for(images, each).epoch(0) for each in CROSSED + OTHERS}
+    epochs = {name_of(each): trainer_for(images, each).epoch(0) for each in CROSSED + OTHERS}
     rounds = [[timeit.timeit(epoch.__next__, number=1) for epoch in epochs.values()] for _ in range(30)]
     for name, seconds in zip(epochs, zip(*rounds, strict=True), strict=True):
         print(f"{name}: {1000 * statistics.median(seconds):.0f} ms a step")

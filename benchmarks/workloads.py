@@ -3,7 +3,7 @@
 
     workloads.py DATA OUT_DIR [--seed N] [--scale X] [--model NAME]
 
-docs/performance.md lists the files that DATA must hold.
+docs/reference/performance.md lists the files that DATA must hold.
 Prompts are raw completions, greedy, with `ignore_eos`, so that every engine does the same work.
 """
 

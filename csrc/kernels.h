@@ -12,9 +12,6 @@
 
 namespace isobatch {
 
-// Raise this with any change to the order of roundings. docs/numerics.md describes the current one.
-constexpr int kNumericsVersion = 1;
-
 constexpr int kPageTokens = kStrip;  // a page's keys are one strip of a packed matrix
 constexpr int kKeyBlock = 64;        // keys folded into the softmax at a time
 constexpr int kBlockPages = kKeyBlock / kPageTokens;
@@ -22,11 +19,11 @@ constexpr int kMaxHeadDim = 1024;
 constexpr int kMaxTaps = 16;
 constexpr int kStateColumns = 32;  // of a recurrent state, that stay in L1 while a run's tokens pass
 
-enum class Curve { identity, sigmoid, silu, gelu, gelu_tanh, clamped };
+enum class ActivationKind { identity, sigmoid, silu, gelu, gelu_tanh, clamped };
 
 // `clamped` is gpt-oss's gated unit, and the only one that reads `slope` and `limit`.
 struct Activation {
-  Curve curve = Curve::silu;
+  ActivationKind kind = ActivationKind::silu;
   float slope = 1, limit = 0;
 };
 
@@ -49,7 +46,7 @@ struct WorkList {
 };
 
 struct Routing {
-  int slots;
+  int top_k;
   bool sigmoid = false;   // in place of a softmax
   bool normalise = true;  // over the chosen experts
   int groups = 1, kept_groups = 1;
@@ -63,8 +60,8 @@ struct KvPages {
   Format format;
   int pages, heads, head_dim, value_dim;
 
-  int64_t key_lines() const { return round_up(head_dim, kStrip) / depth_of(format); }
-  int64_t value_lines() const { return round_up(value_dim, kStrip) / depth_of(format); }
+  int64_t key_lines() const { return round_up(head_dim, kStrip) / traits_of(format).depth; }
+  int64_t value_lines() const { return round_up(value_dim, kStrip) / traits_of(format).depth; }
   int64_t head_lines() const { return key_lines() + value_lines(); }
   Line* keys(int page, int head) const { return lines + (int64_t(page) * heads + head) * head_lines(); }
   Line* values(int page, int head) const { return keys(page, head) + key_lines(); }
@@ -87,7 +84,7 @@ struct Blocks {
   float* means;
 };
 
-// The first `tokens` slots of a shared page, taken over by a sequence that continues differently.
+// The first `tokens` tokens of a shared page, taken over by a sequence that continues differently.
 struct PageCopy {
   int32_t source, target, tokens;
 };
@@ -145,7 +142,7 @@ struct Associations {
 };
 
 // How to choose one row's next token.
-struct Draw {
+struct SamplingParams {
   float temperature = 0, top_p = 1, min_p = 0;
   int top_k = 0;
   uint64_t seed = 0, choice = 0, position = 0;
@@ -168,19 +165,20 @@ struct Variant {
   void (*linear)(Threads&, const float* x, int rows, const Matrix&, float* out);
   void (*grouped_linear)(Threads&, const float* x, int rows, const int32_t* choices,
                          const std::vector<Matrix>&, float* out);
-  void (*mlp)(Threads&, const float* x, int rows, const Matrix& up, const Matrix& down, Curve, float* out);
-  void (*experts)(Threads&, const float* x, int rows, const int32_t* choices, int slots,
+  void (*mlp)(Threads&, const float* x, int rows, const Matrix& up, const Matrix& down, ActivationKind,
+              float* out);
+  void (*experts)(Threads&, const float* x, int rows, const int32_t* choices, int top_k,
                   const std::vector<Expert>&, float* out);
   // Rows in the form that experts read, made once for any number of calls of `expert_tiles`.
   std::shared_ptr<const void> (*expert_inputs)(Threads&, const float* x, int rows, int width, Format);
   void (*expert_tiles)(Threads&, const void* inputs, const WorkList&, const std::vector<Expert>&, float* out);
   void (*route)(Threads&, const float* logits, int rows, int experts, const Routing&, int32_t* choices,
                 float* weights);
-  void (*combine)(Threads&, const float* outputs, const float* weights, int rows, int slots, int width,
+  void (*combine)(Threads&, const float* outputs, const float* weights, int rows, int top_k, int width,
                   float* out);
   void (*add_scaled)(Threads&, float* x, const float* y, int rows, int width, float scale);
   void (*divide)(Threads&, float* x, int rows, int width, float divisor);
-  void (*gate)(Threads&, float* x, int rows, int width, const float* y, int gates, Curve);
+  void (*gate)(Threads&, float* x, int rows, int width, const float* y, int gates, ActivationKind);
   void (*norm_heads)(Threads&, float* x, int rows, int width, int first, const float* weight, int heads,
                      int size, float eps);
   void (*rms_norm)(Threads&, const float* x, const float* weight, int rows, int width, float eps, float* out);
@@ -201,8 +199,8 @@ struct Variant {
   void (*memorise)(Threads&, const float* x, Associations, Slots, const Runs&);
   void (*score)(Threads&, const float* logits, int vocab, const int32_t* rows, const int32_t* tokens,
                 int count, const Scores&);
-  void (*sample)(Threads&, const float* logits, int vocab, const int32_t* rows, const std::vector<Draw>&,
-                 int32_t* tokens);
+  void (*sample)(Threads&, const float* logits, int vocab, const int32_t* rows,
+                 const std::vector<SamplingParams>&, int32_t* tokens);
   // Runs product arithmetic from registers alone, and returns how many operations that was.
   double (*spin)(Threads&, Format, int64_t rounds);
   Quantise quantise_weights;

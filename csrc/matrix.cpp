@@ -76,14 +76,32 @@ void pack_as(const Matrix& matrix, int first, int rows, Part part, const Convert
   }
 }
 
+uint32_t weight_bits(Format format, const Line* strip, int lane, int k) {
+  switch (format) {
+    case Format::f32:
+      return strip[k].words[lane];
+    case Format::bf16:
+      return strip[k / 2].words[lane] >> (k % 2 * 16) << 16;
+    case Format::int8:  // python/ refuses it as an embedding
+      break;
+  }
+  __builtin_trap();
+}
+
 }  // namespace
 
 void pack(const Matrix& matrix, const void* source, Source type, int first, int rows, Part part,
           Quantise quantise) {
   FloatMode mode;
   const auto convert = [&](int row, auto* out) { convert_row(source, type, row, matrix.inputs, out); };
-  if (matrix.format == Format::f32) return pack_as<uint32_t>(matrix, first, rows, part, convert);
-  if (matrix.format == Format::bf16) return pack_as<uint16_t>(matrix, first, rows, part, convert);
+  switch (matrix.format) {
+    case Format::f32:
+      return pack_as<uint32_t>(matrix, first, rows, part, convert);
+    case Format::bf16:
+      return pack_as<uint16_t>(matrix, first, rows, part, convert);
+    case Format::int8:
+      break;
+  }
   std::vector<uint32_t> wide(matrix.inputs);
   pack_as<int8_t>(matrix, first, rows, part, [&](int row, int8_t* out) {
     convert(row, wide.data());
@@ -101,9 +119,7 @@ void unpack(Threads& threads, const Matrix& matrix, const int32_t* indices, int 
     const Line* strip = matrix.strip(indices[row] / kStrip);
     const int lane = indices[row] % kStrip;
     for (int k = 0; k < matrix.inputs; k++) {
-      const uint32_t bits = matrix.format == Format::f32 ? strip[k].words[lane]
-                                                         : strip[k / 2].words[lane] >> (k % 2 * 16) << 16;
-      out[row * matrix.inputs + k] = from_bits(bits) * scale;
+      out[row * matrix.inputs + k] = from_bits(weight_bits(matrix.format, strip, lane, k)) * scale;
     }
   });
 }

@@ -25,6 +25,8 @@ constexpr float kTiny = 0x1p-50f, kHuge = 0x1p63f;
 constexpr int kSmallestMix = 64, kLargestMix = 256;
 constexpr int kMaxInt8Inputs = 133120;  // so that a sum of products of 127 fits 32 bits
 
+// A format fixes the order of roundings. Every dispatch on one is a switch with no default, so that a new
+// format does not compile until each has a case for it.
 enum class Format { f32, bf16, int8 };
 enum class Source { f32, bf16, f16 };
 // Where a checkpoint's rows go: in order, or into the even or the odd strips of a gated pair.
@@ -36,7 +38,24 @@ struct alignas(64) Line {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int depth_of(Format format) { return format == Format::int8 ? 4 : format == Format::bf16 ? 2 : 1; }
+
+struct FormatTraits {
+  int depth;       // inputs in a 32-bit word
+  bool quantised;  // with padded rows, and a scale and a sum for each channel
+};
+
+constexpr FormatTraits traits_of(Format format) {
+  switch (format) {
+    case Format::f32:
+      return {1, false};
+    case Format::bf16:
+      return {2, false};
+    case Format::int8:
+      return {4, true};
+  }
+  __builtin_unreachable();
+}
+
 constexpr int mix_block(int size) {
   const int padded = int(round_up(size, kSmallestMix));
   return std::min(padded & -padded, kLargestMix);
@@ -50,10 +69,11 @@ struct Matrix {
 
   int strips() const { return int(ceil_div(outputs, kStrip)); }
   int steps() const {
-    return int(ceil_div(format == Format::int8 ? round_up(inputs, kSmallestMix) : inputs, depth_of(format)));
+    const auto [depth, quantised] = traits_of(format);
+    return int(ceil_div(quantised ? round_up(inputs, kSmallestMix) : inputs, depth));
   }
   Line* strip(int64_t index) const { return lines + index * steps(); }
-  int64_t line_count() const { return int64_t(strips()) * (steps() + (format == Format::int8 ? 2 : 0)); }
+  int64_t line_count() const { return int64_t(strips()) * (steps() + (traits_of(format).quantised ? 2 : 0)); }
   float* scales() const { return reinterpret_cast<float*>(strip(strips())); }
   int32_t* totals() const { return reinterpret_cast<int32_t*>(strip(strips()) + strips()); }
 };

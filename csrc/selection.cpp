@@ -60,18 +60,18 @@ uint64_t nucleus_floor(std::vector<uint64_t>& ranks, const float* weights, uint6
 }
 
 // The lowest rank that top-k and top-p keep.
-uint64_t lowest_rank(const Draw& draw, const float* logits, const float* weights, int vocab) {
-  const bool by_count = draw.top_k > 0 && draw.top_k < vocab;
+uint64_t lowest_rank(const SamplingParams& params, const float* logits, const float* weights, int vocab) {
+  const bool by_count = params.top_k > 0 && params.top_k < vocab;
   std::vector<uint64_t> ranks;
-  if (by_count) ranks = top_ranks(logits, vocab, draw.top_k);
-  if (draw.top_p >= 1) return by_count ? ranks.back() : 0;
+  if (by_count) ranks = top_ranks(logits, vocab, params.top_k);
+  if (params.top_p >= 1) return by_count ? ranks.back() : 0;
   if (!by_count) {
     ranks.resize(vocab);
     for (int i = 0; i < vocab; i++) ranks[i] = rank_of(logits[i], i);
   }
   uint64_t total = 0;
   for (uint64_t rank : ranks) total += mass_of(weights[index_of(rank)]);
-  return nucleus_floor(ranks, weights, uint64_t(double(total) * draw.top_p));
+  return nucleus_floor(ranks, weights, uint64_t(double(total) * params.top_p));
 }
 
 // Calls visit(token, count) for each distinct token.
@@ -104,32 +104,36 @@ void top_indices(const float* values, int size, int count, int32_t* out) {
   std::copy_n(order, count, out);
 }
 
-bool adjusts_logits(const Draw& draw) {
-  return !draw.bias_tokens.empty() || draw.repetition != 1 || draw.frequency != 0 || draw.presence != 0;
+bool adjusts_logits(const SamplingParams& params) {
+  return !params.bias_tokens.empty() || params.repetition != 1 || params.frequency != 0 ||
+         params.presence != 0;
 }
 
-void adjust_logits(const Draw& draw, float* logits) {
-  for (size_t i = 0; i < draw.bias_tokens.size(); i++) logits[draw.bias_tokens[i]] += draw.bias_values[i];
-  if (draw.repetition != 1) {
-    std::vector<int32_t> seen = draw.prompt;
-    seen.insert(seen.end(), draw.generated.begin(), draw.generated.end());
+void adjust_logits(const SamplingParams& params, float* logits) {
+  for (size_t i = 0; i < params.bias_tokens.size(); i++)
+    logits[params.bias_tokens[i]] += params.bias_values[i];
+  if (params.repetition != 1) {
+    std::vector<int32_t> seen = params.prompt;
+    seen.insert(seen.end(), params.generated.begin(), params.generated.end());
     for_counts(std::move(seen), [&](int32_t token, float) {
-      logits[token] = logits[token] > 0 ? logits[token] / draw.repetition : logits[token] * draw.repetition;
+      logits[token] =
+          logits[token] > 0 ? logits[token] / params.repetition : logits[token] * params.repetition;
     });
   }
-  for_counts(draw.generated,
-             [&](int32_t token, float count) { logits[token] -= count * draw.frequency + draw.presence; });
+  for_counts(params.generated, [&](int32_t token, float count) {
+    logits[token] -= count * params.frequency + params.presence;
+  });
 }
 
-int32_t draw_token(const Draw& draw, const float* logits, const float* weights, int vocab) {
-  const uint64_t floor = lowest_rank(draw, logits, weights, vocab);
+int32_t sample_token(const SamplingParams& params, const float* logits, const float* weights, int vocab) {
+  const uint64_t floor = lowest_rank(params, logits, weights, vocab);
   const auto kept_mass = [&](int i) {
-    return weights[i] >= draw.min_p && (floor == 0 || rank_of(logits[i], i) >= floor) ? mass_of(weights[i])
-                                                                                      : 0;
+    return weights[i] >= params.min_p && (floor == 0 || rank_of(logits[i], i) >= floor) ? mass_of(weights[i])
+                                                                                        : 0;
   };
   uint64_t total = 0;
   for (int i = 0; i < vocab; i++) total += kept_mass(i);
-  const uint64_t random = mix(mix(mix(draw.seed) + draw.choice) + draw.position);
+  const uint64_t random = mix(mix(mix(params.seed) + params.choice) + params.position);
   const uint64_t target = uint64_t((unsigned __int128)random * total >> 64);
   int token = 0;
   for (uint64_t passed = kept_mass(0); passed <= target && token + 1 < vocab;) passed += kept_mass(++token);

@@ -100,17 +100,17 @@ class Check {
   }
 
   void experts(Format format) {
-    constexpr int kExperts = 4, kSlots = 2;
+    constexpr int kExperts = 4, kTopK = 2;
     std::vector<Expert> weights;
     for (int i = 0; i < kExperts; i++)
       weights.push_back({matrix(format, 64, kWidth), matrix(format, kWidth, 32)});
-    Floats shares(kRows * kSlots), outputs(kRows * kSlots * kWidth), out(kRows * kWidth);
-    std::vector<int32_t> choices(kRows * kSlots);
-    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, {kSlots}, choices.data(),
+    Floats shares(kRows * kTopK), outputs(kRows * kTopK * kWidth), out(kRows * kWidth);
+    std::vector<int32_t> choices(kRows * kTopK);
+    variant_.route(threads_, hard_rows(kExperts).data(), kRows, kExperts, {kTopK}, choices.data(),
                    shares.data());
-    variant_.experts(threads_, hard_rows(kWidth).data(), kRows, choices.data(), kSlots, weights,
+    variant_.experts(threads_, hard_rows(kWidth).data(), kRows, choices.data(), kTopK, weights,
                      outputs.data());
-    variant_.combine(threads_, outputs.data(), shares.data(), kRows, kSlots, kWidth, out.data());
+    variant_.combine(threads_, outputs.data(), shares.data(), kRows, kTopK, kWidth, out.data());
     add(choices), add(shares), add(outputs), add(out);
   }
 
@@ -149,24 +149,24 @@ class Check {
     Floats logprobs(kRows), top_logprobs(kRows * kTop);
     variant_.score(threads_, logits.data(), kVocab, rows.data(), rows.data(), kRows,
                    {kTop, logprobs.data(), top_tokens.data(), top_logprobs.data()});
-    std::vector<Draw> draws(kRows);
+    std::vector<SamplingParams> row_params(kRows);
     for (uint64_t i = 1; i < kRows; i++) {
-      draws[i] = {0.2f * i,
-                  i % 2 ? 0.8f : 1,
-                  i % 5 ? 0 : 0.1f,
-                  i % 3 ? 0 : 40,
-                  i,
-                  1,
-                  2,
-                  1.1f,
-                  0.3f,
-                  0.2f,
-                  {1, 2},
-                  {2, 3, 3},
-                  {7},
-                  {4}};
+      row_params[i] = {0.2f * i,
+                       i % 2 ? 0.8f : 1,
+                       i % 5 ? 0 : 0.1f,
+                       i % 3 ? 0 : 40,
+                       i,
+                       1,
+                       2,
+                       1.1f,
+                       0.3f,
+                       0.2f,
+                       {1, 2},
+                       {2, 3, 3},
+                       {7},
+                       {4}};
     }
-    variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
+    variant_.sample(threads_, logits.data(), kVocab, rows.data(), row_params, chosen.data());
     add(logprobs), add(top_tokens), add(top_logprobs), add(chosen);
   }
 
@@ -175,7 +175,7 @@ class Check {
     Floats out(x.size());
     for (Format format : {Format::f32, Format::bf16, Format::int8}) {
       const Matrix up = matrix(format, 40, kWidth), down = matrix(format, kWidth, 40);
-      variant_.mlp(threads_, x.data(), kRows, up, down, Curve::gelu, out.data()), add(out);
+      variant_.mlp(threads_, x.data(), kRows, up, down, ActivationKind::gelu, out.data()), add(out);
     }
     variant_.layer_norm(threads_, x.data(), weight.data(), bias.data(), kRows, kWidth, 1e-12f, out.data());
     add(out);
@@ -189,12 +189,12 @@ class Check {
     std::vector<uint8_t> allowed(kRows * round_up(kVocab, 32) / 8);
     for (uint8_t& byte : allowed) byte = uint8_t(mix(counter_++));
     std::vector<int32_t> rows(kRows), chosen(kRows);
-    std::vector<Draw> draws(kRows);
+    std::vector<SamplingParams> row_params(kRows);
     for (int i = 0; i < kRows; i++) {
-      draws[i] = {0.5f * (i % 3), i % 2 ? 0.8f : 1};
-      draws[i].allowed = allowed.data() + i * allowed.size() / kRows;
+      row_params[i] = {0.5f * (i % 3), i % 2 ? 0.8f : 1};
+      row_params[i].allowed = allowed.data() + i * allowed.size() / kRows;
     }
-    variant_.sample(threads_, logits.data(), kVocab, rows.data(), draws, chosen.data());
+    variant_.sample(threads_, logits.data(), kVocab, rows.data(), row_params, chosen.data());
     add(chosen);
   }
 
@@ -204,8 +204,8 @@ class Check {
     Floats out(x.size());
     for (Format format : {Format::f32, Format::bf16, Format::int8}) {
       const Matrix up = matrix(format, 32, kWidth), down = matrix(format, kWidth, 16);
-      for (Curve curve : {Curve::gelu_tanh, Curve::clamped}) {
-        variant_.experts(threads_, x.data(), kRows, first.data(), 1, {{up, down, {curve, 1.702f, 3}}},
+      for (ActivationKind kind : {ActivationKind::gelu_tanh, ActivationKind::clamped}) {
+        variant_.experts(threads_, x.data(), kRows, first.data(), 1, {{up, down, {kind, 1.702f, 3}}},
                          out.data());
         add(out);
       }
@@ -214,9 +214,9 @@ class Check {
       add(out);
     }
     for (int gates : {kWidth, 3}) {
-      for (Curve curve : {Curve::identity, Curve::sigmoid, Curve::silu}) {
+      for (ActivationKind kind : {ActivationKind::identity, ActivationKind::sigmoid, ActivationKind::silu}) {
         out = x;
-        variant_.gate(threads_, out.data(), kRows, kWidth, hard_rows(gates).data(), gates, curve), add(out);
+        variant_.gate(threads_, out.data(), kRows, kWidth, hard_rows(gates).data(), gates, kind), add(out);
       }
     }
     out = x;
@@ -224,12 +224,12 @@ class Check {
   }
 
   void routes() {
-    constexpr int kExperts = 24, kSlots = 3;
+    constexpr int kExperts = 24, kTopK = 3;
     const Floats logits = hard_rows(kExperts), bias = random(kExperts);
-    std::vector<int32_t> choices(kRows * kSlots);
-    Floats shares(kRows * kSlots);
+    std::vector<int32_t> choices(kRows * kTopK);
+    Floats shares(kRows * kTopK);
     for (int kind = 0; kind < 4; kind++) {
-      const Routing routing = {kSlots, kind > 1, kind % 2 == 1, 4, 2, 2.5f, bias.data()};
+      const Routing routing = {kTopK, kind > 1, kind % 2 == 1, 4, 2, 2.5f, bias.data()};
       variant_.route(threads_, logits.data(), kRows, kExperts, routing, choices.data(), shares.data());
       add(choices), add(shares);
     }

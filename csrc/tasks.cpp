@@ -35,18 +35,18 @@ void split(const Group& group, int64_t wanted, std::vector<Group>& blocks) {
 
 // group_of(choice, first row, rows) names the matrices.
 template <class GroupOf>
-SortedPairs sort_by_choice(const int32_t* choices, int rows, int slots, int options,
+SortedPairs sort_by_choice(const int32_t* choices, int rows, int top_k, int options,
                            const GroupOf& group_of) {
-  SortedPairs sorted = {std::vector<int>(rows * slots), std::vector<int>(rows * slots), {}};
+  SortedPairs sorted = {std::vector<int>(rows * top_k), std::vector<int>(rows * top_k), {}};
   std::vector<int> next(options);
-  for (int pair = 0; pair < rows * slots; pair++) next[choices[pair]]++;
+  for (int pair = 0; pair < rows * top_k; pair++) next[choices[pair]]++;
   for (int choice = 0, first = 0; choice < options; choice++) {
     const int count = std::exchange(next[choice], first);
     split(group_of(choice, first, count), 1, sorted.blocks);
     first += count;
   }
   for (int row = 0, pair = 0; row < rows; row++) {
-    for (int slot = 0; slot < slots; slot++, pair++) {
+    for (int choice = 0; choice < top_k; choice++, pair++) {
       const int at = next[choices[pair]]++;
       sorted.pairs[at] = pair;
       sorted.rows[at] = row;
@@ -57,16 +57,15 @@ SortedPairs sort_by_choice(const int32_t* choices, int rows, int slots, int opti
 
 }  // namespace
 
-SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>& experts) {
-  return sort_by_choice(choices, rows, slots, int(experts.size()), [&](int i, int first, int count) {
+SortedPairs sort_pairs(const int32_t* choices, int rows, int top_k, const std::vector<Expert>& experts) {
+  return sort_by_choice(choices, rows, top_k, int(experts.size()), [&](int i, int first, int count) {
     return Group{&experts[i].gate_up, first, count, &experts[i].down};
   });
 }
 
 SortedPairs sort_rows(const int32_t* choices, int rows, const std::vector<Matrix>& matrices) {
-  return sort_by_choice(choices, rows, 1, int(matrices.size()), [&](int i, int first, int count) {
-    return Group{&matrices[i], first, count};
-  });
+  return sort_by_choice(choices, rows, 1, int(matrices.size()),
+                        [&](int i, int first, int count) { return Group{&matrices[i], first, count}; });
 }
 
 SortedPairs list_tiles(const WorkList& work, const std::vector<Expert>& experts, bool cut) {

@@ -14,13 +14,13 @@ struct Group {
   const Matrix* next = nullptr;  // the matrix that these rows go through afterwards
 };
 
-// A layer's (row, slot) pairs in the order of their experts, so that each expert's weights are read once.
+// A layer's (row, choice) pairs in the order of their experts, so that each expert's weights are read once.
 struct SortedPairs {
   std::vector<int> pairs, rows;
   std::vector<Group> blocks;  // with the expert's gate_up and down, and few enough rows to stay in cache
 };
 
-SortedPairs sort_pairs(const int32_t* choices, int rows, int slots, const std::vector<Expert>&);
+SortedPairs sort_pairs(const int32_t* choices, int rows, int top_k, const std::vector<Expert>&);
 
 // The same for rows that each choose one plain matrix.
 SortedPairs sort_rows(const int32_t* choices, int rows, const std::vector<Matrix>&);

@@ -120,7 +120,9 @@ def llm(tiny):
 def data():
     folder = Path(os.environ.get("ISOBATCH_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
-        pytest.skip("needs the data sets of docs/performance.md, in the folder that ISOBATCH_DATA names")
+        pytest.skip(
+            "needs the data sets of docs/reference/performance.md, in the folder that ISOBATCH_DATA names"
+        )
     return folder
 
 

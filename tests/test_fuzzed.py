@@ -20,13 +20,13 @@ from isobatch.errors import PlacementError, SetupError
 from isobatch.files.places import Place
 from isobatch.files.reading import Reading
 from isobatch.files.tables import Tables
-from isobatch.jobs import records
-from isobatch.jobs.manifest import read_manifest
+from isobatch.jobs.inputs.table_file import TableFile
+from isobatch.jobs.inputs.table_spec import TableSpec
+from isobatch.jobs.journal import records
+from isobatch.jobs.journal.manifest import read_manifest
+from isobatch.jobs.journal.store import local_store
 from isobatch.jobs.packing.probe import Probe
-from isobatch.jobs.question import Question
-from isobatch.jobs.store import local_store
-from isobatch.jobs.table_file import TableFile
-from isobatch.transport import meeting
+from isobatch.transport import rendezvous
 from support.graphs import parsed, proof_of, saved
 
 FUZZ = Path(__file__).parents[1] / "fuzz"
@@ -73,11 +73,11 @@ def test_an_input_that_broke_a_harness(target, name, data, tmp_path):
 )
 def test_a_rank_that_talks_nonsense(said, cause, monkeypatch):
     ours, theirs = socket.socketpair()
-    with theirs, Connection(ours.detach()) as talk:
+    with theirs, Connection(ours.detach()) as control:
         theirs.sendall(said)
-        monkeypatch.setattr(meeting, "_mesh", lambda *_: meeting.Mesh(0, 2, {}, {1: talk}))
+        monkeypatch.setattr(rendezvous, "_mesh", lambda *_: rendezvous.Mesh(0, 2, {}, {1: control}))
         with pytest.raises(PlacementError, match=cause):
-            meeting.gather(SimpleNamespace(address="\0a", admit=lambda *_: {}), 2, 1, b"")
+            rendezvous.gather(SimpleNamespace(address="\0a", admit=lambda *_: {}), 2, 1, b"")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_record_without_a_checksum_is_not_intact(checksum):
 )
 def test_a_sealed_record_must_answer_this_question(question, answer, fits, tmp_path):
     (path := tmp_path / "in.csv").write_text("text\na\n")
-    source = TableFile(Place(str(path)), Question(prompt="{text}", **question), Reading())
+    source = TableFile(Place(str(path)), TableSpec(prompt="{text}", **question), Reading())
     choice = (
         {"output": "y", "finish_reason": "stop"}
         | ({"label_mass": 1.0} if "labels" in question else {})

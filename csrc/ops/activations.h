@@ -50,15 +50,15 @@ INLINE Reg gelu(Reg x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-INLINE Reg apply(Curve curve, Reg x) {
-  switch (curve) {
-    case Curve::silu:
+INLINE Reg apply(ActivationKind kind, Reg x) {
+  switch (kind) {
+    case ActivationKind::silu:
       return silu(x);
-    case Curve::sigmoid:
+    case ActivationKind::sigmoid:
       return sigmoid(x);
-    case Curve::gelu:
+    case ActivationKind::gelu:
       return gelu(x);
-    case Curve::gelu_tanh:
+    case ActivationKind::gelu_tanh:
       return gelu_tanh(x);
     default:
       return x;
@@ -67,8 +67,8 @@ INLINE Reg apply(Curve curve, Reg x) {
 
 // The comparisons are written so that NaN passes through them.
 INLINE Reg gated_unit(const Activation& activation, Reg gate, Reg up) {
-  if (activation.curve == Curve::silu) return silu(gate) * up;
-  if (activation.curve == Curve::gelu_tanh) return gelu_tanh(gate) * up;
+  if (activation.kind == ActivationKind::silu) return silu(gate) * up;
+  if (activation.kind == ActivationKind::gelu_tanh) return gelu_tanh(gate) * up;
   const Reg limit = splat(activation.limit);
   gate = gate > limit ? limit : gate;
   up = up > limit ? limit : up < -limit ? -limit : up;

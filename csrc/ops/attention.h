@@ -229,6 +229,6 @@ void attention_as(Threads& threads, const float* qkv, const Attending& how, cons
 
 void attention(Threads& threads, const float* qkv, const Attending& how, const KvPages& cache,
                const Batch& batch, float* out) {
-  (cache.format == Format::bf16 ? attention_as<Bf16> : attention_as<F32>)(threads, qkv, how, cache, batch,
-                                                                          out);
+  with_kv_format(cache.format,
+                 [&](auto f) { attention_as<decltype(f)>(threads, qkv, how, cache, batch, out); });
 }

@@ -1,5 +1,5 @@
 // In-place updates with one rounding to an element: x + y * scale in one FMA, x / divisor, and
-// x * curve(y).
+// x * activation(y).
 
 void add_scaled(Threads& threads, float* x, const float* y, int rows, int width, float scale) {
   threads.for_rows(rows, width, [&](int64_t row) {
@@ -18,15 +18,15 @@ void divide(Threads& threads, float* x, int rows, int width, float divisor) {
 }
 
 // Each of a row's `gates` covers an equal run of its columns.
-void gate(Threads& threads, float* x, int rows, int width, const float* y, int gates, Curve curve) {
+void gate(Threads& threads, float* x, int rows, int width, const float* y, int gates, ActivationKind kind) {
   const int each = width / gates, run = each == 1 ? width : each;
   threads.for_rows(rows, 2 * width, [&](int64_t row) {
     for (int first = 0; first < width; first += run) {
       float* at = x + row * width + first;
       const float* opening = y + row * gates + first / each;
-      const Reg shared = apply(curve, splat(*opening));
+      const Reg shared = apply(kind, splat(*opening));
       for (int i = 0; i < run; i += kLanes) {
-        const Reg factor = each == 1 ? apply(curve, load(opening + i, run - i)) : shared;
+        const Reg factor = each == 1 ? apply(kind, load(opening + i, run - i)) : shared;
         store(at + i, load(at + i, run - i) * factor, run - i);
       }
     }

@@ -1,7 +1,7 @@
-// Fused gated experts: out[row][slot] = down(activation(gate x) * up x), by the expert that the slot chose.
+// Fused gated experts: out[row][choice] = down(activation(gate x) * up x), for each of the top-k choices.
 //
 // Order of summation: each of the three products is that of product.h. The gated unit is computed in f32
-// and rounded once to the format. Slots are not summed here, so it cannot matter where an expert runs.
+// and rounded once to the format. Choices are not summed here, so it cannot matter where an expert runs.
 
 // Runs blocks of sorted rows, which must follow each other, through both of their experts' matrices.
 template <class F>
@@ -48,13 +48,13 @@ void run_sorted(Threads& threads, const Operands<F>& inputs, const SortedPairs& 
   });
 }
 
-void experts(Threads& threads, const float* x, int rows, const int32_t* choices, int slots,
+void experts(Threads& threads, const float* x, int rows, const int32_t* choices, int top_k,
              const std::vector<Expert>& weights, float* out) {
   with_format(weights[0].down.format, [&](auto format) {
     const int width = weights[0].gate_up.inputs;
     const Operands<decltype(format)> inputs(rows, width);
     inputs.fill(threads, x, rows, width, width);
-    run_sorted(threads, inputs, sort_pairs(choices, rows, slots, weights), weights[0].activation, out);
+    run_sorted(threads, inputs, sort_pairs(choices, rows, top_k, weights), weights[0].activation, out);
   });
 }
 

@@ -62,5 +62,26 @@ struct Int8 : Int8Steps {
 // Calls `call` with a value of the format's type.
 template <class Call>
 INLINE auto with_format(Format format, const Call& call) {
-  return format == Format::int8 ? call(Int8()) : format == Format::bf16 ? call(Bf16()) : call(F32());
+  switch (format) {
+    case Format::f32:
+      return call(F32());
+    case Format::bf16:
+      return call(Bf16());
+    case Format::int8:
+      return call(Int8());
+  }
+  __builtin_unreachable();
+}
+
+// The same for the formats of keys and values. python/ refuses the others.
+template <class Call>
+INLINE void with_kv_format(Format format, const Call& call) {
+  switch (format) {
+    case Format::f32:
+      return call(F32());
+    case Format::bf16:
+      return call(Bf16());
+    case Format::int8:
+      __builtin_trap();
+  }
 }

@@ -3,22 +3,22 @@
 // Both halves of a page are strips that a tile reads in place. Keys are one strip, with a lane for each
 // token. Values are a strip for every 16 dimensions, with the tokens along K.
 //
-// Stored values are always finite. Attention multiplies the slots that a row must not see by zero, and
+// Stored values are always finite. Attention multiplies the values that a row must not see by zero, and
 // 0 * NaN there would let a later token, or a page's last owner, spoil the row. So a value out of range is
 // stored as zero and its key as NaN, which fails exactly the rows that do attend to it.
 
 template <class F>
-INLINE void store_token(const KvPages& cache, int page, int slot, int head, const float* key,
+INLINE void store_token(const KvPages& cache, int page, int offset, int head, const float* key,
                         const float* value) {
   constexpr int kDepth = F::kDepth;
   const bool finite = in_range(value, cache.value_dim);
-  Line *keys = cache.keys(page, head), *values = cache.values(page, head) + slot / kDepth;
+  Line *keys = cache.keys(page, head), *values = cache.values(page, head) + offset / kDepth;
   for (int d = 0; d < cache.value_dim; d += kLanes) {
     Reg v = finite ? load(value + d, cache.value_dim - d) : Reg{};
     uint32_t* words = values[d / kStrip * (kPageTokens / kDepth)].words + d % kStrip;
     if constexpr (kDepth == 2) {
       const Bits pairs = Bits(load(words)), rounded = Bits(round_bf16(v));
-      v = Reg(slot % 2 ? (pairs & 0xffff) | rounded : (pairs & 0xffff0000) | rounded >> 16);
+      v = Reg(offset % 2 ? (pairs & 0xffff) | rounded : (pairs & 0xffff0000) | rounded >> 16);
     }
     store(words, v);
   }
@@ -30,7 +30,7 @@ INLINE void store_token(const KvPages& cache, int page, int slot, int head, cons
     }
     alignas(64) uint32_t lanes[kLanes];
     store(lanes, k);
-    UNROLL for (int i = 0; i < kLanes; i += kDepth) keys[(d + i) / kDepth].words[slot] = lanes[i];
+    UNROLL for (int i = 0; i < kLanes; i += kDepth) keys[(d + i) / kDepth].words[offset] = lanes[i];
   }
 }
 

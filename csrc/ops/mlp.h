@@ -1,11 +1,11 @@
-// A plain feed-forward block: out = down(curve(up x)).
+// A plain feed-forward block: out = down(activation(up x)).
 //
-// Order of summation: both products are those of product.h. The curve is computed in f32 and rounded once to
-// the format.
+// Order of summation: both products are those of product.h. The activation is computed in f32 and rounded
+// once to the format.
 
 template <class F>
-void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, Curve curve,
-             float* out) {
+void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down,
+             ActivationKind kind, float* out) {
   const Operands<F> inputs(rows, up.inputs);
   const Hidden<F> active(rows, up.outputs);
   inputs.fill(threads, x, rows, up.inputs, up.inputs);
@@ -14,7 +14,7 @@ void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const
       [&](int64_t row, int channel, const float* sums, int strips) {
         for (int i = 0; i < strips * kStrip; i += kLanes)
           active.put(row, channel + i,
-                     curve == Curve::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
+                     kind == ActivationKind::gelu ? gelu(load(sums + i)) : gelu_tanh(load(sums + i)));
       });
   active.read(threads, [&](const Operands<F>& hidden) {
     products<F>(
@@ -25,8 +25,8 @@ void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const
   });
 }
 
-void mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down, Curve curve,
-         float* out) {
+void mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down,
+         ActivationKind kind, float* out) {
   with_format(up.format,
-              [&](auto format) { run_mlp<decltype(format)>(threads, x, rows, up, down, curve, out); });
+              [&](auto format) { run_mlp<decltype(format)>(threads, x, rows, up, down, kind, out); });
 }

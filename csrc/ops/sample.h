@@ -15,29 +15,29 @@ INLINE void forbid(float* logits, int vocab, const uint8_t* allowed) {
   }
 }
 
-int32_t sample_row(const float* logits, int vocab, const Draw& draw) {
+int32_t sample_row(const float* logits, int vocab, const SamplingParams& params) {
   if (!in_range(logits, vocab)) return -1;
   static thread_local std::vector<float> adjusted, weights;
-  if (adjusts_logits(draw) || draw.allowed) {
+  if (adjusts_logits(params) || params.allowed) {
     adjusted.assign(logits, logits + vocab);
-    adjust_logits(draw, adjusted.data());
-    if (draw.allowed) forbid(adjusted.data(), vocab, draw.allowed);
+    adjust_logits(params, adjusted.data());
+    if (params.allowed) forbid(adjusted.data(), vocab, params.allowed);
     logits = adjusted.data();
   }
   const float maximum = largest(logits, vocab);
   if (maximum == -kInfinity) return -1;
-  if (draw.temperature == 0) return int32_t(std::find(logits, logits + vocab - 1, maximum) - logits);
+  if (params.temperature == 0) return int32_t(std::find(logits, logits + vocab - 1, maximum) - logits);
   weights.resize(vocab);
   float* weight = weights.data();
   for (int i = 0; i < vocab; i += kLanes) {
-    store(weight + i, exp((load(logits + i, vocab - i) - maximum) / draw.temperature), vocab - i);
+    store(weight + i, exp((load(logits + i, vocab - i) - maximum) / params.temperature), vocab - i);
   }
-  return draw_token(draw, logits, weight, vocab);
+  return sample_token(params, logits, weight, vocab);
 }
 
 void sample(Threads& threads, const float* logits, int vocab, const int32_t* rows,
-            const std::vector<Draw>& draws, int32_t* tokens) {
-  threads.for_rows(int(draws.size()), vocab, [&](int64_t i) {
-    tokens[i] = sample_row(logits + int64_t(rows[i]) * vocab, vocab, draws[i]);
+            const std::vector<SamplingParams>& row_params, int32_t* tokens) {
+  threads.for_rows(int(row_params.size()), vocab, [&](int64_t i) {
+    tokens[i] = sample_row(logits + int64_t(rows[i]) * vocab, vocab, row_params[i]);
   });
 }

@@ -135,8 +135,8 @@ void sparse_as(Threads& threads, const float* qkv, const Attending& how, const K
                const Batch& batch, const Blocks& blocks, float* out) {
   const std::vector<Piece> pieces = pieces_by_page(batch);
   threads.run(int(pieces.size()), [&](int p) {
-    const int at = pieces[p].span->position + pieces[p].first, slot = at % kPageTokens;
-    take_means<F>(cache, blocks, pieces[p].span->pages[at / kPageTokens], slot, slot + pieces[p].tokens);
+    const int at = pieces[p].span->position + pieces[p].first, offset = at % kPageTokens;
+    take_means<F>(cache, blocks, pieces[p].span->pages[at / kPageTokens], offset, offset + pieces[p].tokens);
   });
   for (const PageCopy& copy : batch.copies) take_means<F>(cache, blocks, copy.target, 0, copy.tokens);
 
@@ -178,6 +178,6 @@ void sparse_as(Threads& threads, const float* qkv, const Attending& how, const K
 // out is [row][compressed, selected][head][value].
 void sparse_attention(Threads& threads, const float* qkv, const Attending& how, const KvPages& cache,
                       const Batch& batch, const Blocks& blocks, float* out) {
-  (cache.format == Format::bf16 ? sparse_as<Bf16> : sparse_as<F32>)(threads, qkv, how, cache, batch, blocks,
-                                                                    out);
+  with_kv_format(cache.format,
+                 [&](auto f) { sparse_as<decltype(f)>(threads, qkv, how, cache, batch, blocks, out); });
 }

@@ -19,9 +19,9 @@ const Variant& find_variant(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the variant " + name);
 }
 
-// The fields are in the order of kernels.interface.Draw.
-Draw read_draw(nb::handle tuple, int vocab) {
-  Draw d;
+// The fields are in the order of kernels.interface.SamplingParams.
+SamplingParams read_params(nb::handle tuple, int vocab) {
+  SamplingParams d;
   read_fields(tuple, d.temperature, d.top_p, d.min_p, d.top_k, d.seed, d.choice, d.position, d.repetition,
               d.frequency, d.presence, d.prompt, d.generated, d.bias_tokens, d.bias_values);
   // The caller's list keeps the mask alive.
@@ -29,7 +29,8 @@ Draw read_draw(nb::handle tuple, int vocab) {
     require(mask.size() == size_t(ceil_div(vocab, 32)) * 4, "a mask needs whole words that cover the tokens");
     d.allowed = static_cast<const uint8_t*>(mask.data());
   }
-  require(d.temperature >= 0 && d.min_p <= 1 && d.top_p >= 0 && d.repetition > 0, "a draw is out of range");
+  require(d.temperature >= 0 && d.min_p <= 1 && d.top_p >= 0 && d.repetition > 0,
+          "a sampling parameter is out of range");
   require(d.bias_tokens.size() == d.bias_values.size(), "a bias needs a value for each token");
   for (const auto* tokens : {&d.prompt, &d.generated, &d.bias_tokens}) {
     require_below(*tokens, vocab, "a token is out of range");
@@ -49,7 +50,7 @@ struct Cpu : Device {
   }
 
   Result<float> embed(const OwnedMatrix& matrix, Ints tokens, float scale) {
-    require(matrix.format != Format::int8, "an embedding cannot be int8");
+    require(!traits_of(matrix.format).quantised, "an embedding cannot be quantised");
     require_below(tokens, matrix.outputs, "a token is out of range");
     auto out = result<float>(tokens.size(), matrix.inputs);
     without_gil([&] { unpack(threads, matrix, tokens.data(), tokens.size(), scale, out.data()); });
@@ -74,12 +75,12 @@ struct Cpu : Device {
     return out;
   }
 
-  Result<float> mlp(Rows x, const OwnedMatrix& up, const OwnedMatrix& down, Curve curve) {
-    require(curve == Curve::gelu || curve == Curve::gelu_tanh, "no such feed-forward block");
+  Result<float> mlp(Rows x, const OwnedMatrix& up, const OwnedMatrix& down, ActivationKind kind) {
+    require(kind == ActivationKind::gelu || kind == ActivationKind::gelu_tanh, "no such feed-forward block");
     require(x.shape(1) == size_t(up.inputs) && up.outputs == down.inputs && up.format == down.format,
             "rows and matrices do not match");
     auto out = result<float>(x.shape(0), down.outputs);
-    without_gil([&] { variant.mlp(threads, x.data(), x.shape(0), up, down, curve, out.data()); });
+    without_gil([&] { variant.mlp(threads, x.data(), x.shape(0), up, down, kind, out.data()); });
     return out;
   }
 
@@ -99,16 +100,16 @@ struct Cpu : Device {
                                                   std::optional<Array<const float, 1>> bias) {
     Routing routing = {};
     FloatMode mode;  // Python's double is rounded here
-    read_fields(rule, routing.slots, routing.sigmoid, routing.normalise, routing.groups, routing.kept_groups,
+    read_fields(rule, routing.top_k, routing.sigmoid, routing.normalise, routing.groups, routing.kept_groups,
                 routing.scale);
-    const int slots = routing.slots, count = int(logits.shape(1));
+    const int top_k = routing.top_k, count = int(logits.shape(1));
     require(routing.kept_groups > 0 && routing.kept_groups <= routing.groups && count % routing.groups == 0,
             "groups do not divide the experts");
-    require(slots > 0 && slots <= count / routing.groups * routing.kept_groups, "more slots than experts");
+    require(top_k > 0 && top_k <= count / routing.groups * routing.kept_groups, "more choices than experts");
     require(!bias || bias->size() == size_t(count), "the bias does not match the experts");
     routing.bias = bias ? bias->data() : nullptr;
-    auto choices = result<int32_t>(logits.shape(0), slots);
-    auto weights = result<float>(logits.shape(0), slots);
+    auto choices = result<int32_t>(logits.shape(0), top_k);
+    auto weights = result<float>(logits.shape(0), top_k);
     without_gil([&] {
       variant.route(threads, logits.data(), logits.shape(0), count, routing, choices.data(), weights.data());
     });
@@ -116,11 +117,11 @@ struct Cpu : Device {
   }
 
   Result<float> combine(Array<const float, 3> outputs, Rows weights) {
-    const size_t rows = outputs.shape(0), slots = outputs.shape(1), width = outputs.shape(2);
-    require(weights.shape(0) == rows && weights.shape(1) == slots, "weights do not match the outputs");
+    const size_t rows = outputs.shape(0), top_k = outputs.shape(1), width = outputs.shape(2);
+    require(weights.shape(0) == rows && weights.shape(1) == top_k, "weights do not match the outputs");
     auto out = result<float>(rows, width);
     without_gil(
-        [&] { variant.combine(threads, outputs.data(), weights.data(), rows, slots, width, out.data()); });
+        [&] { variant.combine(threads, outputs.data(), weights.data(), rows, top_k, width, out.data()); });
     return out;
   }
 
@@ -133,11 +134,10 @@ struct Cpu : Device {
     without_gil([&] { variant.divide(threads, x.data(), x.shape(0), x.shape(1), divisor); });
   }
 
-  void gate(Array<float, 2> x, Rows y, Curve curve) {
+  void gate(Array<float, 2> x, Rows y, ActivationKind kind) {
     require(x.shape(0) == y.shape(0) && y.shape(1) > 0 && x.shape(1) % y.shape(1) == 0,
             "gates do not match the rows");
-    without_gil(
-        [&] { variant.gate(threads, x.data(), x.shape(0), x.shape(1), y.data(), y.shape(1), curve); });
+    without_gil([&] { variant.gate(threads, x.data(), x.shape(0), x.shape(1), y.data(), y.shape(1), kind); });
   }
 
   void norm_heads(Array<float, 2> x, int first, Rows weight, float eps) {
@@ -217,14 +217,15 @@ struct Cpu : Device {
   }
 
   Result<int32_t> sample(Rows logits, Ints rows, nb::list tuples) {
-    require(rows.size() == tuples.size() && logits.shape(1) > 0, "each row needs a draw");
+    require(rows.size() == tuples.size() && logits.shape(1) > 0, "each row needs sampling parameters");
     require_below(rows, logits.shape(0), "a row is out of range");
     FloatMode mode;  // Python's doubles are rounded here
-    std::vector<Draw> draws;
-    for (nb::handle tuple : tuples) draws.push_back(read_draw(tuple, logits.shape(1)));
+    std::vector<SamplingParams> row_params;
+    for (nb::handle tuple : tuples) row_params.push_back(read_params(tuple, logits.shape(1)));
     auto out = result<int32_t>(rows.size());
-    without_gil(
-        [&] { variant.sample(threads, logits.data(), logits.shape(1), rows.data(), draws, out.data()); });
+    without_gil([&] {
+      variant.sample(threads, logits.data(), logits.shape(1), rows.data(), row_params, out.data());
+    });
     return out;
   }
 
@@ -241,7 +242,6 @@ NB_MODULE(_native, module) {
   using namespace isobatch;
   bind_objects(module);
   bind_transport(module);
-  module.attr("NUMERICS_VERSION") = kNumericsVersion;
   module.attr("STRIP") = kStrip;
   module.attr("STATE_COLUMNS") = kStateColumns;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;

@@ -10,7 +10,7 @@ namespace {
 
 size_t matrix_bytes(Format format, int outputs, int inputs) {
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
-  require(format != Format::int8 || inputs <= kMaxInt8Inputs, "rows are too long for exact int8 sums");
+  require(!traits_of(format).quantised || inputs <= kMaxInt8Inputs, "rows are too long for exact int8 sums");
   const Matrix shape = {nullptr, format, outputs, inputs};
   return sizeof(Line) * shape.line_count();
 }
@@ -18,7 +18,7 @@ size_t matrix_bytes(Format format, int outputs, int inputs) {
 size_t page_bytes(Format format, int heads, int head_dim, int value_dim) {
   require(value_dim > 0 && value_dim <= kMaxHeadDim, "unsupported head size");
   require(heads > 0 && head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "unsupported head size");
-  require(format != Format::int8, "keys and values cannot be int8");
+  require(!traits_of(format).quantised, "keys and values cannot be quantised");
   return sizeof(Line) * heads * KvPages{nullptr, format, 1, heads, head_dim, value_dim}.head_lines();
 }
 
@@ -46,9 +46,11 @@ void make_pages(OwnedPages* self, Bytes memory, Format format, int pages, int he
   new (self) OwnedPages{{lines, format, pages, heads, head_dim, value_dim}, memory};
 }
 
-void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatrix>> pairs, Curve curve,
-                  float slope, float limit) {
-  require(curve == Curve::silu || curve == Curve::gelu_tanh || curve == Curve::clamped, "no such gated unit");
+void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatrix>> pairs,
+                  ActivationKind kind, float slope, float limit) {
+  require(
+      kind == ActivationKind::silu || kind == ActivationKind::gelu_tanh || kind == ActivationKind::clamped,
+      "no such gated unit");
   require(!pairs.empty(), "no experts");
   const Matrix& first = pairs[0].second;
   std::vector<Expert> experts;
@@ -57,7 +59,7 @@ void make_experts(ExpertSet* self, std::vector<std::pair<OwnedMatrix, OwnedMatri
     require(down.inputs == first.inputs && down.outputs == first.outputs && gate_up.inputs == first.outputs &&
                 gate_up.outputs == 2 * round_up(first.inputs, kStrip),
             "experts differ in shape");
-    experts.push_back({gate_up, down, {curve, slope, limit}});
+    experts.push_back({gate_up, down, {kind, slope, limit}});
   }
   new (self) ExpertSet{std::move(experts), std::move(pairs)};
 }
@@ -133,13 +135,13 @@ void bind_objects(nb::module_& module) {
       .value("bf16", Source::bf16)
       .value("f16", Source::f16);
   nb::enum_<Part>(module, "Part").value("whole", Part::whole).value("gate", Part::gate).value("up", Part::up);
-  nb::enum_<Curve>(module, "Curve")
-      .value("identity", Curve::identity)
-      .value("sigmoid", Curve::sigmoid)
-      .value("silu", Curve::silu)
-      .value("gelu", Curve::gelu)
-      .value("gelu_tanh", Curve::gelu_tanh)
-      .value("clamped", Curve::clamped);
+  nb::enum_<ActivationKind>(module, "ActivationKind")
+      .value("identity", ActivationKind::identity)
+      .value("sigmoid", ActivationKind::sigmoid)
+      .value("silu", ActivationKind::silu)
+      .value("gelu", ActivationKind::gelu)
+      .value("gelu_tanh", ActivationKind::gelu_tanh)
+      .value("clamped", ActivationKind::clamped);
   module.def("matrix_bytes", matrix_bytes).def("page_bytes", page_bytes);
   nb::class_<OwnedMatrix>(module, "Matrix").def("__init__", make_matrix).def("set_bias", set_bias);
   nb::class_<OwnedPages>(module, "Pages").def("__init__", make_pages);

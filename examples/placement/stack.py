@@ -1,4 +1,4 @@
-"""Four of the mixers of docs/mixers.md in PyTorch, as functions of a checkpoint's own tensors."""
+"""Four of the mixers of docs/papers/mixers.md in PyTorch, as functions of a checkpoint's own tensors."""
 
 from collections.abc import Mapping
 from typing import Any

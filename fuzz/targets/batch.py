@@ -10,9 +10,9 @@ import msgspec
 
 from isobatch.errors import RequestError, SetupError
 from isobatch.files.places import Place
-from isobatch.jobs import records
-from isobatch.jobs.batch_file import BatchFile, BatchTask
-from isobatch.jobs.index import Index
+from isobatch.jobs.inputs.batch_file import BatchFile, BatchTask
+from isobatch.jobs.journal import records
+from isobatch.jobs.journal.index import Index
 from isobatch.jobs.planner import Planner
 from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL
 from targets._json import mutate_line

@@ -10,11 +10,11 @@ from typing import Any, cast
 
 from isobatch.errors import RequestError, SetupError
 from isobatch.files.places import Place
-from isobatch.jobs import records
-from isobatch.jobs.crew import Facts, Work
+from isobatch.jobs.executor import Facts, WorkDone
+from isobatch.jobs.inputs.table_spec import TableSpec
 from isobatch.jobs.job import Job, run_job
-from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.question import Question
+from isobatch.jobs.journal import records
+from isobatch.jobs.journal.ledger import Ledger
 from targets._json import mutate_line
 
 mutate = mutate_line
@@ -24,7 +24,7 @@ INPUTS = {
 }
 
 
-class Crew:
+class Executor:
     """It answers without a model."""
 
     def __init__(self, model: str, revision: str | None, parts: dict[str, Any]) -> None:
@@ -33,7 +33,7 @@ class Crew:
     def prepare(self, task: object) -> Facts:
         return Facts("main", {"precision": "f32", "grammar": "1"}, "portable", 1, 1, 1)
 
-    def run(self, ledger: Ledger, *_: object) -> Work:
+    def run(self, ledger: Ledger, *_: object) -> WorkDone:
         ledger.scan_all()
         for row in ledger.waiting():
             choice = {"output": row.key, "finish_reason": "stop", "probabilities": {"y": 0.25, "n": 0.75}}
@@ -44,7 +44,7 @@ class Crew:
             elif b"bad" in row.data:
                 record = records.refusal(row, RequestError("No."))
             ledger.write(row.line, record)
-        return Work(0, 0, 0)
+        return WorkDone(0, 0, 0)
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
@@ -91,9 +91,9 @@ def _paths(is_table: bool, folder: Path) -> list[Path]:
 
 def _run(is_table: bool, folder: Path) -> None:
     (path := folder / "in").write_text(INPUTS[is_table])
-    question = Question(prompt="{text}", labels=("y", "n")) if is_table else None
+    question = TableSpec(prompt="{text}", labels=("y", "n")) if is_table else None
     job = Job(input=Place(str(path)), model="m", question=question, progress=False)
-    assert run_job(job, Place(str(folder / "out.jsonl")), cast(Any, Crew)).rows == 5
+    assert run_job(job, Place(str(folder / "out.jsonl")), cast(Any, Executor)).rows == 5
 
 
 @cache

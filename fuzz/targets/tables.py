@@ -22,8 +22,8 @@ from isobatch.errors import SetupError
 from isobatch.files.places import Place
 from isobatch.files.reading import Reading
 from isobatch.files.writers import Column, Writer
-from isobatch.jobs.question import Question
-from isobatch.jobs.table_file import TableFile
+from isobatch.jobs.inputs.table_file import TableFile
+from isobatch.jobs.inputs.table_spec import TableSpec
 from targets._json import mutate_line
 
 mutate = mutate_line
@@ -62,7 +62,7 @@ def check(data: bytes, folder: Path) -> None:
     data = _with_sheet(data) if how == "x" else gzip.compress(data, 1) if how == "z" else data
     (path := folder / ("in.jsonl" if how == "j" else "in.csv")).write_bytes(data)
     try:
-        source = TableFile(Place(str(path)), Question(prompt="{text}"), READINGS.get(how, Reading()))
+        source = TableFile(Place(str(path)), TableSpec(prompt="{text}"), READINGS.get(how, Reading()))
         count = len(list(source.rows()))
         assert written is None or [list(row.cells.values()) for row in source.tables.rows()] == written
         for name in ("out.jsonl", "out.csv", "out.parquet"):

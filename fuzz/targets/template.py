@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from isobatch.errors import SetupError
-from isobatch.jobs.question import question_of
-from isobatch.jobs.template import Template
+from isobatch.jobs.inputs.table_spec import table_spec_of
+from isobatch.jobs.inputs.template import Template
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
@@ -18,7 +18,7 @@ def check(data: bytes, folder: Path) -> None:
     text = data.decode(errors="surrogateescape")  # As Python decodes a command line.
     for options in ({"prompt": text}, {"prompt_file": path}):
         with suppress(SetupError):
-            assert (question := question_of(options)) and question.parts()
+            assert (question := table_spec_of(options)) and question.parts()
     try:
         template = Template(text)
     except SetupError:

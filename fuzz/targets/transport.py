@@ -19,7 +19,7 @@ from isobatch.errors import PlacementError
 from isobatch.kernels._native import HEADER_BYTES, PeerError
 from isobatch.kernels._native import Endpoint as Native
 from isobatch.kernels.memory import zeroed
-from isobatch.transport import meeting
+from isobatch.transport import rendezvous
 from isobatch.transport.endpoint import Endpoint
 from targets._json import mutate_line
 
@@ -32,7 +32,7 @@ EDGES = [0, 1, 2, 8, 9, 255, 8191, 8192, OPEN, OPEN + 1, OPEN // WORD, 2**30, 2*
 def seeds(folder: Path) -> Iterator[bytes]:
     small, fence = FRAME.pack(0, 2, 5, 0, 1, 0) + b"hello", FRAME.pack(0, 0, 0, 0, 0, 1)
     yield from (b"f" + small + fence + small, b"f" + FRAME.pack(0, 0, OPEN, 0, 8, 0) + b"a" * OPEN + small)
-    yield b"g" + meeting.CLAIM.pack(meeting.PROTOCOL, 1, 0) + bytes(64)
+    yield b"g" + rendezvous.CLAIM.pack(rendezvous.PROTOCOL, 1, 0) + bytes(64)
     yield from (b'0\n["127.0.0.1",1]', b'2\n["\\u0000a",["127.0.0.1",1],"\\u0000b"]')
     yield b"o" + struct.pack("<QH", 64, HEADER_BYTES + 64)
     yield b"r" + struct.pack("!i", 3) + b'"a"'
@@ -60,7 +60,7 @@ def check(data: bytes, folder: Path) -> None:
         if stage == b"f":
             _check_frames(data, ours)
         elif stage == b"g":
-            assert meeting._challenge(ours, 0, b"secret") == (-1, -1)
+            assert rendezvous._challenge(ours, 0, b"secret") == (-1, -1)
         else:
             _check_addresses(2 if stage == b"2" else 0, ours)
 
@@ -111,23 +111,25 @@ def _check_offer(data: bytes, ours: socket.socket, theirs: socket.socket) -> Non
     with os.fdopen(os.memfd_create("window"), "r+b") as file, theirs.dup() as line, suppress(PlacementError):
         file.truncate(size := int.from_bytes(data[8:10], "little"))
         socket.send_fds(theirs, [data[:8] or b"\0"], [file.fileno()])
-        Endpoint(meeting.Mesh(0, 2, {1: [ours, line]}, {}), 64, 64).close()
+        Endpoint(rendezvous.Mesh(0, 2, {1: [ours, line]}, {}), 64, 64).close()
         assert HEADER_BYTES + int.from_bytes(data[:8], "little") <= size
 
 
-def _check_addresses(rank: int, talk: socket.socket) -> None:
+def _check_addresses(rank: int, control: socket.socket) -> None:
     """Nothing is called and nothing listens, so no address in an input is ever reached."""
     with ExitStack() as stack, suppress(PlacementError):
         line = stack.enter_context(socket.socket(socket.AF_UNIX))
         peer = 0 if rank else 1
-        mesh = meeting.Mesh(rank, 3, {peer: [line]}, {peer: stack.enter_context(Connection(talk.detach()))})
-        door = SimpleNamespace(address="\0door", admit=lambda *_: {}, close=lambda: None)
-        stand_ins: dict[str, Any] = {"_call": _call, "_mesh": lambda *_: mesh, "Door": lambda _: door}
-        stack.enter_context(patch.multiple(meeting, **stand_ins))
-        meeting.join("\0a", 2, 3, 1, b"") if rank else meeting.gather(cast(Any, door), 2, 1, b"")
+        mesh = rendezvous.Mesh(
+            rank, 3, {peer: [line]}, {peer: stack.enter_context(Connection(control.detach()))}
+        )
+        listener = SimpleNamespace(address="\0door", admit=lambda *_: {}, close=lambda: None)
+        stand_ins: dict[str, Any] = {"_call": _call, "_mesh": lambda *_: mesh, "Listener": lambda _: listener}
+        stack.enter_context(patch.multiple(rendezvous, **stand_ins))
+        rendezvous.join("\0a", 2, 3, 1, b"") if rank else rendezvous.gather(cast(Any, listener), 2, 1, b"")
 
 
-def _call(address: meeting.Address, *_: object) -> None:
+def _call(address: rendezvous.Address, *_: object) -> None:
     """Asserts what the socket module would raise other errors than OSError for."""
     if not isinstance(address, str):
         address[0].encode("idna")

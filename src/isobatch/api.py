@@ -15,18 +15,18 @@ import msgspec
 import numpy as np
 
 from isobatch.arguments import ENGINE, JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
-from isobatch.cluster.leader import crew_of, open_service
+from isobatch.cluster.expert_parallel.leader import executor_of, open_service
 from isobatch.cluster.recipe import Recipe
-from isobatch.engine.devices import as_begun, on_cpu
 from isobatch.errors import RequestError, SetupError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
-from isobatch.jobs.crew import Crew
+from isobatch.jobs.executor import Executor
 from isobatch.jobs.job import run_job
 from isobatch.jobs.preview import Preview, preview_job
 from isobatch.jobs.summary import Summary
 from isobatch.jobs.tuned import with_profile
 from isobatch.jobs.verify import Verdict, verify_job
+from isobatch.loading.devices import as_begun, on_cpu
 from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, parse_body
 from isobatch.protocol.responses import Json, error_body
 from isobatch.protocol.service import Service, hash_of, seed_for
@@ -108,7 +108,7 @@ class LLM:
     def run(self, input: PathLike, output: PathLike, **options: Any) -> Summary:
         """Does what `isobatch.run` does, on this model whichever the rows name."""
         job = job_of(input, self._service.model, None, options)
-        return run_job(job, place_of(output), lambda *_: crew_of(self._service))
+        return run_job(job, place_of(output), lambda *_: executor_of(self._service))
 
     def _answer(self, url: str, field: str, bodies: Iterable[Json]) -> list[Result]:
         """A body's seed comes from its `field`, if it names none."""
@@ -123,7 +123,7 @@ class LLM:
                     service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
                 except RequestError as error:
                     outcomes[index] = error
-                while not service.hungry:
+                while not service.wants_more:
                     outcomes.update(service.step())
             while service.busy:
                 outcomes.update(service.step())
@@ -151,8 +151,8 @@ def run(
             "Give --workers for engines that each hold the whole model, or --expert-ranks, not both."
         )
     if on_ray:
-        from isobatch.cluster.connection import check_installed
-        from isobatch.cluster.crew import RayCrew, ray_workers
+        from isobatch.cluster.ray.connection import check_installed
+        from isobatch.cluster.ray.executor import RayExecutor, ray_workers
 
         count_of("workers", 1 if workers is None else workers, most=MAX_WORKERS)
         engine = on_cpu(engine, "A job on Ray")
@@ -160,15 +160,17 @@ def run(
 
     with ExitStack() as stack:
 
-        def hire(name: str, commit: str | None, parts: Json) -> Crew:
+        def open_executor(name: str, commit: str | None, parts: Json) -> Executor:
             log.info("Loading %s", name)
             tuned = with_profile(name, as_begun(engine, parts), on_ray)
             if on_ray and engine.ranks == 1:
                 recipe = Recipe.of(name, commit, tuned, day, 1)
-                return RayCrew(*stack.enter_context(ray_workers(recipe, workers, ray_address)))
-            return crew_of(stack.enter_context(closing(open_service(name, commit, tuned, day, ray_address))))
+                return RayExecutor(*stack.enter_context(ray_workers(recipe, workers, ray_address)))
+            return executor_of(
+                stack.enter_context(closing(open_service(name, commit, tuned, day, ray_address)))
+            )
 
-        return run_job(job, place_of(output), hire)
+        return run_job(job, place_of(output), open_executor)
 
 
 def preview(

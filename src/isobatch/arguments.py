@@ -6,19 +6,19 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, count_of, excerpt
 from isobatch.files.places import place_of
 from isobatch.files.reading import OPTIONS as READING
 from isobatch.files.reading import Reading
-from isobatch.jobs import question
+from isobatch.jobs.inputs import table_spec
 from isobatch.jobs.job import Job
-from isobatch.protocol.chat_template import DEFAULT_DATE
+from isobatch.loading.options import EngineOptions
+from isobatch.protocol.dialects.chat_template import DEFAULT_DATE
 
 PathLike = str | os.PathLike[str]
 MAX_WORKERS = 4096
 ENGINE = tuple(name for name in vars(EngineOptions()) if name != "multi_tenant")
-JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *question.OPTIONS)
+JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *table_spec.OPTIONS)
 
 
 def take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def job_of(input: PathLike, model: PathLike | None, revision: str | None, option
         limit=None if limit is None else count_of("limit", limit),
         summary=None if summary is None else Path(summary),
         reading=Reading(**take(options, READING)),
-        question=question.question_of(take(options, question.OPTIONS)),
+        spec=table_spec.table_spec_of(take(options, table_spec.OPTIONS)),
         **options,
     )
 

@@ -43,14 +43,14 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         options["device"] = "cpu" if options.get("device") == "cpu" else "auto"
         self._llm = LLM(pretrained, **options)
         self._service = self._llm._service
-        self._language = self._service.language
-        if self._language.embeds:
+        self._processor = self._service.processor
+        if self._processor.embeds:
             raise SetupError(f"{pretrained} is an embedding model, which cannot score text.")
-        self.max_length = min(max_length or self._language.context, self._language.context)
+        self.max_length = min(max_length or self._processor.context, self._processor.context)
 
     @property
     def eot_token_id(self) -> int:
-        return self._special("eos_token", min(self._language.end_tokens, default=0))
+        return self._special("eos_token", min(self._processor.end_tokens, default=0))
 
     @property
     def prefix_token_id(self) -> int:
@@ -61,16 +61,16 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         return self._service.model.replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._language.template.source if chat_template else None
+        return self._processor.template.source if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        template = self._language.template
+        template = self._processor.template
         return template.render(chat_history) if add_generation_prompt else template.continued(chat_history)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        tokenizer = self._language.tokenizer
+        tokenizer = self._processor.tokenizer
         encode = tokenizer.encode_chat if add_special_tokens is False else tokenizer.encode_prompt
         return encode(string, sys.maxsize)
 
@@ -80,7 +80,7 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         tail, tokens = context[len(stem) :] + continuation, self.tok_encode(stem)
         whole = self.tok_encode(stem + tail)
         own = whole[len(tokens) :] if whole[: len(tokens)] == tokens else []
-        if tail and not (own := own or self._language.tokenizer.encode_continuation(tail)):
+        if tail and not (own := own or self._processor.tokenizer.encode_continuation(tail)):
             raise IsobatchError(f"The continuation {excerpt(tail)} cannot be tokenised by itself.")
         return tokens or [self.prefix_token_id], own
 
@@ -136,7 +136,7 @@ class IsobatchLM(TemplateLM):  # type: ignore[misc]
         return [texts[index] for index in range(len(requests))]
 
     def _special(self, name: str, otherwise: int) -> int:
-        token = self._language.tokenizer.token_id(self._language.special_tokens.get(name, ""))
+        token = self._processor.tokenizer.token_id(self._processor.special_tokens.get(name, ""))
         return otherwise if token is None else token
 
 

@@ -6,17 +6,17 @@ from typing import Any
 import pyarrow as pa
 
 from isobatch import arguments
-from isobatch.cluster.leader import open_service
+from isobatch.cluster.expert_parallel.leader import open_service
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.parquet import plain_values
 from isobatch.files.table import binary_problem
 from isobatch.files.writers import arrow_array
-from isobatch.jobs import question
-from isobatch.jobs.answerer import Answerer
-from isobatch.jobs.answers import Answers
+from isobatch.jobs.columns import OutputColumns
+from isobatch.jobs.inputs import table_spec
+from isobatch.jobs.inputs.table_file import TableTask
+from isobatch.jobs.journal.records import outcome_of
 from isobatch.jobs.low_mass import LowMass
-from isobatch.jobs.records import outcome_of
-from isobatch.jobs.table_file import TableTask
+from isobatch.jobs.row_processor import RowProcessor
 
 
 class Stage:
@@ -26,12 +26,12 @@ class Stage:
     """
 
     def __init__(self, model: arguments.PathLike, **options: Any) -> None:
-        asked = question.question_of(arguments.take(options, question.OPTIONS))
+        asked = table_spec.table_spec_of(arguments.take(options, table_spec.OPTIONS))
         if asked is None:
             raise SetupError("A stage needs a prompt.")
         if asked.pack:
             raise SetupError("A stage cannot pack rows, since Ray chooses its batches. Use isobatch.run.")
-        self._question, self._low_mass = asked, LowMass()
+        self._spec, self._low_mass = asked, LowMass()
         self._task = TableTask(asked, arguments.seed_of(options.pop("seed", 0)))
         revision, date = options.pop("revision", None), arguments.date_of(options.pop("date", None))
         # Actors that each chose a device would give a row the bits of whichever got it.
@@ -46,14 +46,14 @@ class Stage:
         if lacking := [name for name in used if name not in table.column_names]:
             names = ", ".join(map(excerpt, table.column_names))
             raise SetupError(f"The batch has no column {excerpt(lacking[0])}. Its columns are {names}.")
-        answers = Answers(self._question, table.column_names)
+        answers = OutputColumns(self._spec, table.column_names)
         cells = zip(*(plain_values(table[name]) for name in used), strict=True)
         named = (dict(zip(used, values, strict=True)) for values in cells)
         rows = [
             self._task.row(line, "this row", row, binary_problem(row)) for line, row in enumerate(named, 1)
         ]
         rows.sort(key=lambda row: row.data)  # Rows that share a prefix run together.
-        records = dict(Answerer(self._service, self._task).answer(rows))
+        records = dict(RowProcessor(self._service, self._task).answer(rows))
         for record in records.values():
             self._low_mass.see(outcome_of(record), record.get("wanted"))
         self._low_mass.tell()

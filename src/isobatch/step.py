@@ -16,7 +16,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def frames_for(window: int) -> int:
+def window_pages_for(window: int) -> int:
     """Enough for any token's window, and for the source of a copy."""
     return pages_for(window - 1) + 2
 
@@ -29,7 +29,7 @@ class Capacity(NamedTuple):
     """How much the pool has of each kind of state."""
 
     pages: int
-    frames: int = 0
+    window_pages: int = 0
     """A page has a frame while layers with a window may need it, and they keep their keys there."""
     window: int = 0
     """The widest of those windows."""
@@ -58,13 +58,13 @@ class Step:
     """Rows of (source page, target page, tokens), applied in order after the step's own state is written."""
     outputs: Ints
     """The rows whose logits are needed, in order. A row is repeated for each sequence that reads it."""
-    frames: Ints = field(default_factory=_none)
+    window_pages: Ints = field(default_factory=_none)
     """The frame of each entry of `pages`. It is any frame for a page that no window reaches."""
-    frame_copies: Ints = field(default_factory=_none)
+    window_copies: Ints = field(default_factory=_none)
     runs: Ints = field(default_factory=_none)
     """Rows of (tokens, source slot, target slot), which cover the tokens in order. The source -1 is zeros."""
     copy_rows: tuple[int, ...] = ()
-    frame_copy_rows: tuple[int, ...] = ()
+    window_copy_rows: tuple[int, ...] = ()
     """For each copy, the first row that may need it. All that it reads lies before that row."""
     on_cpu: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
     """Beside a GPU, whether each row attends on the CPU. It is empty if none does."""
@@ -84,9 +84,9 @@ class Step:
             outputs=self.outputs[:0],
         )
 
-    def in_frames(self) -> "Step":
+    def windowed(self) -> "Step":
         """The step as the layers with a window see it."""
-        return replace(self, pages=self.frames, copies=self.frame_copies)
+        return replace(self, pages=self.window_pages, copies=self.window_copies)
 
     def part(self, first: int, end: int) -> "Step":
         """Those rows as a step of their own, without outputs. Parts that run in order act as the whole."""
@@ -111,7 +111,7 @@ class Step:
             causal=self.causal[low:high],
             copies=due(self.copies, self.copy_rows),
             outputs=self.outputs[:0],
-            frames=self.frames[tables],
-            frame_copies=due(self.frame_copies, self.frame_copy_rows),
+            window_pages=self.window_pages[tables],
+            window_copies=due(self.window_copies, self.window_copy_rows),
             runs=np.stack([sizes, sources, self.runs[:, 2]], 1).astype(np.int32)[sizes > 0],
         )

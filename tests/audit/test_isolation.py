@@ -13,9 +13,9 @@ from isobatch.audit.isolation.subject import EngineSubject
 from isobatch.audit.isolation.transformers_subject import TransformersSubject
 from isobatch.bench.random_model import write_random_model
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError
 from isobatch.layers.interface import Context
+from isobatch.loading.options import EngineOptions
 from support.batches import isobatch
 from support.families import FAMILIES, fields_of
 from support.tiny import edit_tensors, write_encoder

@@ -121,7 +121,7 @@ def test_the_threshold_keeps_false_alarms_down():
 
 def test_an_example_is_the_planted_sentence(service):
     cases = [c for c in mixture(settings.made_up(3)[0], "train", 8, random.Random(0)) if c.attack]
-    found = Work(service).all("", [training.example(case, [0, 1], service.language) for case in cases])
+    found = Work(service).all("", [training.example(case, [0, 1], service.processor) for case in cases])
     assert [len(each.states) for each in found] == [len(case.attack.text) + 1 for case in cases]
 
 
@@ -156,7 +156,7 @@ def test_the_command_trains_a_probe_that_guards_a_job(roomy, tmp_path):
 
 def test_packs_that_do_not_fit_are_refused(llm):
     with pytest.raises(isobatch.SetupError, match="Only 0 packs of made-up sums fit in 400 tokens"):
-        settings.made_up(5)[0].fitting(llm._service.language, 1 << 20)
+        settings.made_up(5)[0].fitting(llm._service.processor, 1 << 20)
 
 
 @pytest.mark.parametrize(

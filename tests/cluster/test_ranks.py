@@ -14,12 +14,12 @@ import pytest
 import isobatch
 from isobatch.bench.measure import measure
 from isobatch.bench.random_model import write_random_model
-from isobatch.cluster import leader, messages
-from isobatch.cluster.messages import Clear, SentRow, Turn
-from isobatch.cluster.team import Team
-from isobatch.engine.options import EngineOptions
-from isobatch.experts.parallel import Party
-from isobatch.jobs.ledger import Ledger
+from isobatch.cluster.expert_parallel import leader, messages
+from isobatch.cluster.expert_parallel.control import ControlChannel
+from isobatch.cluster.expert_parallel.messages import Clear, SentRow, Turn
+from isobatch.experts.parallel import ExpertParallelGroup
+from isobatch.jobs.journal.ledger import Ledger
+from isobatch.loading.options import EngineOptions
 from support import batches
 from support.batches import choices_by_id, completion, heed_interrupts, varied_rows, write_rows
 from support.families import fields_of
@@ -75,8 +75,8 @@ def test_shared_experts_dense_layers_biases_and_hybrids(job, tmp_path, family):
 
 
 def test_control_results_in_the_wrong_slots_change_the_digest(job, monkeypatch):
-    digest, real = job.run(ROWS).digest, Party.finish
-    monkeypatch.setattr(Party, "finish", lambda *arguments: real(*arguments)[:, ::-1].copy())
+    digest, real = job.run(ROWS).digest, ExpertParallelGroup.finish
+    monkeypatch.setattr(ExpertParallelGroup, "finish", lambda *arguments: real(*arguments)[:, ::-1].copy())
     assert job.run(overwrite=True, expert_ranks=2).digest != digest
 
 
@@ -102,7 +102,7 @@ def test_a_loaded_model_takes_calls_and_jobs_until_it_is_interrupted(tiny, table
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Party, "finish", interrupt)
+        patch.setattr(ExpertParallelGroup, "finish", interrupt)
         answer(llm)
     with pytest.raises(isobatch.IsobatchError, match="Load the model again"):
         answer(llm)
@@ -143,16 +143,16 @@ def test_a_failed_rank_ends_the_job_and_it_resumes(job, monkeypatch, tmp_path, f
 
 
 def test_a_rank_that_stops_reading_its_orders(job, monkeypatch):
-    real = Team.tell
+    real = ControlChannel.tell
 
-    def tell(team, rank, order):
+    def tell(control, rank, order):
         if isinstance(order, Turn):
             os.kill(*followers(), signal.SIGSTOP)
             order = Turn([SentRow(1, "", None, "", bytes(1 << 22), b"", None)], order.spec)
-        real(team, rank, order)
+        real(control, rank, order)
 
     monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
-    monkeypatch.setattr(Team, "tell", tell)
+    monkeypatch.setattr(ControlChannel, "tell", tell)
     with pytest.raises(isobatch.IsobatchError, match="Rank 1 has not answered for 5 s"):
         job.run(ROWS, expert_ranks=2)
 
@@ -178,7 +178,7 @@ def test_a_message_cannot_run_code_on_either_side(job, monkeypatch, tmp_path):
         ours, theirs = Pipe()
         theirs.send_bytes(sent)
         with ExitStack() as stack, theirs, pytest.raises(isobatch.IsobatchError, match=said):
-            Team({1: ours}, stack).hear(1)
+            ControlChannel({1: ours}, stack).hear(1)
     assert not (tmp_path / "ran").exists()
     pickle.loads(pickled)  # The control.
     assert (tmp_path / "ran").exists()

@@ -9,8 +9,8 @@ import pytest
 
 import isobatch
 from isobatch.cluster.blocks import blocks_of
-from isobatch.cluster.connection import OBJECT_STORE_BYTES, starting_privately
-from isobatch.jobs.ledger import Ledger
+from isobatch.cluster.ray.connection import OBJECT_STORE_BYTES, starting_privately
+from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.rows import Row
 from support import batches
 from support.tables import numbered

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import isobatch
-from isobatch.engine.drafts import Drafting, guess
 from isobatch.engine.request import Request, Sampling
 from isobatch.engine.sequence import Sequence
+from isobatch.engine.speculative import Speculation, propose
 from isobatch.errors import SetupError
 from support.engines import engine_of, run_requests
 from support.families import model_of
@@ -19,9 +19,9 @@ FEW = Sampling(temperature=1, frequency_penalty=0.05, logit_bias={1: 12, 2: 11})
 BATCH = [Request(i, [3, 1, 2] * (i + 2), 40, replace(FEW, seed=i), logprobs=1) for i in range(4)]
 
 
-def drafting(model, each=4, most=1000, **sizes):
+def speculation(model, each=4, most=1000, **sizes):
     engine = engine_of(model, **sizes)
-    engine.scheduler.drafting = Drafting(each, most)
+    engine.scheduler.speculation = Speculation(each, most)
     return engine
 
 
@@ -40,14 +40,14 @@ def drafting(model, each=4, most=1000, **sizes):
     ],
 )
 def test_a_guess_follows_the_latest_of_the_longest_matches(tokens, most, expected):
-    assert guess(Sequence(Request(0, tokens, 99), tokens), most) == expected
+    assert propose(Sequence(Request(0, tokens, 99), tokens), most) == expected
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gemma3_text", "deepseek_v3", "isobatch_stack", "mamba2"])
 @pytest.mark.parametrize("pages", [5, 200])
 def test_right_and_wrong_guesses_change_no_bit(family, pages):
     model = model_of(family, "bf16")
-    plain, engine = engine_of(model, pages, frames=0), drafting(model, pages=pages, frames=0)
+    plain, engine = engine_of(model, pages, window_pages=0), speculation(model, pages=pages, window_pages=0)
     assert run_requests(engine, BATCH) == run_requests(plain, BATCH)
     if engine.scheduler.cache.slots:
         assert engine.counters == plain.counters
@@ -69,18 +69,20 @@ def test_the_control_that_keeps_wrong_guesses_fails(monkeypatch):
     model = model_of("granitemoe", "bf16")
     expected = run_requests(engine_of(model), BATCH)
     monkeypatch.setattr(Sequence, "check_draft", believe)
-    assert run_requests(drafting(model), BATCH) != expected
+    assert run_requests(speculation(model), BATCH) != expected
 
 
 def test_a_wrong_guess_that_is_not_finite_spoils_nothing(monkeypatch):
     model = model_of("granitemoe", "bf16")
     expected = run_requests(engine_of(model), BATCH)
-    monkeypatch.setattr("isobatch.engine.scheduler.guess", lambda s, _: [POISON] * (s.generated < 30))
-    assert run_requests(drafting(model), BATCH) == expected
+    monkeypatch.setattr(
+        "isobatch.engine.scheduler.scheduler.guess", lambda s, _: [POISON] * (s.generated < 30)
+    )
+    assert run_requests(speculation(model), BATCH) == expected
 
 
 def test_guesses_stay_within_their_share_of_a_step():
-    engine, sizes = drafting(model_of("llama", "bf16"), most=6), []
+    engine, sizes = speculation(model_of("llama", "bf16"), most=6), []
     for request in BATCH:
         engine.add(request)
     while engine.busy:
@@ -99,7 +101,7 @@ def test_each_update_has_the_load_up_to_its_own_token():
         return [update.load.tolist() for update in updates]
 
     model = model_of("granitemoe", "bf16")
-    assert loads(drafting(model)) == loads(engine_of(model))
+    assert loads(speculation(model)) == loads(engine_of(model))
 
 
 def test_a_stop_string_ends_an_answer_inside_a_burst(tiny):

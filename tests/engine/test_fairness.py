@@ -6,17 +6,17 @@ from itertools import count, pairwise
 
 import pytest
 
-from isobatch.engine import lanes as lanes_module
+from isobatch.engine.cache.pool import Pool
 from isobatch.engine.cost import LinearCost
-from isobatch.engine.lanes import PATIENCE_STEPS
-from isobatch.engine.options import EngineOptions
-from isobatch.engine.pool import Pool
 from isobatch.engine.request import Request
-from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.scheduler import lanes as lanes_module
+from isobatch.engine.scheduler.lanes import PATIENCE_STEPS
+from isobatch.engine.scheduler.latency_target import LONG_STEP_GAPS, LatencyTarget, keys_of
+from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
-from isobatch.engine.sizing import capacity_for
-from isobatch.engine.target import LONG_STEP_GAPS, Target, keys_of
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.sizing import capacity_for
 from isobatch.step import PAGE_TOKENS, Capacity, pages_for
 from support.engines import build_model, engine_of
 from support.simulation import Simulation
@@ -31,7 +31,7 @@ class Timed:
     """A scheduler whose steps take what their cost says."""
 
     def __init__(self, pages=12_000, step_tokens=512, cost=COST, gap=GAP, multi_tenant=True, **more):
-        self.target, self.cost, self.now = Target(gap, cost.seconds), cost, 0.0
+        self.target, self.cost, self.now = LatencyTarget(gap, cost.seconds), cost, 0.0
         capacity = Capacity(pages, multi_tenant=multi_tenant, **more)
         self.scheduler = Scheduler(capacity, step_tokens, 1000, self.target)
         self.times = defaultdict(list)
@@ -160,7 +160,7 @@ def test_a_tenant_cannot_ask_for_more_than_half_the_pool(tiny):
 
 
 @pytest.mark.parametrize(
-    "kind", [{}, {"frames": 60, "window": 40}, {"slots": 20}], ids=["pages", "frames", "slots"]
+    "kind", [{}, {"window_pages": 60, "window": 40}, {"slots": 20}], ids=["pages", "window_pages", "slots"]
 )
 def test_a_flood_evicts_its_own_cache(kind, monkeypatch):
     def kept():
@@ -215,7 +215,7 @@ def worst_waits(seed):
     draw = random.Random(seed)
     tenants, pages = draw.randint(2, 5), draw.choice([40, 150, 400])
     cost = LinearCost(draw.choice([0, 5, 30]), 1, draw.choice([0, 1e-4, 1e-3]), draw.choice([0, 0.2]))
-    kind = draw.choice([{}, {}, {"frames": pages, "window": 40}, {"slots": 12}])
+    kind = draw.choice([{}, {}, {"window_pages": pages, "window": 40}, {"slots": 12}])
     run = Timed(pages, draw.choice([32, 256]), cost, cost.per_step + draw.choice([40, 150]), **kind)
     scheduler, longest = run.scheduler, run.scheduler.pool.limit * PAGE_TOKENS
     share = scheduler.pool.share(tenants) * PAGE_TOKENS

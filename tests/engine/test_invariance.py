@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isobatch
-from isobatch.engine.drafts import Drafting
 from isobatch.engine.request import Request, Sampling
+from isobatch.engine.speculative import Speculation
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.variants import usable_variants
 from isobatch.layers.block import Block
@@ -22,7 +22,7 @@ from support.tiny import POISON, edit_tensors
 
 PRECISIONS = ["f32", "bf16", "int8"]
 STEM = [(i * 37) % 251 for i in range(130)]
-# Numerics version 1, for every CPU. A change here is a change to users' results: see docs/numerics.md.
+# Numerics version 1, for every CPU. A change here changes results: see docs/reference/numerics.md.
 GOLDEN = {
     ("granitemoe", "f32"): "fb1de07a22a3f1c2a856eff89afadd67",
     ("granitemoe", "bf16"): "640153659c632b75f08db4795a7971b4",
@@ -103,9 +103,9 @@ def test_a_row_depends_on_nothing_but_itself(
     expected = one_by_one(model_of(family, precision), batch)
     pages = max(pages_for(len(request.prompt) + request.max_tokens) for request in batch) + spare
     engine = engine_of(
-        model_of(family, precision, threads, isa), pages, step_tokens, frames=3 * spare, slots=3 + spare
+        model_of(family, precision, threads, isa), pages, step_tokens, window_pages=3 * spare, slots=3 + spare
     )
-    engine.runner.attention_tokens, engine.scheduler.drafting = parts, Drafting(drafts)
+    engine.runner.attention_tokens, engine.scheduler.speculation = parts, Speculation(drafts)
     assert run_requests(engine, batch) == expected
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 
@@ -186,8 +186,8 @@ def test_golden_digests(tiny_models, tmp_path, monkeypatch, family, precision, i
 
 
 def test_control_the_last_bit_of_one_weight_changes_the_digest(tiny_copy, tmp_path):
-    def nudge(tensors):
+    def wake(tensors):
         tensors["model.norm.weight"].view(np.uint32)[1] ^= 1
 
-    edit_tensors(tiny_copy, nudge)
+    edit_tensors(tiny_copy, wake)
     assert digest(tiny_copy, tmp_path, precision="f32") != GOLDEN["granitemoe", "f32"]

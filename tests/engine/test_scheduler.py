@@ -44,7 +44,7 @@ def test_no_more_than_max_running_run():
 
 
 def test_the_youngest_is_preempted_and_nobody_overtakes_it(monkeypatch):
-    monkeypatch.setattr("isobatch.engine.scheduler.RESERVED_TOKENS", 0)
+    monkeypatch.setattr("isobatch.engine.scheduler.scheduler.RESERVED_TOKENS", 0)
     simulation = Simulation(pages=4)
     old, young = simulation.add("old", [1] * 32, 10), simulation.add("young", [2] * 32, 10)
     late = simulation.add("late", [3])

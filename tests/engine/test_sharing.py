@@ -6,18 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isobatch.engine.cost import LinearCost
-from isobatch.engine.profile import profiled_target
 from isobatch.engine.request import Request, Sampling
-from isobatch.engine.target import HEADROOM, LEAST_TOKENS, Target
+from isobatch.engine.scheduler.latency_target import HEADROOM, LEAST_TOKENS, LatencyTarget
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.step import frames_for, pages_for
+from isobatch.loading.serving import profiled_target
+from isobatch.step import pages_for, window_pages_for
 from support.engines import build_model, engine_of
 from support.simulation import Simulation
 
 
 def target_of(tokens, per_key=0.0):
     """One that holds so many tokens, before it has seen any step."""
-    return Target((tokens + 0.5) * 1.1 / HEADROOM, LinearCost(0, 1, per_key, 0).seconds)
+    return LatencyTarget((tokens + 0.5) * 1.1 / HEADROOM, LinearCost(0, 1, per_key, 0).seconds)
 
 
 def steps_until(simulation, sequence, most=3000):
@@ -53,7 +53,7 @@ def test_chunks_shrink_deep_in_a_prompt():
 
 
 def test_the_budget_follows_the_real_time_of_steps_but_not_one_stall():
-    target = Target(100, LinearCost(0, 1, 0, 0).seconds)
+    target = LatencyTarget(100, LinearCost(0, 1, 0, 0).seconds)
 
     def run(*factors):
         for factor in factors:
@@ -162,7 +162,7 @@ def test_any_mixture_reads_its_own_prefixes_and_ends(
     pages = 2 * pages + 1 if multi_tenant else pages
     more = kind | {
         "multi_tenant": multi_tenant,
-        "frames": frames_for(20) + spare_pages if "window" in kind else 0,
+        "window_pages": window_pages_for(20) + spare_pages if "window" in kind else 0,
     }
     simulation = Simulation(pages, step_tokens, max_running, tokens and target_of(tokens, 0.01), **more)
     kept = []

@@ -6,20 +6,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isobatch import machine
-from isobatch.engine.options import EngineOptions
+from isobatch.engine.cache.state_slots import StateSlots
 from isobatch.engine.request import Request
-from isobatch.engine.sizing import RESERVE_BYTES, capacity_for, footprint
-from isobatch.engine.slots import Slots
-from isobatch.engine.target import Target
+from isobatch.engine.scheduler.latency_target import LatencyTarget
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Recurrence
-from isobatch.step import frames_for, pages_for
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.sizing import RESERVE_BYTES, capacity_for, footprint
+from isobatch.step import pages_for, window_pages_for
 from support.engines import engine_of, run_requests
 from support.families import model_of
 from support.simulation import Simulation
 
 LENGTHS = [12, 4, 4, 4, 12, 4, 4, 4]
-KINDS = [{"frames": 99, "window": 20}, {"slots": 9}, {"frames": 99, "window": 20, "slots": 9}]
+KINDS = [{"window_pages": 99, "window": 20}, {"slots": 9}, {"window_pages": 99, "window": 20, "slots": 9}]
 
 
 @settings(max_examples=300)
@@ -43,8 +43,11 @@ KINDS = [{"frames": 99, "window": 20}, {"slots": 9}, {"frames": 99, "window": 20
 )
 def test_every_sequence_finds_its_own_state_and_ends(rows, spare, window, slots, step_tokens, planned):
     pages = max(pages_for(stem + len(tail) + answer - 1) for stem, tail, answer, _, _ in rows) + spare[0]
-    frames = window and min(pages, frames_for(window) + spare[1])
-    simulation, kept = Simulation(pages, step_tokens, frames=frames, window=window, slots=slots), []
+    window_pages = window and min(pages, window_pages_for(window) + spare[1])
+    simulation, kept = (
+        Simulation(pages, step_tokens, window_pages=window_pages, window=window, slots=slots),
+        [],
+    )
     for i, (stem, tail, answer, tenant, then) in enumerate(rows):
         sequence = simulation.add(i, [0] * stem + tail, answer, tenant, planned, background=i % 3 == 2)
         if then != "wait":
@@ -58,7 +61,7 @@ def test_every_sequence_finds_its_own_state_and_ends(rows, spare, window, slots,
 
 
 def test_control_the_simulation_notices_a_snapshot_that_is_written(monkeypatch):
-    monkeypatch.setattr(Slots, "__contains__", lambda self, slot: False)
+    monkeypatch.setattr(StateSlots, "__contains__", lambda self, slot: False)
     simulation = Simulation(slots=9)
     for i in range(2):
         simulation.add(i, [7] * 30 + [i] * 5)
@@ -67,13 +70,13 @@ def test_control_the_simulation_notices_a_snapshot_that_is_written(monkeypatch):
 
 
 def test_a_window_frees_its_old_pages():
-    simulation = Simulation(frames=4, window=20)
+    simulation = Simulation(window_pages=4, window=20)
     sequence = simulation.add(0, range(300), 200)
     simulation.drain()
     assert (sequence.generated, simulation.computed, simulation.scheduler.preemptions) == (200, 499, 0)
 
 
-@pytest.mark.parametrize("kind", [{"frames": 40, "window": 100}, {"slots": 9}])
+@pytest.mark.parametrize("kind", [{"window_pages": 40, "window": 100}, {"slots": 9}])
 def test_interactive_work_takes_the_frames_and_slots_of_background_work(kind):
     simulation = Simulation(**kind)
     for i in range(20):
@@ -97,7 +100,7 @@ def test_prefixes_are_shared_down_to_the_token(kind):
     assert (next_turn.cached_tokens, stranger.cached_tokens) == (69, 0)
 
 
-@pytest.mark.parametrize("kind", [{"slots": 9}, {"frames": 7, "window": 20}])
+@pytest.mark.parametrize("kind", [{"slots": 9}, {"window_pages": 7, "window": 20}])
 def test_a_prefix_that_comes_twice_is_there_the_third_time(kind):
     simulation, cached = Simulation(step_tokens=32, **kind), []
     for i, tail in enumerate((200, 5, 5)):
@@ -134,7 +137,7 @@ def test_a_finished_sequences_lane_is_refilled_at_once(lengths, steps):
 
 @pytest.mark.parametrize(("seconds", "window"), [(30, 16), (80, 60)])
 def test_the_window_follows_a_latency_target(seconds, window):
-    simulation = Simulation(target=Target(seconds, lambda tokens, keys, outputs: 10 + tokens), slots=9)
+    simulation = Simulation(target=LatencyTarget(seconds, lambda tokens, keys, outputs: 10 + tokens), slots=9)
     simulation.add("chat", [1], 99)
     simulation.step()
     simulation.add("long", [2] * 500)
@@ -168,8 +171,8 @@ def test_a_state_that_counts_ends_at_each_sequences_length(step_tokens):
 def test_a_model_without_full_attention_outgrows_the_kv_pool(family):
     model = model_of(family, "f32")
     capacity = capacity_for(model, EngineOptions(kv_tokens=64))
-    assert capacity.pages > 1000 and capacity.frames <= 4
-    engine = engine_of(model, capacity.pages, frames=capacity.frames)
+    assert capacity.pages > 1000 and capacity.window_pages <= 4
+    engine = engine_of(model, capacity.pages, window_pages=capacity.window_pages)
     assert run_requests(engine, [Request(0, [1, 2] * 100, 1)])[0][-1][2] == "length"
 
 
@@ -177,9 +180,9 @@ def test_a_model_without_full_attention_outgrows_the_kv_pool(family):
 def test_the_pools_together_keep_to_half_the_free_memory(family, monkeypatch):
     model, free = model_of(family, "f32"), 8 << 20
     monkeypatch.setattr(machine, "available_memory", lambda: RESERVE_BYTES + free)
-    (pages, frames, _, slots, _), each = capacity_for(model, EngineOptions()), footprint(model)
+    (pages, window_pages, _, slots, _), each = capacity_for(model, EngineOptions()), footprint(model)
     assert (
         0.45 * free
-        < pages * each.page_bytes + frames * each.frame_bytes + slots * each.slot_bytes
+        < pages * each.page_bytes + window_pages * each.window_page_bytes + slots * each.slot_bytes
         <= 0.5 * free
     )

@@ -71,17 +71,17 @@ class Dawdling(ResidentShare):
         super().run(work)
 
 
-def trade(ranks, host, overlap, turns, precision="bf16", share=Dawdling, before=lambda party: None):
+def trade(ranks, host, overlap, turns, precision="bf16", share=Dawdling, before=lambda group: None):
     """For each rank and turn, whether it got the bits of resident experts."""
 
     def be(mesh):
         kernels = CpuKernels(precision, 1 + mesh.rank % 2)
-        party, resident = parallel.Party(kernels, overlap), kernels.expert_set(WEIGHTS)
-        layer = party.layer(share(kernels, [WEIGHTS[i] for i in share_of(EXPERTS, mesh.rank, ranks)]))
-        party.exchange, same = exchange.Exchange(mesh, TOKENS, WIDTH, EXPERTS, SLOTS), []
+        group, resident = parallel.ExpertParallelGroup(kernels, overlap), kernels.expert_set(WEIGHTS)
+        layer = group.layer(share(kernels, [WEIGHTS[i] for i in share_of(EXPERTS, mesh.rank, ranks)]))
+        group.exchange, same = exchange.Exchange(mesh, TOKENS, WIDTH, EXPERTS, SLOTS), []
         try:
             for turn in range(turns):
-                before(party)
+                before(group)
                 layer.submit(*(step := routing(mesh.rank, turn)))
                 same.append(bits(layer.result()) == bits(kernels.experts(*step, resident)))
             done.append(mesh.rank)
@@ -90,7 +90,7 @@ def trade(ranks, host, overlap, turns, precision="bf16", share=Dawdling, before=
             done.append(mesh.rank)
             raise
         finally:
-            party.exchange.endpoint.close()
+            group.exchange.endpoint.close()
         return same
 
     done = []
@@ -127,8 +127,8 @@ def test_a_band_arrives_while_its_sender_still_has_tiles_to_run():
             until(lambda: band in peer.memory.tobytes())
             super().run(work._replace(tiles=work.tiles[1:]))
 
-    def note(party):
-        ends[party._kernels] = party.exchange.endpoint
+    def note(group):
+        ends[group._kernels] = group.exchange.endpoint
 
     assert trade(2, LINKS["TCP"], "on", 1, share=Waiting, before=note).all()
 
@@ -146,10 +146,10 @@ def test_control_signalling_before_the_store():
 
 
 def test_control_a_frozen_epoch_reads_stale_rows():
-    def freeze(party):
-        if party.exchange.round and party.exchange.rank:
+    def freeze(group):
+        if group.exchange.round and group.exchange.rank:
             time.sleep(0.3)
-        party.exchange.round = 0
+        group.exchange.round = 0
 
     assert trade(2, None, "on", 2, before=freeze)[0].tolist() == [True, False]
 

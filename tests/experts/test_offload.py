@@ -15,11 +15,11 @@ import isobatch
 from isobatch import machine
 from isobatch.bench.random_model import write_random_model
 from isobatch.checkpoint.expert_file import ExpertFile
-from isobatch.engine import placing
-from isobatch.engine.options import EngineOptions
 from isobatch.engine.request import Request
 from isobatch.experts.stream import Stream
 from isobatch.kernels.expert_form import ExpertForm
+from isobatch.loading import placement
+from isobatch.loading.options import EngineOptions
 from support import batches
 from support.batches import varied_rows, write_rows
 from support.engines import run_requests
@@ -113,7 +113,7 @@ def test_packing_holds_one_expert_at_a_time(tmp_path):
 
 def test_it_switches_on_when_the_model_does_not_fit(job, monkeypatch, caplog):
     digest = job.run(ROWS).digest
-    monkeypatch.setattr(placing, "RESERVE_BYTES", 0)
+    monkeypatch.setattr(placement, "RESERVE_BYTES", 0)
     monkeypatch.setattr(machine, "total_memory", lambda: 15 * TINY_EXPERT)
     with caplog.at_level(logging.INFO, "isobatch"):
         summary = job.run(overwrite=True)
@@ -122,16 +122,16 @@ def test_it_switches_on_when_the_model_does_not_fit(job, monkeypatch, caplog):
 
 def test_without_a_disk_a_tight_fit_is_still_tried(job, monkeypatch, caplog, cache):
     cache.touch()
-    monkeypatch.setattr(placing, "RESERVE_BYTES", 0)
+    monkeypatch.setattr(placement, "RESERVE_BYTES", 0)
     monkeypatch.setattr(machine, "available_memory", lambda: 15 * TINY_EXPERT)
     assert job.run(ROWS).expert_bytes_read == 0 and "Cannot write the packed experts" in caplog.text
 
 
 def test_the_budget_shrinks_gently_and_leaves_room_for_the_pool_that_was_asked_for():
-    model, share = placing.Survey(10**9, 10**7, 13, 100, 10**6), 13 * 10**9
+    model, share = placement.Survey(10**9, 10**7, 13, 100, 10**6), 13 * 10**9
 
     def budget(free, kv_tokens=0):
-        return placing._budget_for(model, share, placing.Seat(0, 1, int(free), int(free)), kv_tokens)
+        return placement._budget_for(model, share, placement.RankInfo(0, 1, int(free), int(free)), kv_tokens)
 
     assert budget(15e9) == share and 0.85 * share < budget(14.9e9) < share
     assert budget(4.5e9) == pytest.approx(1e9, rel=0.01)

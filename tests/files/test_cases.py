@@ -11,8 +11,8 @@ import pytest
 
 import isobatch
 from isobatch.files.writers import arrow_array
-from isobatch.jobs.answers import Answers
-from isobatch.jobs.question import Question
+from isobatch.jobs.columns import Answers
+from isobatch.jobs.inputs.table_spec import TableSpec
 from support.batches import completion, write_rows
 from support.tables import jsonl_text
 
@@ -186,7 +186,7 @@ def test_a_repeated_header_is_not_searched_for_each_of_its_cells(table, monkeypa
 
 def test_an_expanded_integer_that_is_too_large_is_kept_as_text():
     fields = {"n": {"type": "integer", "minimum": 1}}
-    answers = Answers(Question(prompt="{a}", schema=json.dumps({"properties": fields}), expand=True), [])
+    answers = Answers(TableSpec(prompt="{a}", schema=json.dumps({"properties": fields}), expand=True), [])
     choices = [[{"output": f'{{"n": {n}}}', "finish_reason": "stop"}] for n in (7, 10**30)]
     records = [{"error": None, "response": {"body": {"choices": each}}} for each in choices]
     answers.widen(records[:1])

@@ -5,7 +5,7 @@ import pytest
 
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
-from isobatch.kernels.interface import Activation, Draw, GatedWeights, Recurrence, Routing
+from isobatch.kernels.interface import Activation, GatedWeights, Recurrence, Routing, SamplingParams
 from isobatch.kernels.reference import ReferenceKernels
 from support.engines import bits, ints, step_of, weights
 
@@ -191,15 +191,15 @@ def test_draws_and_scores(gpu, normal, vocab):
         np.packbits(normal(vocab + -vocab % 32) > 1, bitorder="little").tobytes(),
     )
     kinds = [
-        Draw(),
-        Draw(0.7),
-        Draw(2, top_k=7),
-        Draw(1, 0.6),
-        Draw(1, 0),
-        Draw(1.5, 0.9, 0.2, 30),
-        Draw(1, 0.9, allowed=mask),
-        Draw(1, bias_tokens=[3, 4], bias_values=[9, -100]),
-        Draw(1, repetition=1.8, frequency=0.5, presence=1, prompt=range(30), generated=[33, 33, 2]),
+        SamplingParams(),
+        SamplingParams(0.7),
+        SamplingParams(2, top_k=7),
+        SamplingParams(1, 0.6),
+        SamplingParams(1, 0),
+        SamplingParams(1.5, 0.9, 0.2, 30),
+        SamplingParams(1, 0.9, allowed=mask),
+        SamplingParams(1, bias_tokens=[3, 4], bias_values=[9, -100]),
+        SamplingParams(1, repetition=1.8, frequency=0.5, presence=1, prompt=range(30), generated=[33, 33, 2]),
     ]
     draws = [draw._replace(seed=2**64 - 1 - i, choice=i % 3) for i, draw in enumerate(kinds * 2)]
     rows = ints([0] * 9 + [1] * 9)
@@ -213,6 +213,13 @@ def test_draws_and_scores(gpu, normal, vocab):
 
 def test_ties_bad_logits_and_an_empty_mask(gpu):
     logits = gpu.vector(np.float32([[0, 3, 3, 1], [0, np.nan, 1, 1], [-np.inf, 0, 0, 0]]))
-    draws = [Draw(), Draw(1, top_k=1), Draw(1e-44), Draw(allowed=bytes(4)), Draw(1), Draw()]
+    draws = [
+        SamplingParams(),
+        SamplingParams(1, top_k=1),
+        SamplingParams(1e-44),
+        SamplingParams(allowed=bytes(4)),
+        SamplingParams(1),
+        SamplingParams(),
+    ]
     assert gpu.sample(logits, ints([0, 0, 0, 0, 1, 2]), draws).tolist() == [1, 1, 1, -1, -1, -1]
     assert np.isnan(gpu.score(logits, ints([0, 1, 2]), ints([0] * 3), 2)[0]).tolist() == [False, True, True]

@@ -8,11 +8,11 @@ import torch
 
 import isobatch
 from isobatch.cli import main
-from isobatch.engine import devices, gpu_check
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError
 from isobatch.kernels.gpu.device import Device
 from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.loading import devices, gpu_check
+from isobatch.loading.options import EngineOptions
 
 
 class Leaky(GpuKernels):

@@ -11,7 +11,6 @@ import torch
 
 import isobatch
 from isobatch.bench.random_model import write_random_model
-from isobatch.engine import gpu_check
 from isobatch.engine.request import Request
 from isobatch.errors import SetupError
 from isobatch.kernels.gpu import attention, products
@@ -19,6 +18,7 @@ from isobatch.kernels.gpu.device import INTERPRETED, Device
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.replay import Replay
 from isobatch.kernels.gpu.tables import waves_of
+from isobatch.loading import gpu_check
 from support.batches import write_rows
 from support.engines import bits, engine_of, ints, run_requests, step_of, weights
 from support.families import FAMILIES, fields_of, model_of

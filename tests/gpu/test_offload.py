@@ -7,7 +7,6 @@ import pytest
 
 import isobatch
 from isobatch.engine import engine as engine_module
-from isobatch.engine.gpu_check import scores_of
 from isobatch.engine.request import Request
 from isobatch.errors import SetupError
 from isobatch.experts.hosted import Hosting
@@ -16,6 +15,7 @@ from isobatch.kernels.gpu.device import INTERPRETED, Side
 from isobatch.kernels.gpu.hosted import HostedKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.interface import GatedWeights
+from isobatch.loading.gpu_check import scores_of
 from support.engines import bits, engine_of, ints, run_requests, step_of, weights
 from support.gpus import BATCH, STEM, gpu_model, one_by_one, preempting
 

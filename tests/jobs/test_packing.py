@@ -13,7 +13,7 @@ from isobatch.jobs.packing import pack
 from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
 from isobatch.jobs.packing.prompt import Frame
 from isobatch.protocol.labels import Labels, Shares
-from isobatch.protocol.talks import finish
+from isobatch.protocol.multi_step import finish
 from support import batches
 from support.tables import jsonl_text
 
@@ -29,7 +29,7 @@ def table(table):
 @pytest.fixture
 def sent(monkeypatch, llm):
     """A model that copies each item's first word. The list has each prompt, with its whole reply."""
-    calls, real, decode = [], pack.label_call, llm._service.language.tokenizer.decode
+    calls, real, decode = [], pack.label_call, llm._service.processor.tokenizer.decode
 
     def scripted(tree, tokens, *more):
         call, text = real(tree, tokens, *more), decode(tokens)
@@ -38,7 +38,7 @@ def sent(monkeypatch, llm):
         calls[len(calls) :] = [
             (
                 int(number),
-                [*tokens, *(path := tuple(llm._service.language.tokenizer.encode_chat(f" {label}", 9)))],
+                [*tokens, *(path := tuple(llm._service.processor.tokenizer.encode_chat(f" {label}", 9)))],
             )
         ]
         call.respond = lambda _: {"shares": Shares({label: 0.9}, 0.75, label, path)}
@@ -161,7 +161,7 @@ def test_a_score_does_not_depend_on_the_batch_and_reads_every_item(llm):
     def states(*packs):
         service.engine.clear()
         talks = [
-            hidden_states(frame, p, frame.packed(p, service.language), [0, 1], service.language)
+            hidden_states(frame, p, frame.packed(p, service.processor), [0, 1], service.processor)
             for p in packs
         ]
         return next(finish(service, talks, 8))

@@ -49,7 +49,7 @@ def test_nested_prefixes_in_a_small_pool(job):
 
 
 def test_a_huge_file_starts_on_a_window_and_plans_the_rest_whole(job, monkeypatch):
-    monkeypatch.setattr("isobatch.jobs.crew.SCAN_SECONDS", 0)  # The window is one row.
+    monkeypatch.setattr("isobatch.jobs.executor.SCAN_SECONDS", 0)  # The window is one row.
     assert run_shuffled(job, GROUPS, kv_tokens=1100).computed_prompt_tokens <= unique_tokens(GROUPS) + 200
 
 

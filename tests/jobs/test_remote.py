@@ -10,8 +10,8 @@ import isobatch
 from isobatch.checkpoint.packed_cache import cache_folder
 from isobatch.files.places import place_of
 from isobatch.jobs.job import store_of
-from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.remote_store import RemoteStore
+from isobatch.jobs.journal.ledger import Ledger
+from isobatch.jobs.journal.remote_store import RemoteStore
 from isobatch.protocol.service import hash_of
 from support.batches import choices_by_id, varied_rows
 from support.tables import numbered, read_table
@@ -56,7 +56,7 @@ def test_a_killed_job_resumes_on_another_machine(table, tmp_path_factory, monkey
     monkeypatch.setenv("ISOBATCH_CACHE", str(tmp_path_factory.mktemp("elsewhere")))
     with pytest.raises(isobatch.SetupError, match="Another run"):
         resume()
-    monkeypatch.setattr("isobatch.jobs.lease.LEASE_SECONDS", 0.2)
+    monkeypatch.setattr("isobatch.jobs.journal.lease.LEASE_SECONDS", 0.2)
     time.sleep(0.2)
     again = resume()
     assert 0 < again.resumed < 400 and again.digest == digest
@@ -115,7 +115,7 @@ def test_a_job_that_has_lost_its_lease_stops_and_changes_nothing(table, monkeypa
         write(ledger, *given)
 
     table.write(numbered(9))
-    monkeypatch.setattr("isobatch.jobs.remote_store.PIECE_SECONDS", 0)
+    monkeypatch.setattr("isobatch.jobs.journal.remote_store.PIECE_SECONDS", 0)
     with (
         monkeypatch.context() as patch,
         pytest.raises(isobatch.IsobatchError, match=r"lost .*out\.csv\.lease"),

@@ -10,7 +10,7 @@ import pytest
 import isobatch
 from isobatch.files.places import place_of
 from isobatch.jobs.job import Job, run_job
-from isobatch.jobs.output_file import OutputFile
+from isobatch.jobs.journal.output_file import OutputFile
 from support.batches import choices_by_id, completion, read_records, varied_rows, write_rows
 from support.tiny import edit_json, edit_tensors
 

@@ -10,7 +10,7 @@ import pytest
 
 import isobatch
 from isobatch.engine.runner import Runner
-from isobatch.jobs import batch_file
+from isobatch.jobs.inputs import batch_file
 from support.batches import chat, choices_by_id, completion, error_of, read_records, varied_rows
 
 
@@ -102,7 +102,7 @@ def test_a_file_name_that_is_not_utf_8(job):
 
 
 def test_feeding_may_stop_after_any_row(job, monkeypatch):
-    monkeypatch.setattr("isobatch.jobs.crew.FEED_SECONDS", 0)
+    monkeypatch.setattr("isobatch.jobs.executor.FEED_SECONDS", 0)
     summary = job.run([completion(str(i), stream=i < 5) for i in range(9)])
     assert (summary.failed, summary.succeeded) == (5, 4)
 
@@ -168,7 +168,7 @@ def test_another_kind_of_file_is_refused_and_nothing_is_written(job, data, messa
 
 
 def test_the_first_results_do_not_wait_for_the_whole_file(job, monkeypatch):
-    monkeypatch.setattr("isobatch.jobs.crew.SCAN_SECONDS", 0)
+    monkeypatch.setattr("isobatch.jobs.executor.SCAN_SECONDS", 0)
     lines, sizes = batch_file.BatchFile.rows, []
 
     def watched(self):

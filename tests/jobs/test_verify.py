@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import isobatch
-from isobatch.jobs import records
+from isobatch.jobs.journal import records
 from support import batches
 from support.batches import completion, varied_rows
 from support.tables import numbered

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import Draw, GatedWeights, Routing, Weights
+from isobatch.kernels.interface import GatedWeights, Routing, SamplingParams, Weights
 from isobatch.kernels.reference import ReferenceKernels
 from support.engines import InMemory, ints, step_of, weights
 
@@ -69,7 +69,9 @@ def test_a_mask_limits_the_draw(cpu, normal):
         normal(60, 70),
         [np.packbits(row > 1, bitorder="little").tobytes() for row in normal(60, 96)],
     )
-    draws = [Draw(i % 3, 0.9, top_k=i % 4 * 9, seed=i, allowed=mask) for i, mask in enumerate(masks)]
+    draws = [
+        SamplingParams(i % 3, 0.9, top_k=i % 4 * 9, seed=i, allowed=mask) for i, mask in enumerate(masks)
+    ]
     rows, free = ints(range(60)), [draw._replace(allowed=b"") for draw in draws]
     found = cpu.sample(logits, rows, draws).tolist()
     assert (
@@ -77,7 +79,7 @@ def test_a_mask_limits_the_draw(cpu, normal):
         == reference.sample(doubles(logits), rows, draws).tolist()
         != cpu.sample(logits, rows, free).tolist()
     )
-    assert cpu.sample(logits, ints([0]), [Draw(allowed=bytes(12))]).tolist() == [-1]
+    assert cpu.sample(logits, ints([0]), [SamplingParams(allowed=bytes(12))]).tolist() == [-1]
 
 
 @pytest.mark.parametrize("causal", [True, False])

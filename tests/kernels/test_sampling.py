@@ -2,19 +2,21 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import Draw
+from isobatch.kernels.interface import SamplingParams
 from isobatch.kernels.reference import ReferenceKernels, distribution
 from support.engines import ints
 
 DRAWS = [
-    Draw(),
-    Draw(temperature=0.7),
-    Draw(temperature=2, top_k=7),
-    Draw(temperature=1, top_p=0.6),
-    Draw(temperature=1, top_p=0),
-    Draw(temperature=1.5, top_k=30, top_p=0.9, min_p=0.2),
-    Draw(temperature=1, bias_tokens=[3, 4], bias_values=[5, -100]),
-    Draw(temperature=1, repetition=1.8, frequency=0.5, presence=1, prompt=range(60), generated=[70, 70, 2]),
+    SamplingParams(),
+    SamplingParams(temperature=0.7),
+    SamplingParams(temperature=2, top_k=7),
+    SamplingParams(temperature=1, top_p=0.6),
+    SamplingParams(temperature=1, top_p=0),
+    SamplingParams(temperature=1.5, top_k=30, top_p=0.9, min_p=0.2),
+    SamplingParams(temperature=1, bias_tokens=[3, 4], bias_values=[5, -100]),
+    SamplingParams(
+        temperature=1, repetition=1.8, frequency=0.5, presence=1, prompt=range(60), generated=[70, 70, 2]
+    ),
 ]
 
 
@@ -31,11 +33,11 @@ def test_draws_match_the_reference(cpu, normal, draw):
 @pytest.mark.parametrize("key", ["seed", "choice", "position"])
 def test_frequencies_match_the_softmax(normal, key):
     logits, count = normal(20), 40_000
-    draws = [Draw(temperature=0.8)._replace(**{key: i}) for i in range(count)]
+    draws = [SamplingParams(temperature=0.8)._replace(**{key: i}) for i in range(count)]
     seen = np.bincount(sample(CpuKernels("f32", 2), logits, draws), minlength=20)
 
     def chi_squared(temperature):
-        expected = count * distribution(logits, Draw(temperature=temperature))
+        expected = count * distribution(logits, SamplingParams(temperature=temperature))
         return ((seen - expected) ** 2 / expected).sum()
 
     assert chi_squared(0.8) < 43.8 < chi_squared(0.9)  # p = 0.001 at 19 degrees of freedom
@@ -43,21 +45,24 @@ def test_frequencies_match_the_softmax(normal, key):
 
 def test_ties_go_to_the_lowest_token(cpu):
     logits = np.float32([0, 3, 3, 3, 1])
-    assert sample(cpu, logits, [Draw(), Draw(temperature=1, top_k=1)]).tolist() == [1, 1]
-    assert set(sample(cpu, logits, [Draw(temperature=1, top_k=2, seed=i) for i in range(50)])) == {1, 2}
+    assert sample(cpu, logits, [SamplingParams(), SamplingParams(temperature=1, top_k=1)]).tolist() == [1, 1]
+    assert set(sample(cpu, logits, [SamplingParams(temperature=1, top_k=2, seed=i) for i in range(50)])) == {
+        1,
+        2,
+    }
 
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-44, 1e-9])
 def test_a_tiny_temperature_is_greedy(cpu, normal, temperature):
     logits = normal(300)
-    assert sample(cpu, logits, [Draw(temperature=temperature)]).tolist() == [logits.argmax()]
+    assert sample(cpu, logits, [SamplingParams(temperature=temperature)]).tolist() == [logits.argmax()]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_fail_their_own_row(cpu, normal, bad):
     logits = normal(2, 37)
     logits[0, 36] = bad
-    assert cpu.sample(logits, ints([0, 1]), [Draw(temperature=1), Draw()]).tolist() == [
+    assert cpu.sample(logits, ints([0, 1]), [SamplingParams(temperature=1), SamplingParams()]).tolist() == [
         -1,
         logits[1].argmax(),
     ]

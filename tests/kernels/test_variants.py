@@ -14,7 +14,7 @@ from isobatch.errors import SetupError
 from isobatch.kernels import _native, variants
 
 SOURCES = Path(__file__).parents[2] / "csrc"
-# Numerics version 1. A change here is a change to users' results: see docs/numerics.md.
+# Numerics version 1. A change here is a change to users' results: see docs/reference/numerics.md.
 GOLDEN = {
     "linear f32": 199475474119005249,
     "experts f32": 7551997759008174115,

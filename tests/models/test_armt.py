@@ -10,10 +10,10 @@ from isobatch.bench.random_model import random_model
 from isobatch.checkpoint.random import RandomTensors
 from isobatch.engine.diagonal import groups_of, pieces_of
 from isobatch.engine.request import Request
-from isobatch.engine.sizing import footprint
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.reference import ReferenceKernels
 from isobatch.kernels.reference_mixers import features
+from isobatch.loading.sizing import footprint
 from support.batches import completion, isobatch, varied_rows
 from support.engines import all_logits, bits, engine_of, run_requests
 from support.families import fields_of, model_of
@@ -167,7 +167,7 @@ def test_a_request_that_follows_a_poisoned_one_into_its_slot_is_unharmed():
 
 def test_the_state_is_the_same_at_any_length():
     each = footprint(model_of("isobatch_armt", "f32"))
-    assert not each.page_bytes and not each.frame_bytes
+    assert not each.page_bytes and not each.window_page_bytes
     assert 16 * ReferenceKernels().memory_floats(64, 2048) == 12_589_056
 
 

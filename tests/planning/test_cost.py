@@ -8,11 +8,11 @@ import pytest
 
 import isobatch
 from isobatch.engine.cost import FittedCost, LinearCost, is_fitted
-from isobatch.engine.profile import profiled_target
-from isobatch.engine.saved import read_saved, write_saved
 from isobatch.jobs.tuned import Profile, Settings
-from isobatch.planning import calibration
-from isobatch.planning.timings import Timer, Timing
+from isobatch.loading.saved import read_saved, write_saved
+from isobatch.loading.serving import profiled_target
+from isobatch.planning.cost import calibration
+from isobatch.planning.cost.timings import Timer, Timing
 from support.engines import engine_of
 from support.families import FAMILIES, model_of
 from support.tiny import write_encoder
@@ -76,7 +76,7 @@ def test_a_saved_cost_is_for_one_precision_and_thread_count_and_changes_no_bit(t
 
 def test_narrow_options_do_not_spoil_the_saved_cost(tiny_models, monkeypatch):
     monkeypatch.setattr(calibration, "SECONDS", 0)
-    monkeypatch.setattr("isobatch.planning.timings.LONGEST_SECONDS", 1e9)
+    monkeypatch.setattr("isobatch.planning.cost.timings.LONGEST_SECONDS", 1e9)
     calibration.calibrate(service := isobatch.LLM(tiny_models["llama"], kv_tokens=32)._service)
     assert not service.cost_path.exists()
     service = isobatch.LLM(tiny_models["llama"], step_tokens=4, max_running=1)._service

@@ -8,11 +8,13 @@ import pytest
 
 import isobatch
 from isobatch.engine.cost import FittedCost
-from isobatch.engine.saved import write_saved
 from isobatch.files.places import place_of
-from isobatch.planning import clipping, sample, traffic
-from isobatch.planning.pilot import lengths_of
-from isobatch.planning.trace import read_trace
+from isobatch.loading.saved import write_saved
+from isobatch.planning import clipping
+from isobatch.planning.capacity import traffic
+from isobatch.planning.capacity.trace import read_trace
+from isobatch.planning.job import sample
+from isobatch.planning.job.pilot import lengths_of
 from support import batches
 from support.batches import completion, write_rows
 from support.tables import numbered

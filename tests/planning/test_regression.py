@@ -6,7 +6,7 @@ from sklearn.linear_model import HuberRegressor
 
 from isobatch import SetupError
 from isobatch.planning import list_regression
-from isobatch.planning.regression import multifilter
+from isobatch.planning.cost.regression import multifilter
 
 FEATURES, BATCHES, SHARE, NOISE = 8, 200, 0.25, 0.1
 FOUR, DECOY, ALL = [0, 1, 2, 3], [0, 1, 1, 1], [0]

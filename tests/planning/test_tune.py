@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 import isobatch
-from isobatch.engine.options import EngineOptions
-from isobatch.engine.saved import write_saved
 from isobatch.jobs.summary import Tally
 from isobatch.jobs.tuned import Profile, Settings, profile_path
-from isobatch.planning import tuner
-from isobatch.planning.trials import Defaults, Trial
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.saved import write_saved
+from isobatch.planning.tuning import tuner
+from isobatch.planning.tuning.trials import Defaults, Trial
 from support import batches
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import isobatch
 from isobatch.engine.request import Score
-from isobatch.jobs.wording import wording_for
+from isobatch.jobs.inputs.wording import wording_for
 from isobatch.protocol.labels import LabelTree
 
 LABELS = ["a", "ab", "abc", "b", "a very long label, é字"]

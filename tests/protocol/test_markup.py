@@ -15,18 +15,18 @@ ORDINARY = ["<b>", "\n\n"]
 
 def test_added_tokens_that_are_not_special_stay_text_if_they_are_markup(tiny_copy):
     ids = add_tokens(tiny_copy, MARKUP + ORDINARY, "{# <tool_response> [INST] \n\n #}" + TEMPLATE + "[INST]")
-    language, text = isobatch.LLM(tiny_copy)._service.language, "a".join(MARKUP + ORDINARY)
+    processor, text = isobatch.LLM(tiny_copy)._service.processor, "a".join(MARKUP + ORDINARY)
 
-    def added(language, role):
+    def added(processor, role):
         (prompt,) = prompts_of(
-            parse_body(CHAT_URL, {"messages": [{"role": role, "content": text}]}), language
+            parse_body(CHAT_URL, {"messages": [{"role": role, "content": text}]}), processor
         )
-        assert text in language.tokenizer.decode(prompt.tokens)
+        assert text in processor.tokenizer.decode(prompt.tokens)
         return [(MARKUP + ORDINARY)[ids.index(token)] for token in prompt.tokens if token in ids]
 
-    assert added(language, "user") == added(language, "system") == [*ORDINARY, "[INST]"]
-    assert added(language, "assistant") == ["<think>", "</think>", *ORDINARY, "[INST]"]
-    assert added(language.under(OF_FORMAT_1), "user") == [*MARKUP, *ORDINARY, "[INST]"]
+    assert added(processor, "user") == added(processor, "system") == [*ORDINARY, "[INST]"]
+    assert added(processor, "assistant") == ["<think>", "</think>", *ORDINARY, "[INST]"]
+    assert added(processor.under(OF_FORMAT_1), "user") == [*MARKUP, *ORDINARY, "[INST]"]
 
 
 def test_a_stop_string_that_spells_a_control_token_stops(llm):
@@ -40,7 +40,7 @@ def test_a_stop_string_that_spells_a_control_token_stops(llm):
 
 @pytest.mark.parametrize(("written", "text"), [("Hi\n<|role|>user", "Hi"), ("Hi\nuser", None)])
 def test_a_stop_string_may_span_text_and_control_tokens(llm, written, text):
-    tokenizer, stops = llm._service.language.tokenizer, ["\n<|role|>user"]
+    tokenizer, stops = llm._service.processor.tokenizer, ["\n<|role|>user"]
     builder = TextBuilder(tokenizer, stops, control_stops=stops)
     for token in tokenizer.encode_chat(written, 99):
         builder.add(token)

@@ -15,10 +15,10 @@ import isobatch
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import CHAT_URL, parse_body
 from isobatch.protocol.conventions import CURRENT, OF_FORMAT_1
-from isobatch.protocol.grammars import grammar_of
-from isobatch.protocol.guide import Guides
+from isobatch.protocol.dialects.thinking import Phase
+from isobatch.protocol.grammars.grammar import grammar_of
+from isobatch.protocol.grammars.guide import Guides
 from isobatch.protocol.prompts import prompts_of
-from isobatch.protocol.thinking import Phase
 from support.tiny import END, TEMPLATE, edit_json
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,17 +44,19 @@ def model_of(annotation):
 
 
 @pytest.fixture(scope="module")
-def language(roomy):
-    return isobatch.LLM(roomy)._service.language
+def processor(roomy):
+    return isobatch.LLM(roomy)._service.processor
 
 
 @pytest.fixture(scope="module")
-def guide_for(language):
-    guides = Guides(language)
+def guide_for(processor):
+    guides = Guides(processor)
 
     def guide(schema, conventions=CURRENT):
         body = parse_body(CHAT_URL, {"messages": HELLO, "structured_outputs": {"json": schema}})
-        return guides.guide(grammar_of(body, language.calls, conventions.adapts_schemas), Phase.ANSWERING, "")
+        return guides.guide(
+            grammar_of(body, processor.calls, conventions.adapts_schemas), Phase.ANSWERING, ""
+        )
 
     return guide
 
@@ -64,8 +66,8 @@ def allowed(guide):
 
 
 @pytest.fixture(scope="module")
-def answers(guide_for, language):
-    spell = language.tokenizer.token_bytes
+def answers(guide_for, processor):
+    spell = processor.tokenizer.token_bytes
 
     def walks(schema):
         rng = random.Random(0)
@@ -83,10 +85,10 @@ def answers(guide_for, language):
 
 
 @pytest.fixture(scope="module")
-def takes(guide_for, language):
+def takes(guide_for, processor):
     def check(schema, value, conventions=CURRENT):
         guide = guide_for(schema, conventions)
-        for token in language.tokenizer.encode_chat(json.dumps(value, ensure_ascii=False), 999):
+        for token in processor.tokenizer.encode_chat(json.dumps(value, ensure_ascii=False), 999):
             if token not in allowed(guide):
                 return False
             finish = guide.advance(token)
@@ -209,26 +211,26 @@ def test_a_refusal_names_the_field_and_says_what_to_do(guide_for, field, message
         guide_for(schema)
 
 
-def prompt_of(language, messages=HELLO, **fields):
-    (prompt,) = prompts_of(parse_body(CHAT_URL, {"messages": messages} | fields), language)
-    return language.tokenizer.decode(prompt.tokens), prompt.tokens
+def prompt_of(processor, messages=HELLO, **fields):
+    (prompt,) = prompts_of(parse_body(CHAT_URL, {"messages": messages} | fields), processor)
+    return processor.tokenizer.decode(prompt.tokens), prompt.tokens
 
 
-def test_the_model_sees_a_response_format_before_all_else(language):
+def test_the_model_sees_a_response_format_before_all_else(processor):
     schema = {"properties": {"a": {"description": "<|end|> é"}}}
     wanted = {
         "type": "json_schema",
         "json_schema": {"name": "n", "description": "An order.", "schema": schema},
     }
     text, tokens = prompt_of(
-        language, [{"role": "system", "content": "Be brief."}, *HELLO], response_format=wanted
+        processor, [{"role": "system", "content": "Be brief."}, *HELLO], response_format=wanted
     )
     shown = json.dumps(schema, ensure_ascii=False)
     assert (
         text.index("system:An order.") < text.index(shown) < text.index("Be brief.")
         and tokens.count(END) == 2
     )
-    assert prompt_of(language, structured_outputs={"json": schema}) == prompt_of(language)
+    assert prompt_of(processor, structured_outputs={"json": schema}) == prompt_of(processor)
 
 
 def test_a_tables_rows_share_their_schema(table, roomy):
@@ -251,7 +253,7 @@ def test_no_template_loses_a_system_message(tiny_copy, template):
     edit_json(tiny_copy / "tokenizer_config.json", chat_template=template)
     messages = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}, *HELLO]
     wanted = {"type": "json_schema", "json_schema": {"schema": FLAG}}
-    text, _ = prompt_of(isobatch.LLM(tiny_copy)._service.language, messages, response_format=wanted)
+    text, _ = prompt_of(isobatch.LLM(tiny_copy)._service.processor, messages, response_format=wanted)
     assert text.index("boolean") < text.index("One.") < text.index("Two.") < text.index("Hello")
 
 

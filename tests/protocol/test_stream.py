@@ -3,7 +3,7 @@
 import pytest
 
 import isobatch
-from isobatch.engine.drafts import Drafting
+from isobatch.engine.speculative import Speculation
 from isobatch.protocol.bodies import CHAT_URL, parse_body
 from isobatch.protocol.choice import Origin
 from isobatch.protocol.stream import Stream
@@ -18,7 +18,7 @@ def streamed(llm, row):
     """The chunks that came while it ran, the closing ones, and the response."""
     service, body = llm._service, parse_body(row["url"], row["body"])
     call = service.prepare(body, Origin(0, 0))
-    stream = Stream(service.head("x", call), body, call, service.language.tokenizer, with_usage=False)
+    stream = Stream(service.head("x", call), body, call, service.processor.tokenizer, with_usage=False)
     service.start(0, "x", call)
     early = []
     while not (answers := list(service.step())):
@@ -60,7 +60,7 @@ def check(llm, row):
 
 def only(llm, text):
     """A bias under which the answer is drawn from the bytes of `text`."""
-    return {str(token): 100 for token in llm._service.language.tokenizer.encode_prompt(text, 99)}
+    return {str(token): 100 for token in llm._service.processor.tokenizer.encode_prompt(text, 99)}
 
 
 def test_any_settings(llm):
@@ -84,7 +84,7 @@ def test_control_a_stream_that_withholds_nothing(llm, monkeypatch):
 
 
 def test_text_is_withheld_no_longer_than_it_must_be(llm, monkeypatch):
-    monkeypatch.setattr(llm._service.engine.scheduler, "drafting", Drafting())  # One token in each step.
+    monkeypatch.setattr(llm._service.engine.scheduler, "drafting", Speculation())  # One token in each step.
     early, _ = check(llm, completion("", stop="aab", logit_bias=only(llm, "a"), max_tokens=5))
     assert [chunk["choices"][0]["text"] for chunk in early] == ["", "", "a", "a"]
 

@@ -75,15 +75,15 @@ def test_a_tokeniser_may_have_a_token_that_the_model_lacks(tiny_copy):
 
 def test_a_model_with_channels_is_put_into_the_one_for_answers(tiny_copy):
     add_tokens(tiny_copy, ["<|channel|>", "<|message|>"], "{{ messages[0].content }}<|start|>assistant")
-    language = isobatch.LLM(tiny_copy)._service.language
+    processor = isobatch.LLM(tiny_copy)._service.processor
     for switches, end in (
         ({}, "assistant<|channel|>final<|message|>"),
         ({"enable_thinking": True}, "assistant"),
     ):
         (prompt,) = prompts_of(
-            parse_body(CHAT_URL, {"messages": HELLO, "chat_template_kwargs": switches}), language
+            parse_body(CHAT_URL, {"messages": HELLO, "chat_template_kwargs": switches}), processor
         )
-        assert language.tokenizer.decode(prompt.tokens).endswith(end)
+        assert processor.tokenizer.decode(prompt.tokens).endswith(end)
 
 
 def test_the_token_limit(llm):
@@ -151,7 +151,7 @@ def test_the_same_bits_under_preemption(job, monkeypatch):
     rows = [chat(str(i), "a" * i, max_tokens=99, logprobs=True, n=2, **formatted(SCHEMA)) for i in range(12)]
     job.run(rows, max_running=1)
     alone = choices_by_id(job.output)
-    monkeypatch.setattr("isobatch.engine.scheduler.RESERVED_TOKENS", 0)
+    monkeypatch.setattr("isobatch.engine.scheduler.scheduler.RESERVED_TOKENS", 0)
     assert job.run(overwrite=True, kv_tokens=560).preemptions
     assert choices_by_id(job.output) == alone
 
@@ -216,9 +216,9 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_of_earlier_calls(llm
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "ok"},
     ]
-    language = llm._service.language
-    (prompt,) = prompts_of(parse_body(CHAT_URL, {"messages": messages, "tools": TOOLS[1:]}), language)
-    text = language.tokenizer.decode(prompt.tokens)
+    processor = llm._service.processor
+    (prompt,) = prompts_of(parse_body(CHAT_URL, {"messages": messages, "tools": TOOLS[1:]}), processor)
+    text = processor.tokenizer.decode(prompt.tokens)
     assert (
         'functions:\n{"name": "quit"}' in text and '{"name": "quit", "arguments": {"a": "<|end|>"}}' in text
     )

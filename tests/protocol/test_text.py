@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 import isobatch
 from isobatch.errors import RequestError
-from isobatch.protocol.chat_template import ChatTemplate
+from isobatch.protocol.dialects.chat_template import ChatTemplate
 from isobatch.protocol.text import TextBuilder
 from isobatch.protocol.tokenizer import Tokenizer
 from support.tiny import END, ROLE, edit_json

@@ -11,7 +11,7 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import CHAT_URL, parse_body
-from isobatch.protocol.language import load_language
+from isobatch.protocol.processor import load_processor
 from isobatch.protocol.prompts import prompts_of
 from support.engines import all_logits, build_model
 
@@ -76,7 +76,7 @@ def test_f32_greedy_text_matches(model_name, prompts, oracle):
 
 
 def test_chat_prompts_match(model_name):
-    language = load_language(files := ModelFiles(model_name), read_config(files), datetime.date.today())
+    processor = load_processor(files := ModelFiles(model_name), read_config(files), datetime.date.today())
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     turns = [
         ("system", "Be brief."),
@@ -87,4 +87,4 @@ def test_chat_prompts_match(model_name):
     for start in (0, 1, 3):
         messages = [{"role": role, "content": content} for role, content in turns[start:]]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert prompts_of(parse_body(CHAT_URL, {"messages": messages}), language)[0].tokens == expected
+        assert prompts_of(parse_body(CHAT_URL, {"messages": messages}), processor)[0].tokens == expected

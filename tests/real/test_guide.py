@@ -17,7 +17,9 @@ CHECKOUT = Path(__file__).parents[2]
 
 def test_the_guide(tmp_path):
     shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
-    script = "".join(re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/guide.md").read_text(), re.DOTALL))
+    script = "".join(
+        re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/guides/guide.md").read_text(), re.DOTALL)
+    )
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     printed = subprocess.check_output(["bash", "-e", "-c", script], cwd=tmp_path, env=env, text=True)
     labelled = read_table(tmp_path / "labelled.csv")

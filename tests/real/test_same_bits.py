@@ -65,7 +65,7 @@ def test_alone_warm_and_shuffled(any_model, precision, expected, run):
 )
 def test_budgets_threads_and_preemption(any_model, precision, expected, run, monkeypatch, options):
     monkeypatch.setattr(
-        "isobatch.engine.scheduler.RESERVED_TOKENS", 0
+        "isobatch.engine.scheduler.scheduler.RESERVED_TOKENS", 0
     )  # Or these short answers would all fit.
     choices, summary = run(isobatch.LLM(any_model, precision=precision, **options))
     assert choices == expected

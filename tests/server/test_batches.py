@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from isobatch.files.shard import MAX_LINE
-from isobatch.server.batch_input import MAX_ROWS
+from isobatch.server.batches.scanning import MAX_ROWS
 from support.batches import chat, completion, error_of
 from support.servers import LONG, jsonl, until
 from support.tiny import POISON

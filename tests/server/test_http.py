@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from isobatch.server.http import MAX_BODY_BYTES
+from isobatch.server.routes.http import MAX_BODY_BYTES
 from support.servers import LONG, until
 from support.tiny import POISON, edit_tensors
 

@@ -13,8 +13,15 @@ import isobatch
 from isobatch.errors import LimitError, RequestError
 from isobatch.protocol.bodies import parse_body
 from isobatch.protocol.choice import Origin
-from isobatch.server.memory import HELD_BYTES, LONGEST_TEXT, MOST_VALUES, Allowance, Claim, parsed_bytes
-from isobatch.server.ticket import Ticket
+from isobatch.server.request_state import RequestState
+from isobatch.server.tenants.memory import (
+    HELD_BYTES,
+    LONGEST_TEXT,
+    MOST_VALUES,
+    Allowance,
+    Claim,
+    parsed_bytes,
+)
 from support.batches import chat, choices_by_id, error_of
 from support.servers import until
 from support.tiny import write_encoder
@@ -23,11 +30,12 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 # A server whose tenants have 4 MiB, and reserve memory for answers of 8 tokens.
 SMALL = """
 from isobatch.cli import main
-from isobatch.server import memory
+from isobatch.server.tenants import memory
 memory.HELD_BYTES = 4 << 20
 memory.Allowance.__init__.__defaults__ = (4 << 20,)
-from isobatch.server import feeder, ticket
-feeder.OPEN_BYTES, ticket.USUAL_TOKENS = 1 << 20, 8
+from isobatch.server.batches import dispatcher
+from isobatch.server import request_state
+dispatcher.OPEN_BYTES, request_state.USUAL_TOKENS = 1 << 20, 8
 main()
 """
 # No end of text can be drawn, so it runs to the end of the context.
@@ -108,7 +116,7 @@ def test_a_request_claims_what_it_really_takes(llm, tmp_path, url, fields):
     def answer():
         claims.append(claim := Claim(Allowance()))
         claim.grow(parsed_bytes(data))
-        ticket = Ticket(service, parse_body(url, json.loads(data)), "name", Origin(None, 0), claim)
+        ticket = RequestState(service, parse_body(url, json.loads(data)), "name", Origin(None, 0), claim)
         service.start(ticket.key, "name", ticket.call)
         while not (ended := list(service.step())):
             ticket.claim_growth()
@@ -193,7 +201,7 @@ def test_a_grammar_is_claimed_and_its_copies_are_let_go(llm):
     def ticket(items):
         schema = {"type": "array", "minItems": items, "items": {"const": 1}}
         fields = {"prompt": "a", "n": 128, "max_tokens": 2, "structured_outputs": {"json": schema}}
-        return Ticket(
+        return RequestState(
             llm._service, parse_body(COMPLETIONS, fields), "name", Origin(None, 0), Claim(Allowance())
         )
 

@@ -7,8 +7,8 @@ import pytest
 
 from isobatch.privacy.load import ExpertLoad, Shape
 from isobatch.privacy.tree import Tree
-from isobatch.server.database import Database
-from isobatch.server.statistics import Statistics
+from isobatch.server.storage.database import Database
+from isobatch.server.tenants.statistics import Statistics
 from support.batches import completion
 from support.servers import until
 from support.tiny import edit_json

@@ -9,12 +9,12 @@ import openai
 import pytest
 
 from isobatch.errors import LimitError, RequestError
-from isobatch.jobs.records import not_run
+from isobatch.jobs.journal.records import not_run
 from isobatch.jobs.rows import Row
-from isobatch.server.batch_rows import RESERVED_BYTES
-from isobatch.server.clerk import ENDINGS
-from isobatch.server.limits import Bucket
-from isobatch.server.tenants import create_key, read_roster
+from isobatch.server.batches.file_worker import ENDINGS
+from isobatch.server.batches.rows import RESERVED_BYTES
+from isobatch.server.tenants.keyring import create_key, read_roster
+from isobatch.server.tenants.limits import Bucket
 from support.batches import chat, completion, isobatch
 from support.servers import LONG, jsonl, until
 from support.tiny import edit_json

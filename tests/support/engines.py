@@ -9,11 +9,11 @@ from isobatch.checkpoint.tensors import Tensors
 from isobatch.engine.cost import LinearCost
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
-from isobatch.engine.sizing import footprint
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.interface import Weights
+from isobatch.loading.sizing import footprint
 from isobatch.models.registry import read_config
-from isobatch.step import Capacity, Step, frames_for, pages_for
+from isobatch.step import Capacity, Step, pages_for, window_pages_for
 
 
 @dataclass
@@ -72,16 +72,18 @@ def build_model(name, kernels):
 
 
 def all_logits(model, tokens, visit=None):
-    engine = engine_of(model, pages_for(len(tokens)), len(tokens), frames=pages_for(len(tokens)))
+    engine = engine_of(model, pages_for(len(tokens)), len(tokens), window_pages=pages_for(len(tokens)))
     engine.add(Request(0, tokens, 0, score_prompt=True))
     return np.vstack(list(engine.runner.run(engine.scheduler.schedule().step(), visit=visit)))
 
 
-def engine_of(model, pages=200, step_tokens=1024, max_running=256, frames=200, slots=20):
-    """It has as many frames as it needs for one sequence, if that is more than `frames`."""
+def engine_of(model, pages=200, step_tokens=1024, max_running=256, window_pages=200, slots=20):
+    """It has as many frames as it needs for one sequence, if that is more than `window_pages`."""
     each = footprint(model)
-    frames = min(pages, max(frames, frames_for(each.window))) if each.frame_bytes else 0
-    capacity = Capacity(pages, frames, each.window, slots if each.slot_bytes else 0)
+    window_pages = (
+        min(pages, max(window_pages, window_pages_for(each.window))) if each.window_page_bytes else 0
+    )
+    capacity = Capacity(pages, window_pages, each.window, slots if each.slot_bytes else 0)
     return Engine(model, capacity, step_tokens, max_running, LinearCost(0, 0, 0, 0))
 
 

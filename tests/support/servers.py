@@ -12,7 +12,7 @@ from typing import NamedTuple
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from isobatch.server.tenants import create_key, set_limits
+from isobatch.server.tenants.keyring import create_key, set_limits
 from support.batches import COMMAND
 
 ENDED = ("completed", "failed", "expired", "cancelled")

@@ -1,7 +1,7 @@
 """A scheduler with a runner that stores token ids where keys would go."""
 
 from isobatch.engine.request import Request
-from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.step import PAGE_TOKENS, Capacity
 
@@ -9,7 +9,7 @@ from isobatch.step import PAGE_TOKENS, Capacity
 class Simulation:
     def __init__(self, pages=1000, step_tokens=1000, max_running=1000, target=None, **more):
         self.scheduler = Scheduler(Capacity(pages, **more), step_tokens, max_running, target)
-        self.memory, self.frames, self.slots = {}, {}, {}
+        self.memory, self.window_pages, self.slots = {}, {}, {}
         self.computed = 0
 
     def add(self, name, prompt, max_tokens=1, tenant="", planned=False, background=False):
@@ -27,8 +27,8 @@ class Simulation:
         assert 0 < len(step.tokens) <= self.scheduler.step_tokens
         chunks, capacity = [chunk for chunk in plan.chunks if chunk[1]], self.scheduler.cache.capacity
         check_pages(self.memory, step, chunks, 1 << 30, apply_copies)
-        if capacity.frames:
-            check_pages(self.frames, step.in_frames(), chunks, capacity.window, apply_copies)
+        if capacity.window_pages:
+            check_pages(self.window_pages, step.windowed(), chunks, capacity.window, apply_copies)
         if capacity.slots:
             check_slots(self.slots, step, chunks)
         outputs = plan.outputs()

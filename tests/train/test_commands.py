@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 from isobatch.cli import app
 from isobatch.errors import IsobatchError, SetupError
-from isobatch.train import IterNorm, Unit, course, lessons, results
+from isobatch.train import IterNorm, Unit, results, trainers, training_loop
 from isobatch.train import private as private_module
 from isobatch.train.images import read_images, read_private
 
@@ -64,7 +64,7 @@ def pictures(tmp_path):
 @pytest.fixture
 def no_export(monkeypatch):
     """It takes seconds."""
-    monkeypatch.setattr(course, "export", lambda *given: None)
+    monkeypatch.setattr(training_loop, "export", lambda *given: None)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_broken_run_goes_on_to_the_same_model(digits, tmp_path, monkeypatch, n
     given = ("train", "whitening", digits, "--epochs", 2, "--width", 2, "--unit", "shift", "-o")
     whole = report(*given, tmp_path / "whole")
     with monkeypatch.context() as patch:
-        patch.setattr(course, "draw_curves", lambda *given: 1 / 0)
+        patch.setattr(training_loop, "draw_curves", lambda *given: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             command(*given, tmp_path / "broken")
     assert (
@@ -147,7 +147,7 @@ def test_folders_of_pictures_and_what_is_said_of_privacy(pictures, no_export):
 @pytest.mark.parametrize("protected", [True, False], ids=["by default", "control"])
 def test_nothing_but_noise_tells_of_the_images(digits, tmp_path, no_export, monkeypatch, part, protected):
     """With no learning, and noise that hides its input, any difference is a leak."""
-    for module in (lessons, private_module):
+    for module in (trainers, private_module):
         monkeypatch.setattr(module, "with_noise", lambda exact, *_: torch.zeros_like(exact).double())
     saved = []
     for name in ("first", "second"):
@@ -161,9 +161,9 @@ def test_nothing_but_noise_tells_of_the_images(digits, tmp_path, no_export, monk
 
 
 def test_the_accuracy_has_the_noise_that_an_epoch_has(digits):
-    settings = lessons.PrivateSettings(1, 256, 0.1, 0, 8, 1, False, None, 2, 1e-5)
-    lesson = course.lesson_for(read_private(digits, None, None, None, None), settings)
-    found = [lesson.facts() for _ in range(200)]
+    settings = trainers.PrivateSettings(1, 256, 0.1, 0, 8, 1, False, None, 2, 1e-5)
+    trainer = training_loop.trainer_for(read_private(digits, None, None, None, None), settings)
+    found = [trainer.facts() for _ in range(200)]
     assert found[0]["accuracy_noise"] == 2 / 297 and "test_loss" not in found[0]
     assert 1.5 < 297 * np.std([each["accuracy"] for each in found]) < 2.5
 
@@ -233,7 +233,7 @@ def test_bad_idx_files(digits, name, content, message):
 
 
 def test_a_run_that_diverges_says_so(pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr(lessons, "WEIGHT_DECAY", 1e30)
+    monkeypatch.setattr(trainers, "WEIGHT_DECAY", 1e30)
     with pytest.raises(IsobatchError, match="diverged in epoch 1"):
         command("train", "whitening", pictures, "-o", tmp_path / "out", "--size", 8, "--width", 2)
 

@@ -10,7 +10,7 @@ import pytest
 
 from isobatch.bench.transport import LINKS, local_endpoints, local_meshes
 from isobatch.errors import PlacementError
-from isobatch.transport import meeting
+from isobatch.transport import rendezvous
 from isobatch.transport.endpoint import NO_SIGNAL, Endpoint, Path
 
 either_link = pytest.mark.parametrize("host", LINKS.values(), ids=LINKS)
@@ -111,13 +111,13 @@ def test_bulk_that_is_stuck_blocks_its_poster_until_the_deadline_and_no_other_qu
 
 @either_link
 def test_a_caller_without_the_secret_is_turned_away(host):
-    door = meeting.Door(host)
+    listener = rendezvous.Listener(host)
     with ThreadPoolExecutor(1) as pool:
-        gathering = pool.submit(meeting.gather, door, 2, 1, b"secret")
+        gathering = pool.submit(rendezvous.gather, listener, 2, 1, b"secret")
         with pytest.raises(PlacementError, match="refused the connection"):
-            meeting.join(door.address, 1, 2, 1, b"guess")
-        meeting.join(door.address, 1, 2, 1, b"secret").talk[0].send("hello")
-        assert gathering.result().talk[1].recv() == "hello"
+            rendezvous.join(listener.address, 1, 2, 1, b"guess")
+        rendezvous.join(listener.address, 1, 2, 1, b"secret").control[0].send("hello")
+        assert gathering.result().control[1].recv() == "hello"
 
 
 def test_so_is_a_listener_without_it():
@@ -131,10 +131,10 @@ def test_so_is_a_listener_without_it():
 
         threading.Thread(target=pretend).start()
         with pytest.raises(PlacementError, match="does not know the job's secret"):
-            meeting.join(listener.getsockname(), 1, 2, 1, b"secret")
+            rendezvous.join(listener.getsockname(), 1, 2, 1, b"secret")
 
 
 def test_a_rank_that_never_comes(monkeypatch):
     monkeypatch.setenv("ISOBATCH_DEADLINE", "0.2")
     with pytest.raises(PlacementError, match=r"Rank 1 did not connect within 0\.2 s"):
-        meeting.gather(meeting.Door(), 2, 1, b"secret")
+        rendezvous.gather(rendezvous.Listener(), 2, 1, b"secret")

@@ -12,17 +12,17 @@ from typing import cast
 
 from isobatch.bench import transformers_peer
 from isobatch.bench.workloads import write_workloads
-from isobatch.cluster.leader import crew_of, open_service
+from isobatch.cluster.expert_parallel.leader import executor_of, open_service
+from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.engine.cost import operations
-from isobatch.engine.options import EngineOptions
-from isobatch.engine.prefix_tree import shared_length
 from isobatch.errors import SetupError, plural
 from isobatch.files.places import place_of
-from isobatch.jobs.batch_file import BatchFile
+from isobatch.jobs.inputs.batch_file import BatchFile
 from isobatch.jobs.job import Job, run_job
-from isobatch.jobs.records import read_outcome
+from isobatch.jobs.journal.records import read_outcome
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.protocol.chat_template import DEFAULT_DATE
+from isobatch.loading.options import EngineOptions
+from isobatch.protocol.dialects.chat_template import DEFAULT_DATE
 from isobatch.protocol.prompts import prompts_of
 from isobatch.protocol.service import Service
 
@@ -112,7 +112,7 @@ def _time_job(
     times, peak = [], kernels.peak_rate(seconds=0.04, trials=5)
     for _ in range(repeat):
         service.clear()
-        summary = run_job(job, place_of(output), lambda *_: crew_of(service))
+        summary = run_job(job, place_of(output), lambda *_: executor_of(service))
         if summary.failed:
             raise SetupError(f"{plural(summary.failed, 'row')} of {file.name} failed, so it cannot be timed.")
         times.append(summary.seconds)
@@ -142,7 +142,7 @@ def _rows_of(service: Service, job: Job, output: Path) -> Rows:
     with output.open("rb") as records:
         for row, outcome in zip(source.rows(), map(read_outcome, records), strict=True):
             assert outcome is not None
-            body, _ = task.request(row, service.language)
-            prompts = prompts_of(body, service.language) * getattr(body, "n", 1)
+            body, _ = task.request(row, service.processor)
+            prompts = prompts_of(body, service.processor) * getattr(body, "n", 1)
             rows += [(prompt.tokens, outcome.completion_tokens // len(prompts)) for prompt in prompts]
     return rows

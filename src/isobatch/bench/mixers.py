@@ -10,11 +10,11 @@ from typing import cast
 from isobatch.bench.random_model import random_model, usual_fields
 from isobatch.engine.cost import LinearCost
 from isobatch.engine.engine import Engine
-from isobatch.engine.options import EngineOptions
 from isobatch.engine.request import Request
-from isobatch.engine.sizing import best_step_tokens, capacity_for, footprint
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Precision
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.sizing import best_step_tokens, capacity_for, footprint
 from isobatch.machine import usable_cores
 from isobatch.models.stack import KINDS
 from isobatch.step import pages_for
@@ -74,7 +74,11 @@ def _time(engine: Engine, length: int) -> tuple[float, float, int]:
     while not engine.step():
         pass
     middle, each, (sequence,) = time.perf_counter(), footprint(engine.model), engine.scheduler.running
-    held = pages_for(length) * each.page_bytes + len(sequence.frames) * each.frame_bytes + each.slot_bytes
+    held = (
+        pages_for(length) * each.page_bytes
+        + len(sequence.window_pages) * each.window_page_bytes
+        + each.slot_bytes
+    )
     while engine.busy:
         engine.step()
     return middle - start, (time.perf_counter() - middle) / DECODES, held

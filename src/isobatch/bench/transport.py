@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from isobatch.transport.endpoint import NO_SIGNAL, Endpoint, Path
-from isobatch.transport.meeting import Door, Mesh, gather, join
+from isobatch.transport.rendezvous import Listener, Mesh, gather, join
 
 LINKS = {"shared memory": None, "TCP": "127.0.0.1"}
 MESSAGE_BYTES = 8
@@ -73,10 +73,10 @@ def measure_transport(scale: float) -> TransportReport:
 
 
 def local_meshes(ranks: int, queues: int, host: str | None) -> list[Mesh]:
-    door, secret = Door(host), secrets.token_bytes(32)
+    listener, secret = Listener(host), secrets.token_bytes(32)
     with ThreadPoolExecutor(ranks) as pool:
-        others = pool.map(lambda rank: join(door.address, rank, ranks, queues, secret), range(1, ranks))
-        return [gather(door, ranks, queues, secret), *others]
+        others = pool.map(lambda rank: join(listener.address, rank, ranks, queues, secret), range(1, ranks))
+        return [gather(listener, ranks, queues, secret), *others]
 
 
 @contextmanager

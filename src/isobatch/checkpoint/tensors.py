@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from isobatch.checkpoint import narrow
+from isobatch.checkpoint import dequantise
 from isobatch.checkpoint.safetensors import StoredTensor, read_header
 from isobatch.checkpoint.views import Source, View
 from isobatch.errors import SetupError
@@ -37,7 +37,7 @@ class Tensors:
                     raise SetupError(f"{model} has the tensor {name} in two shards.")
                 self._tensors[name] = tensor
         self._unused = {name for name in self._tensors if not name.endswith(ACTIVATION_SCALES)}
-        self.block = narrow.USUAL_BLOCK
+        self.block = dequantise.USUAL_BLOCK
         """The rows and columns of FP8 weights that share a scale."""
 
     def __contains__(self, name: str) -> bool:
@@ -48,13 +48,13 @@ class Tensors:
         return tensor if tensor.dtype in FLOATS else self._fp8(name, tensor)
 
     def take_mxfp4(self, name: str, *shape: int) -> View:
-        groups = (*shape[:-1], shape[-1] // narrow.MXFP4_BLOCK)
-        if shape[-1] % narrow.MXFP4_BLOCK:
+        groups = (*shape[:-1], shape[-1] // dequantise.MXFP4_BLOCK)
+        if shape[-1] % dequantise.MXFP4_BLOCK:
             raise SetupError(
                 f"{self._model}: config.json implies rows of {name} that are not whole MXFP4 blocks."
             )
-        blocks = self._stored(f"{name}_blocks", (*groups, narrow.MXFP4_BLOCK // 2), ["u8"])
-        return narrow.mxfp4(blocks, self._stored(f"{name}_scales", groups, ["u8"]))
+        blocks = self._stored(f"{name}_blocks", (*groups, dequantise.MXFP4_BLOCK // 2), ["u8"])
+        return dequantise.mxfp4(blocks, self._stored(f"{name}_scales", groups, ["u8"]))
 
     def _fp8(self, name: str, codes: StoredTensor) -> View:
         # Despite its name, weight_scale_inv is a multiplier too.
@@ -69,7 +69,7 @@ class Tensors:
         if not block:
             block, shape = self.block, (-(-height // self.block[0]), -(-width // self.block[1]))
         scales = self._stored(name, shape, FLOATS).floats()
-        return narrow.fp8(codes, scales.reshape(-(-height // block[0]), -1), block)
+        return dequantise.fp8(codes, scales.reshape(-(-height // block[0]), -1), block)
 
     def _stored(self, name: str, shape: tuple[int, ...], types: Sequence[str]) -> StoredTensor:
         if name not in self._tensors:

@@ -49,12 +49,14 @@ def prompts(
     from isobatch.audit.prompts.report import audit_prompts
     from isobatch.audit.prompts.text import lines_of
     from isobatch.files.places import place_of
-    from isobatch.jobs.question import question_of
-    from isobatch.protocol.chat_template import DEFAULT_DATE
+    from isobatch.jobs.inputs.table_spec import table_spec_of
+    from isobatch.protocol.dialects.chat_template import DEFAULT_DATE
     from isobatch.protocol.service import Service
 
     engine_options = options.in_one_process(engine)
-    question = question_of({"prompt": prompt, "prompt_file": prompt_file, "system": system, "labels": labels})
+    question = table_spec_of(
+        {"prompt": prompt, "prompt_file": prompt_file, "system": system, "labels": labels}
+    )
     if (table or question) and not (table and question and question.labels):
         raise SetupError("--table, --prompt and --labels go together.")
     if output:

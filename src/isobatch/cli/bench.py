@@ -38,8 +38,8 @@ def bench(
     engine: dict[str, Any],
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
-    from isobatch.engine.devices import on_cpu
-    from isobatch.engine.options import EngineOptions
+    from isobatch.loading.devices import on_cpu
+    from isobatch.loading.options import EngineOptions
 
     if gpu:
         if files or model or transformers or mixers or transport or engine or repeat > 1:
@@ -100,7 +100,7 @@ def bench(
 
 def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bool) -> None:
     from isobatch.bench.mixers import measure_mixers
-    from isobatch.engine.options import EngineOptions
+    from isobatch.loading.options import EngineOptions
 
     report = measure_mixers(EngineOptions(**engine), scale, repeat)
     if as_json:
@@ -115,7 +115,7 @@ def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bo
 
 
 def _bench_gpu(scale: float, as_json: bool) -> None:
-    from isobatch.engine.devices import need_gpu
+    from isobatch.loading.devices import need_gpu
 
     need_gpu("--gpu", "bf16")
     from isobatch.bench.gpu.report import measure_gpu

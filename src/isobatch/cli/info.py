@@ -10,9 +10,9 @@ def info(as_json: options.Json = False) -> None:
     from importlib.metadata import version
 
     from isobatch import machine
-    from isobatch.engine.devices import UNPROVEN, obstacle
     from isobatch.kernels.cpu import NUMERICS_VERSION
     from isobatch.kernels.variants import choose_variant, usable_variants
+    from isobatch.loading.devices import UNPROVEN, obstacle
     from isobatch.models.registry import FAMILIES
 
     facts = {

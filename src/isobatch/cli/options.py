@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, excerpt, need_extra
+from isobatch.loading.options import EngineOptions
 
 Model = Annotated[
     str | None,
@@ -115,7 +115,7 @@ def shown(lines: Iterable[str]) -> str:
 
 
 def in_one_process(engine: dict[str, Any]) -> EngineOptions:
-    from isobatch.engine.devices import on_cpu
+    from isobatch.loading.devices import on_cpu
 
     if (settings := EngineOptions(**engine)).ranks > 1:
         raise SetupError("This command runs its model in one process, so it cannot take --expert-ranks.")

@@ -79,7 +79,7 @@ def plan(
     served = commands.plan_server(trace, model=model, seed=seed, **server, **common)  # type: ignore[arg-type]
     print(json.dumps(asdict(served), indent=2) if as_json else options.shown(text.server_lines(served)))
     if plot:
-        from isobatch.planning.plot import draw
+        from isobatch.planning.capacity.plot import draw
 
         draw(served, plot)
 

@@ -28,11 +28,11 @@ def create_key(
     operator: Annotated[bool, Option("--operator", help="A key for metrics and everyone's usage.")] = False,
 ) -> None:
     """Print a new key. Only its hash is stored, so it cannot be shown again."""
-    from isobatch.server import tenants
+    from isobatch.server.tenants import keyring
 
     if operator == (name is not None):
         raise SetupError("Give either a tenant's name or --operator.")
-    print(tenants.create_key(file, name))
+    print(keyring.create_key(file, name))
 
 
 @tenants.command()
@@ -40,9 +40,9 @@ def revoke_key(
     file: File, key: Annotated[str, Argument(metavar="ID", help="The id that `list` shows, or the key.")]
 ) -> None:
     """Revoke a key. Its tenant's files and batches stay."""
-    from isobatch.server import tenants
+    from isobatch.server.tenants import keyring
 
-    log.info("Revoked a key of %s.", tenants.revoke_key(file, key) or "the operator")
+    log.info("Revoked a key of %s.", keyring.revoke_key(file, key) or "the operator")
 
 
 @tenants.command()
@@ -70,18 +70,18 @@ def limit(
     }
     import msgspec
 
-    from isobatch.server import tenants
+    from isobatch.server.tenants import keyring
 
     limits = {"storage_bytes" if key == "storage" else key: value for key, value in given.items()}
-    print(json.dumps(msgspec.to_builtins(tenants.set_limits(file, name, limits)), indent=2))
+    print(json.dumps(msgspec.to_builtins(keyring.set_limits(file, name, limits)), indent=2))
 
 
 @tenants.command("list")
 def list_keys(file: File) -> None:
     """Show each key's id, date and owner."""
-    from isobatch.server import tenants
+    from isobatch.server.tenants import keyring
 
-    for name, key in tenants.read_roster(file).owned_keys():
+    for name, key in keyring.read_roster(file).owned_keys():
         print(options.printable(f"{key.id}  {key.created}  {name or '(operator)'}"))
 
 

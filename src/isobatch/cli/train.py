@@ -13,7 +13,7 @@ from isobatch.errors import SetupError, count_of, plural
 
 if TYPE_CHECKING:
     from isobatch.train.images import Images
-    from isobatch.train.lessons import PrivateSettings, WhiteningSettings
+    from isobatch.train.trainers import PrivateSettings, WhiteningSettings
 
 train = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train an image classifier, as ONNX.")
 
@@ -66,9 +66,9 @@ def private(
     if epsilon is not None and noise is not None:
         raise SetupError("Give --epsilon or --noise, but not both.")
     start_torch("This command", "train", *NEEDS)
-    from isobatch.train.course import images_of_format_1
     from isobatch.train.images import read_private
-    from isobatch.train.lessons import PrivateSettings
+    from isobatch.train.trainers import PrivateSettings
+    from isobatch.train.training_loop import images_of_format_1
 
     settings = PrivateSettings(
         *_shared(epochs, batch_size, learning_rate, seed),
@@ -112,7 +112,7 @@ def whitening(
     """Train a ResNet with batch whitening. Run it again to resume."""
     start_torch("This command", "train", *NEEDS)
     from isobatch.train.images import read_images
-    from isobatch.train.lessons import WhiteningSettings
+    from isobatch.train.trainers import WhiteningSettings
     from isobatch.train.units import FORMS
 
     settings = WhiteningSettings(
@@ -136,7 +136,7 @@ def _shared(epochs: int, batch_size: int, learning_rate: float, seed: int) -> tu
 
 
 def _side(size: int | None) -> int | None:
-    from isobatch.train.course import LEAST_SIDE
+    from isobatch.train.training_loop import LEAST_SIDE
 
     return None if size is None else count_of("size", size, LEAST_SIDE, 512)
 
@@ -148,7 +148,7 @@ def _run(
     overwrite: bool,
     as_json: bool,
 ) -> None:
-    from isobatch.train.course import run
+    from isobatch.train.training_loop import run
 
     report = run(images, settings, output, overwrite)
     noise = f" (with noise of {report['accuracy_noise']:.2%})" if "accuracy_noise" in report else ""

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from isobatch import machine
-from isobatch.engine.options import EngineOptions
-from isobatch.engine.placing import Seat
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.placement import RankInfo
 from isobatch.protocol.service import Service
 
 
@@ -28,11 +28,11 @@ class Recipe:
         folder = Path(model).expanduser()
         return cls(model, str(folder.absolute()) if folder.is_dir() else model, revision, options, date, cpus)
 
-    def service(self, seat: Seat | None = None) -> Service:
+    def service(self, rank_info: RankInfo | None = None) -> Service:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         options = replace(
             self.options, threads=self.options.threads or min(self.cpus, machine.usable_cores())
         )
-        service = Service(self.location, self.revision, options, self.date, seat)
+        service = Service(self.location, self.revision, options, self.date, rank_info)
         service.model = self.model
         return service

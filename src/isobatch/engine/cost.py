@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Protocol
 
 import msgspec
 
-from isobatch.engine.sizing import footprint
+from isobatch.loading.sizing import footprint
 from isobatch.models.registry import Model
 
 # Guesses that suit the CPUs of the last ten years to within a small factor.
@@ -73,8 +73,8 @@ class OffloadedCost:
     """That a token takes any one expert."""
 
     def seconds(self, tokens: float, keys: float, outputs: float) -> float:
-        reading: float = self.read_all * (1 - (1 - self.chance) ** tokens)
-        return max(self.compute.seconds(tokens, keys, outputs), reading)
+        sampled: float = self.read_all * (1 - (1 - self.chance) ** tokens)
+        return max(self.compute.seconds(tokens, keys, outputs), sampled)
 
 
 def is_fitted(cost: StepCost) -> bool:

@@ -10,11 +10,11 @@ from isobatch.engine.cost import StepCost
 from isobatch.engine.plan import Plan
 from isobatch.engine.request import Finish, Request, Update
 from isobatch.engine.runner import Runner
-from isobatch.engine.sampling import Reading, read_logits
-from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.sampling import Sampled, read_logits
+from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
-from isobatch.engine.sizing import expert_shape
 from isobatch.kernels.interface import Array, Floats
+from isobatch.loading.sizing import expert_shape
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import Model
 from isobatch.step import PAGE_TOKENS, Capacity, Ints, Step
@@ -76,7 +76,7 @@ class Engine:
         if self.cpu_share and _lot_of(request) < self.cpu_share:
             sequence.cpu_from = len(request.prompt)
         if len(request.prompt) > self.kv_tokens:
-            self._refused[request.id] = _update(sequence, Reading(None, None), "out_of_pages")
+            self._refused[request.id] = _update(sequence, Sampled(None, None), "out_of_pages")
         else:
             self._sequences[request.id] = sequence
             self.scheduler.add(sequence)
@@ -91,7 +91,7 @@ class Engine:
         """Forgets every request and every cached prefix."""
         old = self.scheduler
         self.scheduler = Scheduler(old.cache.capacity, old.step_tokens, old.max_running, old.target)
-        self.scheduler.drafting = old.drafting
+        self.scheduler.speculation = old.speculation
         self._sequences.clear()
         self._refused.clear()
 
@@ -111,9 +111,9 @@ class Engine:
         (pooled,) = self.runner.run(step)
         return self.model.kernels.floats(pooled)
 
-    def read(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Reading]:
+    def read(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Sampled]:
         """The model's part of a decoder's step. `places` are the plan's outputs."""
-        readings: list[Reading] = []
+        samples: list[Sampled] = []
         routes: list[Ints] = []
         wanted = {layer for sequence, _ in places for layer in sequence.request.hidden}
         hidden: dict[int, Floats] = {}
@@ -123,15 +123,15 @@ class Engine:
                 hidden[layer] = self.model.kernels.floats(self.runner.outputs_in(step, layer, x))
 
         for logits in self.runner.run(step, routes if self.counts_load else None, keep if wanted else None):
-            done = len(readings)
-            readings += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
+            done = len(samples)
+            samples += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
         if routes:
-            each = zip(readings, np.stack(routes, axis=1), strict=True)
-            readings = [reading._replace(experts=experts) for reading, experts in each]
+            each = zip(samples, np.stack(routes, axis=1), strict=True)
+            samples = [sampled._replace(experts=experts) for sampled, experts in each]
         for row, (sequence, _) in enumerate(places if wanted else ()):
             if layers := sequence.request.hidden:
                 sequence.hidden.append(np.stack([hidden[layer][row] for layer in layers]))
-        return readings
+        return samples
 
     def _encode(self, plan: Plan) -> list[Update]:
         vectors = self.embed(plan.step())
@@ -149,16 +149,16 @@ class Engine:
 
     def _decode(self, plan: Plan) -> list[Update]:
         places, updates = plan.outputs(), []
-        readings = self.read(plan.step(), places)
+        samples = self.read(plan.step(), places)
         self._count(plan, len(places))
         self.scheduler.update(plan)
-        for (sequence, at), reading in zip(places, readings, strict=True):
+        for (sequence, at), sampled in zip(places, samples, strict=True):
             if sequence.request.id not in self._sequences or at >= sequence.computed:
                 continue  # It has ended, or this row follows a wrong guess.
-            if reading.score and at + 1 < len(sequence.tokens):
-                sequence.prompt_scores.append(reading.score)
+            if sampled.score and at + 1 < len(sequence.tokens):
+                sequence.prompt_scores.append(sampled.score)
                 continue
-            update = self._advance(sequence, reading)
+            update = self._advance(sequence, sampled)
             updates.append(update)
             if update.finish:
                 self.abort(update.id)
@@ -166,25 +166,25 @@ class Engine:
                 sequence.check_draft()
         return updates
 
-    def _advance(self, sequence: Sequence, reading: Reading) -> Update:
+    def _advance(self, sequence: Sequence, sampled: Sampled) -> Update:
         request = sequence.request
-        if reading.experts is not None:
-            self._count_load(sequence, reading.experts)
-        finish = request.constraint.advance(reading.token) if request.constraint else None
-        if reading.token is None:
-            return _update(sequence, reading, finish or "not_finite")
+        if sampled.experts is not None:
+            self._count_load(sequence, sampled.experts)
+        finish = request.constraint.advance(sampled.token) if request.constraint else None
+        if sampled.token is None:
+            return _update(sequence, sampled, finish or "not_finite")
         if request.candidates:
-            return _update(sequence, reading, "complete")
+            return _update(sequence, sampled, "complete")
         if request.max_tokens == 0:
-            return _update(sequence, Reading(None, None), "length")
-        sequence.tokens.append(reading.token)
-        if reading.token in request.stop_tokens:
-            return _update(sequence, reading, "stop")
+            return _update(sequence, Sampled(None, None), "length")
+        sequence.tokens.append(sampled.token)
+        if sampled.token in request.stop_tokens:
+            return _update(sequence, sampled, "stop")
         if finish:
-            return _update(sequence, reading, finish)
+            return _update(sequence, sampled, finish)
         if sequence.generated == request.max_tokens:
-            return _update(sequence, reading, "length")
-        return _update(sequence, reading, "out_of_pages" if len(sequence.tokens) > self.kv_tokens else None)
+            return _update(sequence, sampled, "length")
+        return _update(sequence, sampled, "out_of_pages" if len(sequence.tokens) > self.kv_tokens else None)
 
     def _count_load(self, sequence: Sequence, experts: Ints) -> None:
         """Into a new array, since a stop string may end the answer at an earlier update of the same step."""
@@ -208,12 +208,12 @@ def _lot_of(request: Request) -> float:
     return int.from_bytes(blake3(np.array(request.prompt, "<i4").tobytes()).digest(4), "little") / 2**32
 
 
-def _update(sequence: Sequence, reading: Reading, finish: Finish | None) -> Update:
+def _update(sequence: Sequence, sampled: Sampled, finish: Finish | None) -> Update:
     cached = sequence.cached_tokens or 0
     return Update(
         sequence.request.id,
-        reading.token,
-        reading.score,
+        sampled.token,
+        sampled.score,
         finish,
         sequence.prompt_scores,
         cached,

@@ -5,8 +5,8 @@ from itertools import accumulate, chain
 
 import numpy as np
 
+from isobatch.engine.scheduler.latency_target import LatencyTarget, keys_of, largest
 from isobatch.engine.sequence import Sequence
-from isobatch.engine.target import Target, keys_of, largest
 from isobatch.step import Step
 
 
@@ -14,7 +14,7 @@ from isobatch.step import Step
 class Plan:
     budget: int
     number: int = 0
-    target: Target | None = None
+    target: LatencyTarget | None = None
     seconds: float = 0.0
     """With a target, a limit on the step's estimated time as well as its tokens."""
     overhead: float = 0.0
@@ -24,10 +24,10 @@ class Plan:
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)
     """Each sequence with its count of tokens. A count of 0 marks a twin of the sequence before it."""
     copies: list[tuple[int, int, int]] = field(default_factory=list)
-    frame_copies: list[tuple[int, int, int]] = field(default_factory=list)
+    window_copies: list[tuple[int, int, int]] = field(default_factory=list)
     runs: list[tuple[int, int, int]] = field(default_factory=list)
     copy_rows: list[int] = field(default_factory=list)
-    frame_copy_rows: list[int] = field(default_factory=list)
+    window_copy_rows: list[int] = field(default_factory=list)
 
     def add(self, sequence: Sequence, count: int) -> None:
         self.chunks.append((sequence, count))
@@ -46,13 +46,13 @@ class Plan:
         self.keys += keys_of(sequence.computed, 1 + len(draft)) - keys_of(sequence.computed, 1)
 
     def copy_page(self, source: int, target: int, tokens: int) -> None:
-        """For the sequence that is added next, as is `copy_frame`."""
+        """For the sequence that is added next, as is `copy_window_page`."""
         self.copies.append((source, target, tokens))
         self.copy_rows.append(self.tokens)
 
-    def copy_frame(self, source: int, target: int, tokens: int) -> None:
-        self.frame_copies.append((source, target, tokens))
-        self.frame_copy_rows.append(self.tokens)
+    def copy_window_page(self, source: int, target: int, tokens: int) -> None:
+        self.window_copies.append((source, target, tokens))
+        self.window_copy_rows.append(self.tokens)
 
     def room(self, position: int, wanted: int) -> int:
         """How many of the `wanted` tokens from `position` on the step can still take."""
@@ -105,7 +105,9 @@ class Plan:
         if any(sequence.computed + count > sequence.cpu_from for sequence, count in self.chunks):
             on_cpu = [s.computed + i >= s.cpu_from for s, count in self.chunks for i in range(count)]
         tables = [sequence.pages for sequence, count in self.chunks if count]
-        frames = chain.from_iterable(_frame_table(s) for s, count in self.chunks if count and s.frames)
+        window_pages = chain.from_iterable(
+            _window_table(s) for s, count in self.chunks if count and s.window_pages
+        )
         return Step(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
@@ -115,18 +117,18 @@ class Plan:
             causal=np.array([s.request.causal for s, count in self.chunks if count], np.bool_),
             copies=np.array(self.copies, np.int32).reshape(-1, 3),
             outputs=np.array(outputs, np.int32),
-            frames=np.fromiter(frames, np.int32),
-            frame_copies=np.array(self.frame_copies, np.int32).reshape(-1, 3),
+            window_pages=np.fromiter(window_pages, np.int32),
+            window_copies=np.array(self.window_copies, np.int32).reshape(-1, 3),
             runs=np.array(self.runs, np.int32).reshape(-1, 3),
             copy_rows=tuple(self.copy_rows),
-            frame_copy_rows=tuple(self.frame_copy_rows),
+            window_copy_rows=tuple(self.window_copy_rows),
             on_cpu=np.array(on_cpu, np.bool_),
         )
 
 
-def _frame_table(sequence: Sequence) -> list[int]:
-    after = len(sequence.pages) - sequence.first_frame - len(sequence.frames)
-    return [0] * sequence.first_frame + sequence.frames + [0] * after
+def _window_table(sequence: Sequence) -> list[int]:
+    after = len(sequence.pages) - sequence.first_window_page - len(sequence.window_pages)
+    return [0] * sequence.first_window_page + sequence.window_pages + [0] * after
 
 
 def _wanted(sequence: Sequence, count: int) -> range:

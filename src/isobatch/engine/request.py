@@ -15,7 +15,7 @@ class Constraint(Protocol):
     """Limits which token may come next. Each request has its own, since it follows the tokens drawn."""
 
     def allowed(self) -> bytes:
-        """A bit for each token, as a `Draw` takes them."""
+        """A bit for each token, as a `SamplingParams` takes them."""
 
     def advance(self, token: int | None) -> Finish | None:
         """Takes the token that was drawn, or None if none could be."""

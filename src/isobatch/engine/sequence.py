@@ -29,9 +29,9 @@ class Sequence:
     text: str = ""
     """A character for each token, since searching a string is quick."""
     pages: list[int] = field(default_factory=list)
-    first_frame: int = 0
-    frames: list[int] = field(default_factory=list)
-    """For its pages from `first_frame` on."""
+    first_window_page: int = 0
+    window_pages: list[int] = field(default_factory=list)
+    """For its pages from `first_window_page` on."""
     slot: int = -1
     marks: list[int] = field(default_factory=list)
     """The lengths at which its recurrent state is to be kept as a snapshot."""

@@ -1,1 +1,1 @@
-"""Where experts run. Routing and the sum over slots stay in the layer."""
+"""Where experts run. Routing and the sum over choices stay in the layer."""

@@ -16,7 +16,7 @@ from isobatch.kernels._native import Courier
 from isobatch.kernels.interface import Floats
 from isobatch.step import Ints
 from isobatch.transport.endpoint import MOST_WINDOW_BYTES, NO_SIGNAL, Endpoint, Path
-from isobatch.transport.meeting import Mesh
+from isobatch.transport.rendezvous import Mesh
 
 QUEUES = 2
 CONTROL, BULK = range(QUEUES)
@@ -41,16 +41,16 @@ class Orders(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, mesh: Mesh, tokens: int, width: int, experts: int, slots: int) -> None:
+    def __init__(self, mesh: Mesh, tokens: int, width: int, experts: int, top_k: int) -> None:
         """All ranks give the same numbers. Buffers fit the worst routing, and take memory only where used."""
         self.rank, self.ranks = mesh.rank, mesh.ranks
         self._shares = [share_of(experts, rank, self.ranks) for rank in range(self.ranks)]
-        self._experts, self.slots, self._tokens = experts, slots, tokens
-        most = tokens * min(slots, share := max(map(len, self._shares)))
+        self._experts, self.top_k, self._tokens = experts, top_k, tokens
+        most = tokens * min(top_k, share := max(map(len, self._shares)))
         # In rows: results, and then a parcel from each rank. Peers cannot write what follows: a parcel for
         # each rank, and the results on their way out. A parcel is a list of entries and then their rows.
         self._listed = -(-(HEAD + share + most) // width)
-        parcel, results = self._listed + tokens, tokens * slots
+        parcel, results = self._listed + tokens, tokens * top_k
         self._inboxes = range(results, results + self.ranks * parcel, parcel)
         self._outboxes = range(self._inboxes.stop, self._inboxes.stop + self.ranks * parcel, parcel)
         self._row_bytes = 4 * width
@@ -71,7 +71,7 @@ class Exchange:
         assert len(x) <= self._tokens
         self.round += 1
         self._pairs, counts = by_expert(choices, self._experts)
-        firsts, tokens = np.concatenate([[0], counts.cumsum()]), self._pairs // self.slots
+        firsts, tokens = np.concatenate([[0], counts.cumsum()]), self._pairs // self.top_k
         for rank, share in enumerate(self._shares):
             first, own = int(firsts[share.start]), counts[share.start : share.stop]
             rows = tokens[first : firsts[share.stop]]
@@ -117,7 +117,7 @@ class Exchange:
         return self.endpoint.courier(BULK, RETURNED, puts, self.path, SEGMENT)
 
     def results(self, out: Floats) -> None:
-        """Fills `out` with a row for each of this rank's (token, slot) pairs."""
+        """Fills `out` with a row for each of this rank's (token, choice) pairs."""
         where = np.empty_like(self._pairs)
         where[self._pairs] = np.arange(len(where))
         for peer in self.endpoint.peers:

@@ -9,7 +9,7 @@ from torch import Tensor
 from isobatch.errors import PlacementError
 from isobatch.experts.tiles import overlapped
 from isobatch.kernels.gpu import overlap
-from isobatch.kernels.gpu.device import Device, Side, Work
+from isobatch.kernels.gpu.device import Action, Device, Side
 from isobatch.kernels.gpu.matrices import Matrices
 from isobatch.kernels.gpu.operands import DEPTHS, Operand
 from isobatch.step import Ints
@@ -68,7 +68,7 @@ class Return:
         self._addresses = [device.copy_of(np.array(each, np.uint64).view(np.int64)) for each in window[2:]]
         self.epoch, self._fault = (device.zeros(1, dtype=torch.int32) for _ in range(2))
         self._flags = device.zeros(0, dtype=torch.int32)
-        self._streams, self._running = (Side(device), Side(device, urgent=True)), list[Work]()
+        self._streams, self._running = (Side(device), Side(device, urgent=True)), list[Action]()
         self._held: object = None
 
     def plan(self, counts: Ints, height: int) -> Plan:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isobatch.kernels.gpu.device import Side, Work
+from isobatch.kernels.gpu.device import Action, Side
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.matrices import Experts
 from isobatch.kernels.gpu.sorting import by_expert
@@ -34,7 +34,7 @@ class Hosting:
         self._layers: list[Experts] = []
         self._groups: list[Group] = []
         self._buffers: list[Experts] = []
-        self._coming = deque[tuple[Group, Experts, Work]]()
+        self._coming = deque[tuple[Group, Experts, Action]]()
         self.bytes_copied = 0
 
     def __call__(self, _: Kernels, weights: Sequence[GatedWeights]) -> "HostedExperts":

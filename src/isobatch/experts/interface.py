@@ -13,7 +13,7 @@ class Experts(Protocol):
         """Starts expert `choices[r, s]` on row `r`. One submission is open at a time."""
 
     def result(self) -> Array:
-        """Waits for the open submission: [rows, slots, width], neither weighted nor summed.
+        """Waits for the open submission: [rows, top_k, width], neither weighted nor summed.
 
         It is valid until the next submission, to this layer or another.
         """

@@ -49,7 +49,7 @@ class Offload:
         return file.weights_digest
 
     def start(
-        self, slots: int, layer_weights: float, most_tokens: int, line: tuple[float, float] | None = None
+        self, top_k: int, layer_weights: float, most_tokens: int, line: tuple[float, float] | None = None
     ) -> OffloadPlan:
         """Measures, plans and reads the resident experts. A token meets `layer_weights` in a layer.
 
@@ -62,8 +62,8 @@ class Offload:
             expert, row = line[0] / len(self._weights), line[1] / len(layers) / token_work
         else:
             expert, row = self._time_experts(blocks)
-        self.costs = Costs(read, expert, row, row * (token_work - slots))
-        shape = Shape(len(layers), len(layers[0]), self._ranks * slots * len(layers) / len(self._weights))
+        self.costs = Costs(read, expert, row, row * (token_work - top_k))
+        shape = Shape(len(layers), len(layers[0]), self._ranks * top_k * len(layers) / len(self._weights))
         self.plan = plan = plan_offload(shape, self.costs, self._room, most_tokens)
         # Spread over the layers, so that the disk is as busy in each.
         kept = (layer[: len(share_of(plan.resident, i, len(layers)))] for i, layer in enumerate(layers))
@@ -116,10 +116,10 @@ class OffloadedExperts:
 
     def result(self) -> Floats:
         assert self._open
-        (rows, pairs, tiles, slots), self._open = self._open, None
+        (rows, pairs, tiles, top_k), self._open = self._open, None
         out = self._offload.outputs(len(pairs), rows.shape[1])
-        self._serve(WorkList(self._offload.kernels.expert_inputs(rows), pairs // slots, pairs, tiles, out))
-        return out.reshape(len(rows), slots, rows.shape[1])
+        self._serve(WorkList(self._offload.kernels.expert_inputs(rows), pairs // top_k, pairs, tiles, out))
+        return out.reshape(len(rows), top_k, rows.shape[1])
 
     def run(self, work: WorkList) -> None:
         self._offload.stream.expect(self._layer, self._needed(work.tiles))

@@ -19,7 +19,7 @@ LEAST_TILE_ROWS = 48
 ROWS_TO_OVERLAP = 12
 
 
-class Party:
+class ExpertParallelGroup:
     """This rank's part in the exchanges of all layers. It gets its `exchange` once every rank has loaded."""
 
     exchange: Exchange
@@ -37,7 +37,7 @@ class Party:
 
     def idle_pass(self) -> None:
         """Runs the others' rows, with none of its own."""
-        rows, choices = self.exchange.rows[:0], np.empty((0, self.exchange.slots), np.int32)
+        rows, choices = self.exchange.rows[:0], np.empty((0, self.exchange.top_k), np.int32)
         for layer in self._layers:
             layer.submit(rows, choices)
             layer.result()
@@ -50,22 +50,22 @@ class Party:
     def finish(self, layer: "ParallelExperts", rows: int) -> Floats:
         exchange = self.exchange
         run_orders(self._kernels, exchange, layer.share, self._overlap)
-        out = self._kernels.empty(rows * exchange.slots, width := exchange.rows.shape[1])
+        out = self._kernels.empty(rows * exchange.top_k, width := exchange.rows.shape[1])
         exchange.results(out)
         self.passes += layer is self._layers[-1]
-        return out.reshape(rows, exchange.slots, width)
+        return out.reshape(rows, exchange.top_k, width)
 
 
 class ParallelExperts:
-    def __init__(self, party: Party, share: Share) -> None:
-        self._party, self.share, self._rows = party, share, 0
+    def __init__(self, group: ExpertParallelGroup, share: Share) -> None:
+        self._group, self.share, self._rows = group, share, 0
 
     def submit(self, rows: Floats, choices: Ints) -> None:
         self._rows = len(rows)
-        self._party.begin(self, rows, choices)
+        self._group.begin(self, rows, choices)
 
     def result(self) -> Floats:
-        return self._party.finish(self, self._rows)
+        return self._group.finish(self, self._rows)
 
 
 def tile_rows(width: int) -> int:

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 
 def by_expert(choices: Ints, experts: int) -> tuple[Ints, Ints]:
-    """The numbers of the (row, slot) pairs, sorted by their experts, and how many each expert has."""
+    """The numbers of the (row, choice) pairs, sorted by their experts, and how many each expert has."""
     flat = choices.ravel()
     keys = flat.astype(np.min_scalar_type(experts))  # NumPy sorts narrow integers by radix.
     return keys.argsort(kind="stable").astype(np.int32), np.bincount(flat, minlength=experts).astype(np.int32)

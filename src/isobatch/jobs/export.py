@@ -11,11 +11,11 @@ from isobatch.durable import draft_of, replacing
 from isobatch.errors import SetupError
 from isobatch.files.places import Place
 from isobatch.files.writers import Writer
-from isobatch.jobs.answers import Answers
-from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.manifest import START_OVER, Manifest
-from isobatch.jobs.store import Store
-from isobatch.jobs.table_file import TableFile
+from isobatch.jobs.columns import OutputColumns
+from isobatch.jobs.inputs.table_file import TableFile
+from isobatch.jobs.journal.ledger import Ledger
+from isobatch.jobs.journal.manifest import START_OVER, Manifest
+from isobatch.jobs.journal.store import Store
 
 
 def write_table(
@@ -23,7 +23,7 @@ def write_table(
 ) -> None:
     """`lines` gives the journal's records of the first `count` rows, in order."""
     writer = Writer(source.tables, count, output)
-    answers = Answers(source.question, writer.columns)
+    answers = OutputColumns(source.spec, writer.columns)
     if output.suffix == ".parquet":
         answers.widen(map(msgspec.json.decode, lines()))
     writer.write(file, answers.columns, map(answers.values, map(msgspec.json.decode, lines())))

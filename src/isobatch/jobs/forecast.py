@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 from isobatch.engine.engine import Engine
-from isobatch.engine.target import FETCH_TOKENS
-from isobatch.jobs.ledger import Ledger
+from isobatch.engine.scheduler.latency_target import FETCH_TOKENS
+from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.progress import Status
 
 # Assumed of an answer until some have ended.

@@ -16,19 +16,19 @@ from isobatch.errors import IsobatchError, PlacementError, SetupError, valid_tex
 from isobatch.files.places import Place, reason
 from isobatch.files.reading import Reading
 from isobatch.files.writers import check_format, joint_schema
-from isobatch.jobs.answers import Answers
-from isobatch.jobs.batch_file import MODEL_MISMATCH, BatchFile, BatchTask
-from isobatch.jobs.crew import Crew, Facts, Work
+from isobatch.jobs.columns import OutputColumns
+from isobatch.jobs.executor import EngineInfo, Executor, WorkDone
 from isobatch.jobs.export import check_untouched, export
-from isobatch.jobs.ledger import Ledger
-from isobatch.jobs.manifest import Manifest, parse_manifest, read_manifest
+from isobatch.jobs.inputs.batch_file import MODEL_MISMATCH, BatchFile, BatchTask
+from isobatch.jobs.inputs.table_file import TableFile, TableTask
+from isobatch.jobs.inputs.table_spec import PARTS, TableSpec
+from isobatch.jobs.journal.ledger import Ledger
+from isobatch.jobs.journal.manifest import Manifest, parse_manifest, read_manifest
+from isobatch.jobs.journal.records import Outcome
+from isobatch.jobs.journal.store import Store, local_store
 from isobatch.jobs.progress import Progress
-from isobatch.jobs.question import PARTS, Question
-from isobatch.jobs.records import Outcome
 from isobatch.jobs.rows import Task
-from isobatch.jobs.store import Store, local_store
 from isobatch.jobs.summary import Summary
-from isobatch.jobs.table_file import TableFile, TableTask
 from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.prompts import TOO_LONG
 from isobatch.protocol.service import OUT_OF_PAGES, hash_of
@@ -51,7 +51,7 @@ class Job:
     """Overrides the model that the rows name."""
     revision: str | None = None
     seed: int = 0
-    question: Question | None = None
+    spec: TableSpec | None = None
     """None for a Batch file."""
     reading: Reading = field(default_factory=Reading)
     limit: int | None = None
@@ -63,35 +63,37 @@ class Job:
 
     def as_begun(self, manifest: Manifest) -> "Job":
         """With all that the job settled when it began."""
-        began, question = manifest.resumed, self.question
-        if question and began.question:
-            question = msgspec.structs.replace(question, wording=began.question.wording)
+        began, spec = manifest.resumed, self.spec
+        if spec and began.spec:
+            spec = msgspec.structs.replace(spec, wording=began.spec.wording)
         reading = replace(self.reading, rules=began.reading.rules)
-        return replace(self, conventions=began.conventions, question=question, reading=reading)
+        return replace(self, conventions=began.conventions, spec=spec, reading=reading)
 
     def open(self) -> tuple[BatchFile | TableFile, Task, str]:
         """The input, what is asked of its rows, and the model. All that can be refused without a model is."""
-        if not self.question:
+        if not self.spec:
             if self.reading != Reading(encoding=self.reading.encoding, rules=self.reading.rules):
                 raise SetupError("--delimiter, --sheet and --records are for tables, and need --prompt.")
             batch = BatchFile(self.input, self.reading)
             model = self.model or batch.usual_model()
             return batch, BatchTask(self.seed, None if self.model else model, self.conventions), model
-        table = TableFile(self.input, self.question, self.reading)
-        Answers(self.question, table.tables.columns)
+        table = TableFile(self.input, self.spec, self.reading)
+        OutputColumns(self.spec, table.tables.columns)
         if next(table.rows(), None) is None:
             raise SetupError(f"{table.name} has no rows.")
         if not self.model:
             raise SetupError("A table needs --model, a Hub name or a folder.")
-        return table, TableTask(self.question, self.seed, self.conventions), self.model
+        return table, TableTask(self.spec, self.seed, self.conventions), self.model
 
 
-def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, Any]], Crew]) -> Summary:
-    """`hire` gives the crew for a model's name, its revision and any parts that the job began with.
+def run_job(
+    job: Job, output: Place, open_executor: Callable[[str, str | None, dict[str, Any]], Executor]
+) -> Summary:
+    """`open_executor` takes the model's name, its revision and the fingerprint parts of a job that resumes.
 
     It is called once the files are checked.
     """
-    store = store_of(output, job.question is not None, cache_folder() / "jobs" / hash_of(str(output)))
+    store = store_of(output, job.spec is not None, cache_folder() / "jobs" / hash_of(str(output)))
     # Whatever is wrong with the manifest is reported below, under the lock.
     with contextlib.suppress(OSError, ValueError, RecursionError, SetupError, msgspec.MsgspecError):
         if not job.overwrite and (stored := store.stored_manifest()):
@@ -110,23 +112,23 @@ def run_job(job: Job, output: Place, hire: Callable[[str, str | None, dict[str, 
         # A resume stays on the commit that the job began with, wherever the Hub's branch has moved since.
         began = earlier.settings if earlier else {}
         revision = job.revision or (began.get("revision") if began.get("model") == model else None)
-        crew = hire(model, revision, earlier.parts if earlier else {})
-        facts = crew.prepare(task)
+        executor = open_executor(model, revision, earlier.parts if earlier else {})
+        info = executor.prepare(task)
         loaded = time.perf_counter()
-        if job.question and job.question.pack:
+        if job.spec and job.spec.pack:
             log.warning(PACKED)
-        manifest = _begin(job, ledger, model, facts, earlier)
+        manifest = _begin(job, ledger, model, info, earlier)
         progress = Progress() if job.progress else None
         try:
             with progress.shown() if progress else contextlib.nullcontext():
-                work = crew.run(ledger, task, progress)
+                work = executor.run(ledger, task, progress)
                 ledger.finish()
                 if isinstance(source, TableFile):
                     export(ledger, source, manifest)
                 store.publish()
         except SetupError as error:  # It is too late to be a refusal.
             raise IsobatchError(f"{error} Finished rows are saved.") from error
-        summary = _summary(ledger, manifest, facts, work, loaded - started, time.perf_counter() - loaded)
+        summary = _summary(ledger, manifest, info, work, loaded - started, time.perf_counter() - loaded)
     if job.summary:
         _write_summary(summary, job.summary)
     return summary
@@ -136,7 +138,7 @@ def store_of(output: Place, is_table: bool, folder: Path) -> Store:
     """`folder` is for local copies, if the output is elsewhere."""
     if not output.filesystem:
         return local_store(output, is_table)
-    from isobatch.jobs.remote_store import RemoteStore
+    from isobatch.jobs.journal.remote_store import RemoteStore
 
     return RemoteStore(output, folder, is_table)
 
@@ -146,7 +148,7 @@ def fingerprint_parts(job: Job, identity: dict[str, object]) -> dict[str, object
 
 
 def _asked(job: Job) -> dict[str, object]:
-    return {"conventions": hash_of(job.conventions)} | (job.question.parts() if job.question else {})
+    return {"conventions": hash_of(job.conventions)} | (job.spec.parts() if job.spec else {})
 
 
 @contextlib.contextmanager
@@ -171,12 +173,12 @@ def explained(store: Store) -> Iterator[None]:
 def _resume(job: Job, ledger: Ledger) -> Manifest | None:
     store = ledger.store
     earlier = read_manifest(store) if ledger.journal.size else None
-    if job.question:
+    if job.spec:
         check_untouched(store, earlier)
     if earlier:
         # Before the rows are matched, or a changed prompt would look like changed rows.
         earlier.check_same(_asked(job), store.name, only=(*PARTS, "conventions"))
-        cuts = job.question and job.question.truncate and not earlier.parts.get("truncate")
+        cuts = job.spec and job.spec.truncate and not earlier.parts.get("truncate")
 
         def runs_again(outcome: Outcome) -> bool:
             if outcome.error_code is None:
@@ -187,25 +189,25 @@ def _resume(job: Job, ledger: Ledger) -> Manifest | None:
     return earlier
 
 
-def _begin(job: Job, ledger: Ledger, model: str, facts: Facts, earlier: Manifest | None) -> Manifest:
-    store, parts = ledger.store, fingerprint_parts(job, facts.identity)
+def _begin(job: Job, ledger: Ledger, model: str, info: EngineInfo, earlier: Manifest | None) -> Manifest:
+    store, parts = ledger.store, fingerprint_parts(job, info.identity)
     settings: dict[str, object] = {
         "input": str(job.input),
         "model": valid_text(model),
-        "revision": facts.revision,
+        "revision": info.revision,
     }
     settings |= {"overrides_model": bool(job.model), "limit": job.limit, "reading": asdict(job.reading)}
     settings["conventions"] = job.conventions
-    if job.question:
+    if job.spec:
         settings |= {
-            "question": job.question,
+            "question": job.spec,
             "written": earlier.settings.get("written", []) if earlier else [],
         }
         if earlier and (unguarded := set(earlier.resumed.unguarded) & set(earlier.resumed.written)):
             settings["unguarded"] = sorted(unguarded)
     if earlier and ledger.resumed:
         earlier.check_same(parts, store.name, constrained=ledger.source.constrained)
-    if job.question and not earlier:
+    if job.spec and not earlier:
         store.output.unlink(missing_ok=True)
     ledger.begin()
     # Only now, or a crash could leave old results under the new fingerprint.
@@ -223,7 +225,7 @@ def _begin(job: Job, ledger: Ledger, model: str, facts: Facts, earlier: Manifest
 
 
 def _summary(
-    ledger: Ledger, manifest: Manifest, facts: Facts, work: Work, load_seconds: float, seconds: float
+    ledger: Ledger, manifest: Manifest, info: EngineInfo, work: WorkDone, load_seconds: float, seconds: float
 ) -> Summary:
     tally = ledger.tally
     return Summary(
@@ -240,11 +242,11 @@ def _summary(
         planning_seconds=round(ledger.planning_seconds, 3),
         load_seconds=round(load_seconds, 3),
         model=manifest.settings["model"],
-        isa=facts.isa,
-        precision=facts.identity["precision"],
-        threads=facts.threads,
-        step_tokens=facts.step_tokens,
-        kv_tokens=facts.kv_tokens,
+        isa=info.isa,
+        precision=info.identity["precision"],
+        threads=info.threads,
+        step_tokens=info.step_tokens,
+        kv_tokens=info.kv_tokens,
         fingerprint=manifest.fingerprint,
         digest=tally.digest,
         expert_bytes_read=work.expert_bytes_read,

@@ -3,7 +3,7 @@
 import logging
 
 from isobatch.errors import excerpt
-from isobatch.jobs.records import Outcome
+from isobatch.jobs.journal.records import Outcome
 from isobatch.protocol.labels import LOW_MASS
 
 log = logging.getLogger(__name__)

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.prefix_tree import shared_length
+from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.errors import RequestError
-from isobatch.jobs.index import Index
+from isobatch.jobs.inputs.table_file import TableTask, wrong_kind
 from isobatch.jobs.job import Job
-from isobatch.jobs.ledger import REPORTED_FAILURES
-from isobatch.jobs.packing.pack import Reply, frame_of
+from isobatch.jobs.journal.index import Index
+from isobatch.jobs.journal.ledger import REPORTED_FAILURES
+from isobatch.jobs.packing.pack import Reply, packed_prompt_of
 from isobatch.jobs.packing.rows import cells_of
 from isobatch.jobs.planner import Planner
 from isobatch.jobs.rows import Row, Task
-from isobatch.jobs.table_file import TableTask, wrong_kind
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import EmbeddingBody
-from isobatch.protocol.grammars import grammar_of
-from isobatch.protocol.guide import Guides
-from isobatch.protocol.language import Language, load_language
+from isobatch.protocol.grammars.grammar import grammar_of
+from isobatch.protocol.grammars.guide import Guides
+from isobatch.protocol.processor import Processor, load_processor
 from isobatch.protocol.prompts import prompts_of
 
 
@@ -43,10 +43,10 @@ class Preview:
 def preview_job(job: Job, date: datetime.date) -> Preview:
     source, task, model = job.open()
     files = ModelFiles(model, job.revision)
-    language = load_language(files, read_config(files), date)
-    if job.question and job.question.embed != language.embeds:
-        raise wrong_kind(model, language)
-    found, guides, previous, first = Preview(), Guides(language), list[int](), float("inf")
+    processor = load_processor(files, read_config(files), date)
+    if job.spec and job.spec.embed != processor.embeds:
+        raise wrong_kind(model, processor)
+    found, guides, previous, first = Preview(), Guides(processor), list[int](), float("inf")
     with closing(Index(source.is_table)) as index, closing(Planner()) as planner:
         for row in map(index.add, islice(source.rows(), job.limit)):
             planner.add(row.line, row.outline)
@@ -56,7 +56,7 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
             try:
                 if row.problem:
                     raise row.problem
-                prompts = _prompts(task, row, language, guides)
+                prompts = _prompts(task, row, processor, guides)
             except RequestError as error:
                 found.failed += 1
                 found.errors += [f"{row.place}: {task.result(row, error)}"] * (
@@ -64,11 +64,13 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
                 )
                 continue
             if prompts and row.line < first:
-                found.prompt, first = language.tokenizer.decode(prompts[0]), row.line
+                found.prompt, first = processor.tokenizer.decode(prompts[0]), row.line
             for tokens in prompts:
                 # An encoder shares nothing between texts that differ.
                 shared = (
-                    len(tokens) * (tokens == previous) if language.embeds else shared_length(previous, tokens)
+                    len(tokens) * (tokens == previous)
+                    if processor.embeds
+                    else shared_length(previous, tokens)
                 )
                 found.prompt_tokens += len(tokens)
                 found.computed_prompt_tokens += len(tokens) - shared
@@ -76,19 +78,19 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
     return found
 
 
-def _prompts(task: Task, row: Row, language: Language, guides: Guides) -> list[list[int]]:
+def _prompts(task: Task, row: Row, processor: Processor, guides: Guides) -> list[list[int]]:
     """A pack's first round counts for its first row. The rows of one that is too long count singly."""
     if isinstance(task, TableTask) and row.pack:
-        (frame, item), cells, slot = frame_of(task.question), cells_of(row.pack), int(row.data)
+        (frame, item), cells, slot = packed_prompt_of(task.spec), cells_of(row.pack), int(row.data)
         with suppress(RequestError):
             if len(cells) > 1:
-                prompt = Reply(frame, [item.fill(each) for each in cells], language).prompt
+                prompt = Reply(frame, [item.fill(each) for each in cells], processor).prompt
                 return [] if slot else [prompt]
-        body, _ = task.request_of(cells[slot], language)
+        body, _ = task.request_of(cells[slot], processor)
     else:
-        body, _ = task.request(row, language)
-    prompts = prompts_of(body, language)
-    adapts = language.conventions.adapts_schemas
-    if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, language.calls, adapts)):
+        body, _ = task.request(row, processor)
+    prompts = prompts_of(body, processor)
+    adapts = processor.conventions.adapts_schemas
+    if not isinstance(body, EmbeddingBody) and (grammar := grammar_of(body, processor.calls, adapts)):
         guides.guide(grammar, prompts[0].phase, tenant="")
     return [prompt.tokens for prompt in prompts]

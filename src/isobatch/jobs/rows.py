@@ -7,7 +7,7 @@ from isobatch.errors import RequestError
 from isobatch.files.shard import Shard
 from isobatch.protocol.bodies import Body
 from isobatch.protocol.conventions import Conventions
-from isobatch.protocol.language import Language
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 
@@ -53,7 +53,7 @@ class Task(Protocol):
     def check(self, service: Service) -> None:
         """Raises SetupError if no row could succeed on this model."""
 
-    def request(self, row: Row, language: Language) -> tuple[Body, int]:
+    def request(self, row: Row, processor: Processor) -> tuple[Body, int]:
         """The body, and the seed for one that names none. Raises RequestError."""
 
     def result(self, row: Row, outcome: Json | RequestError) -> Json | RequestError:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from isobatch.jobs.records import Outcome
+from isobatch.jobs.journal.records import Outcome
 from isobatch.protocol.service import hash_of
 
 

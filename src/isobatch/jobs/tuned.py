@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from isobatch.engine.options import LIMITS, EngineOptions
-from isobatch.engine.saved import path_for, read_saved
+from isobatch.loading.options import LIMITS, EngineOptions
+from isobatch.loading.saved import path_for, read_saved
 
 log = logging.getLogger(__name__)
 Count = Annotated[int, msgspec.Meta(ge=1, le=LIMITS["step_tokens"])]

@@ -18,16 +18,16 @@ import msgspec
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.places import Place, reason
 from isobatch.files.reading import Reading
-from isobatch.jobs import records
 from isobatch.jobs.export import checksum, write_table
-from isobatch.jobs.index import Entry, Index
+from isobatch.jobs.inputs.table_file import TableFile
+from isobatch.jobs.inputs.table_spec import TableSpec
 from isobatch.jobs.job import Job, explained, fingerprint_parts, store_of
-from isobatch.jobs.manifest import Manifest, read_manifest
-from isobatch.jobs.packing.answerer import answerer_of
-from isobatch.jobs.question import Question
+from isobatch.jobs.journal import records
+from isobatch.jobs.journal.index import Index, IndexEntry
+from isobatch.jobs.journal.manifest import Manifest, read_manifest
+from isobatch.jobs.journal.store import Store
+from isobatch.jobs.packing.pack_processor import row_processor_for
 from isobatch.jobs.rows import Task
-from isobatch.jobs.store import Store
-from isobatch.jobs.table_file import TableFile
 from isobatch.protocol.service import OUT_OF_PAGES, Service
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class _Settings(msgspec.Struct):
     overrides_model: bool = True
     limit: int | None = None
     reading: Reading = msgspec.field(default_factory=Reading)
-    question: Question | None = None
+    spec: TableSpec | None = msgspec.field(default=None, name="question")
 
 
 def verify_job(
@@ -75,7 +75,7 @@ def verify_job(
             manifest = read_manifest(store, "")
             job = _job_of(input, manifest, store)
             job = replace(job, reading=replace(job.reading, encoding=encoding or job.reading.encoding))
-            store = store_of(output, job.question is not None, folder)
+            store = store_of(output, job.spec is not None, folder)
             store.fetch(store.journal, store.output)
             for path, name in ((store.journal, store.journal_name), (store.output, store.name)):
                 if not path.exists():
@@ -116,7 +116,7 @@ def _job_of(input: Place, manifest: Manifest, store: Store) -> Job:
     except (msgspec.ValidationError, LookupError, TypeError, ValueError) as error:
         raise SetupError(f"The manifest of {store.name} is damaged: {error}.") from error
     model = settings.model if settings.overrides_model else None
-    return replace(job, model=model, question=settings.question, reading=settings.reading).as_begun(manifest)
+    return replace(job, model=model, spec=settings.spec, reading=settings.reading).as_begun(manifest)
 
 
 def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdict) -> None:
@@ -145,13 +145,13 @@ def _match(index: Index, journal: Iterator[bytes], store: Store, verdict: Verdic
 
 
 def _recompute(
-    service: Service, task: Task, index: Index, entry: Entry, data: bytes, verdict: Verdict
+    service: Service, task: Task, index: Index, entry: IndexEntry, data: bytes, verdict: Verdict
 ) -> None:
     stored = records.read_outcome(data)
     if not stored or stored.error_code == OUT_OF_PAGES:  # That follows from a setting which may differ here.
         return
     service.engine.clear()
-    ((_, record),) = answerer_of(service, task).answer([index.row(entry.line)])
+    ((_, record),) = row_processor_for(service, task).answer([index.row(entry.line)])
     fresh = records.outcome_of(record)
     if fresh.error_code == OUT_OF_PAGES:
         raise SetupError(f"{_name(index, entry)} does not fit the KV pool. Raise --kv-tokens.")
@@ -160,7 +160,7 @@ def _recompute(
         verdict.note(f"{_name(index, entry)}: computing it again gives another result.")
 
 
-def _name(index: Index, entry: Entry) -> str:
+def _name(index: Index, entry: IndexEntry) -> str:
     row = index.row(entry.line)
     named = row.custom_id and not index.numbered
     return f"Input {entry.place}" + (f" ({excerpt(row.custom_id)})" if named else "")

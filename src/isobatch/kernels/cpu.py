@@ -9,13 +9,13 @@ import numpy as np
 from isobatch.kernels import _native, host
 from isobatch.kernels._native import STATE_COLUMNS, Format
 from isobatch.kernels.expert_form import ExpertForm
-from isobatch.kernels.interface import Curve, Floats, GatedWeights, Precision, Recurrence, Weights
+from isobatch.kernels.interface import ActivationKind, Floats, GatedWeights, Precision, Recurrence, Weights
 from isobatch.kernels.memory import staggered, zeroed
 from isobatch.kernels.packing import Packer
 from isobatch.kernels.variants import choose_variant
 from isobatch.step import Ints, Step
 
-NUMERICS_VERSION = _native.NUMERICS_VERSION
+NUMERICS_VERSION = 1
 # Memory and the vector units keep a matrix unit busy for about this much of the time.
 MATRIX_UNIT_SHARE = 0.3
 
@@ -88,11 +88,11 @@ class CpuKernels(_native.Cpu):
             step.positions, step.starts, step.pages, step.page_starts, step.causal, step.copies
         )
 
-    def mlp(self, x: Floats, up: _native.Matrix, down: _native.Matrix, curve: Curve) -> Floats:  # type: ignore[override]
-        return super().mlp(x, up, down, _native.Curve[curve])
+    def mlp(self, x: Floats, up: _native.Matrix, down: _native.Matrix, kind: ActivationKind) -> Floats:  # type: ignore[override]
+        return super().mlp(x, up, down, _native.ActivationKind[kind])
 
-    def gate(self, x: Floats, y: Floats, curve: Curve) -> None:  # type: ignore[override]
-        super().gate(x, y, _native.Curve[curve])
+    def gate(self, x: Floats, y: Floats, kind: ActivationKind) -> None:  # type: ignore[override]
+        super().gate(x, y, _native.ActivationKind[kind])
 
     def rotary_frequencies(self, base: float, head_dim: int) -> Floats:
         return _native.rotary_frequencies(base, head_dim)

@@ -43,8 +43,10 @@ class ExpertForm:
 
     def set_over(self, blocks: Sequence[Bytes]) -> _native.ExpertSet:
         """Expert `i` of the set is whichever lies in `blocks[i]` when it runs."""
-        curve, slope, limit = self._activation
-        return _native.ExpertSet([self._parts(b)[0] for b in blocks], _native.Curve[curve], slope, limit)
+        kind, slope, limit = self._activation
+        return _native.ExpertSet(
+            [self._parts(b)[0] for b in blocks], _native.ActivationKind[kind], slope, limit
+        )
 
     def _parts(self, block: Bytes) -> tuple[tuple[_native.Matrix, _native.Matrix], list[Floats]]:
         pieces = np.split(block, self._ends)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from isobatch.step import Ints, Step
 
 Precision = Literal["f32", "bf16", "int8"]
-Curve = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh", "clamped"]
+ActivationKind = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh", "clamped"]
 Floats = NDArray[np.float32]
 
 # Opaque to callers. Each is made by a device's kernels and only ever handed back to them.
@@ -49,9 +49,9 @@ class Weights(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """curve(gate) * up. `clamped` is g * sigmoid(slope * g) * (u + 1), with g and u held within the limit."""
+    """activation(gate) * up. `clamped` is g * sigmoid(slope * g) * (u + 1), g and u limited."""
 
-    curve: Curve = "silu"
+    kind: ActivationKind = "silu"
     slope: float = 1.0
     limit: float = 0.0
 
@@ -66,9 +66,9 @@ class GatedWeights(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """A token takes its `slots` best experts, from the best `kept_groups`. Ties go to the lower index."""
+    """A token takes its `top_k` best experts, from the best `kept_groups`. Ties go to the lower index."""
 
-    slots: int
+    top_k: int
     sigmoid: bool = False
     """Whether an expert's share is the sigmoid of its logit, and not the softmax."""
     normalise: bool = True
@@ -89,7 +89,7 @@ class Recurrence(NamedTuple):
     """The delta rule: a token writes only what the state does not yet give for its key."""
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """How to choose one row's next token. `prompt` and `generated` matter only to the penalties."""
 
     temperature: float = 0.0
@@ -176,8 +176,8 @@ class Kernels(Protocol):
     def grouped_linear(self, x: Array, choices: Ints, matrices: MatrixSet) -> Array:
         """Row `r` takes matrix `choices[r]`."""
 
-    def mlp(self, x: Array, up: Matrix, down: Matrix, curve: Curve) -> Array:
-        """down(curve(up x)), for either GELU."""
+    def mlp(self, x: Array, up: Matrix, down: Matrix, kind: ActivationKind) -> Array:
+        """down(activation(up x)), for either GELU."""
 
     def add_scaled(self, x: Array, y: Array, scale: float) -> None:
         """x += y * scale."""
@@ -185,8 +185,8 @@ class Kernels(Protocol):
     def divide(self, x: Array, divisor: float) -> None:
         """x /= divisor."""
 
-    def gate(self, x: Array, y: Array, curve: Curve) -> None:
-        """x *= curve(y). Each column of a narrower `y` covers an equal run of columns."""
+    def gate(self, x: Array, y: Array, kind: ActivationKind) -> None:
+        """x *= activation(y). Each column of a narrower `y` covers an equal run of columns."""
 
     def norm_heads(self, x: Array, first: int, weight: Array, eps: float) -> None:
         """RMS normalisation in place, of a run of columns for each row of `weight`, from `first` on."""
@@ -260,13 +260,13 @@ class Kernels(Protocol):
         """Each row's experts and their weights. `bias` steers a sigmoid's choice, but not the weights."""
 
     def experts(self, x: Array, choices: Array | None, experts: ExpertSet) -> Array:
-        """[rows, slots, width]. Without choices, every row takes the first expert: [rows, width]."""
+        """[rows, top_k, width]. Without choices, every row takes the first expert: [rows, width]."""
 
     def combine(self, outputs: Array, weights: Array) -> Array:
-        """The weighted sum over slots, in slot order."""
+        """The weighted sum over the top-k choices, in their order."""
 
     def score(self, logits: Array, rows: Ints, tokens: Ints, top: int) -> tuple[Floats, Ints, Floats]:
         """Log probabilities of `tokens` (NaN if the logits are not finite), the `top` tokens, and theirs."""
 
-    def sample(self, logits: Array, rows: Ints, draws: list[Draw]) -> Ints:
+    def sample(self, logits: Array, rows: Ints, row_params: list[SamplingParams]) -> Ints:
         """A token for each of `rows`, or -1 where the logits are not finite."""

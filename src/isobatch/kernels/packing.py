@@ -56,8 +56,8 @@ class Packer:
             for gate, up, down, _ in experts
         ]
         self._submit(fills)
-        curve, slope, limit = experts[0].activation
-        return _native.ExpertSet(pairs, _native.Curve[curve], slope, limit)
+        kind, slope, limit = experts[0].activation
+        return _native.ExpertSet(pairs, _native.ActivationKind[kind], slope, limit)
 
     def _stacked(self, format: Format, parts: Sequence[Weights], fills: list[Fill]) -> _native.Matrix:
         matrix = self._empty(format, sum(part.weight.height for part in parts), parts[0].weight.width)

@@ -10,18 +10,18 @@ import numpy as np
 
 from isobatch.kernels import host
 from isobatch.kernels.interface import (
+    ActivationKind,
     Array,
-    Curve,
-    Draw,
     ExpertSet,
     Floats,
     GatedWeights,
     Matrix,
     Precision,
     Routing,
+    SamplingParams,
     Weights,
 )
-from isobatch.kernels.reference_mixers import CURVES, Doubles, ReferenceMixers, log_softmax
+from isobatch.kernels.reference_mixers import ACTIVATIONS, Doubles, ReferenceMixers, log_softmax
 from isobatch.step import Ints
 
 
@@ -70,11 +70,11 @@ class ReferenceKernels(ReferenceMixers):
     def grouped_linear(self, x: Doubles, choices: Ints, matrices: Sequence[Matrix]) -> Array:
         return np.array([self.linear(x, matrix) for matrix in matrices])[choices, np.arange(len(x))]
 
-    def mlp(self, x: Doubles, up: Matrix, down: Matrix, curve: Curve) -> Array:
-        return self.linear(CURVES[curve](self.linear(x, up)), down)
+    def mlp(self, x: Doubles, up: Matrix, down: Matrix, kind: ActivationKind) -> Array:
+        return self.linear(ACTIVATIONS[kind](self.linear(x, up)), down)
 
-    def gate(self, x: Doubles, y: Doubles, curve: Curve) -> None:
-        x *= CURVES[curve](y).repeat(x.shape[1] // y.shape[1], axis=1)
+    def gate(self, x: Doubles, y: Doubles, kind: ActivationKind) -> None:
+        x *= ACTIVATIONS[kind](y).repeat(x.shape[1] // y.shape[1], axis=1)
 
     def norm_heads(self, x: Doubles, first: int, weight: Doubles, eps: float) -> None:
         for head in weight:
@@ -114,12 +114,12 @@ class ReferenceKernels(ReferenceMixers):
             x[:, first : first + table.shape[1]] = np.hstack([a * cos - b * sin, b * cos + a * sin])
 
     def route(self, logits: Doubles, routing: Routing, bias: Array = None) -> tuple[Array, Array]:
-        shares = CURVES["sigmoid"](logits) if routing.sigmoid else np.exp(log_softmax(logits))
+        shares = ACTIVATIONS["sigmoid"](logits) if routing.sigmoid else np.exp(log_softmax(logits))
         ranks = shares + (0 if bias is None else bias) if routing.sigmoid else logits
         groups = ranks.reshape(len(logits), routing.groups, -1).copy()
         merits = np.sort(groups)[:, :, -2 if routing.sigmoid else -1 :].sum(axis=2)
         groups[np.argsort(np.argsort(-merits, kind="stable")) >= routing.kept_groups] = -np.inf
-        choices = np.argsort(-groups.reshape(logits.shape), kind="stable")[:, : routing.slots]
+        choices = np.argsort(-groups.reshape(logits.shape), kind="stable")[:, : routing.top_k]
         weights = np.take_along_axis(shares, choices, 1)
         return choices, weights / (
             weights.sum(axis=1, keepdims=True) if routing.normalise else 1
@@ -127,12 +127,14 @@ class ReferenceKernels(ReferenceMixers):
 
     def experts(self, x: Doubles, choices: Ints | None, experts: ExpertSet) -> Array:
         outputs = []
-        for gate, up, down, (curve, slope, limit) in experts:
+        for gate, up, down, (kind, slope, limit) in experts:
             g, u = self.linear(x, gate), self.linear(x, up)
-            if curve == "clamped":
-                hidden = CURVES["silu"](slope * np.minimum(g, limit)) / slope * (u.clip(-limit, limit) + 1)
+            if kind == "clamped":
+                hidden = (
+                    ACTIVATIONS["silu"](slope * np.minimum(g, limit)) / slope * (u.clip(-limit, limit) + 1)
+                )
             else:
-                hidden = CURVES[curve](g) * u
+                hidden = ACTIVATIONS[kind](g) * u
             outputs.append(self.linear(hidden, down))
         if choices is None:
             return outputs[0]
@@ -146,36 +148,38 @@ class ReferenceKernels(ReferenceMixers):
         best = np.argsort(-logprobs, kind="stable")[:, :top]
         return logprobs[np.arange(len(rows)), tokens], best, np.take_along_axis(logprobs, best, 1)
 
-    def sample(self, logits: Doubles, rows: Ints, draws: list[Draw]) -> Ints:
+    def sample(self, logits: Doubles, rows: Ints, row_params: list[SamplingParams]) -> Ints:
         tokens = []
-        for row, draw in zip(rows, draws, strict=True):
-            uniform = random_of(draw) / 2**64
-            tokens.append(np.searchsorted(np.cumsum(distribution(logits[row], draw)), uniform, side="right"))
+        for row, params in zip(rows, row_params, strict=True):
+            uniform = random_of(params) / 2**64
+            tokens.append(
+                np.searchsorted(np.cumsum(distribution(logits[row], params)), uniform, side="right")
+            )
         return np.array(tokens, np.int32)
 
 
-def distribution(logits: Doubles, draw: Draw) -> Array:
+def distribution(logits: Doubles, params: SamplingParams) -> Array:
     """The probability with which each token is drawn."""
     logits = logits.astype(np.float64)
-    logits[list(draw.bias_tokens)] += draw.bias_values
-    for token in {*draw.prompt, *draw.generated}:
-        logits[token] *= 1 / draw.repetition if logits[token] > 0 else draw.repetition
-    for token, count in Counter(draw.generated).items():
-        logits[token] -= count * draw.frequency + draw.presence
-    if draw.allowed:
-        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+    logits[list(params.bias_tokens)] += params.bias_values
+    for token in {*params.prompt, *params.generated}:
+        logits[token] *= 1 / params.repetition if logits[token] > 0 else params.repetition
+    for token, count in Counter(params.generated).items():
+        logits[token] -= count * params.frequency + params.presence
+    if params.allowed:
+        bits = np.unpackbits(np.frombuffer(params.allowed, np.uint8), count=len(logits), bitorder="little")
         logits[bits == 0] = -np.inf
-    order = np.argsort(-logits, kind="stable")[: 1 if draw.temperature == 0 else draw.top_k or None]
-    shares = np.exp(log_softmax(logits[order] / (draw.temperature or 1)))
-    kept = (np.cumsum(shares) - shares < draw.top_p) & (shares >= draw.min_p * shares[0])
+    order = np.argsort(-logits, kind="stable")[: 1 if params.temperature == 0 else params.top_k or None]
+    shares = np.exp(log_softmax(logits[order] / (params.temperature or 1)))
+    kept = (np.cumsum(shares) - shares < params.top_p) & (shares >= params.min_p * shares[0])
     kept[0] = True
     result = np.zeros(len(logits))
     result[order[kept]] = shares[kept] / shares[kept].sum()
     return result
 
 
-def random_of(draw: Draw) -> int:
-    return mix(mix(mix(draw.seed) + draw.choice) + draw.position)
+def random_of(params: SamplingParams) -> int:
+    return mix(mix(mix(params.seed) + params.choice) + params.position)
 
 
 def mix(x: int) -> int:

@@ -12,7 +12,7 @@ from isobatch.step import PAGE_TOKENS, Ints, Step
 
 Doubles = NDArray[np.float64]
 MEMORY_EPS = 1e-5
-CURVES: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
@@ -64,8 +64,8 @@ class ReferenceMixers:
         new = np.split(qkv, [heads * size, (heads + kv_heads) * size], axis=1)[1:]
         for memory, numbers in zip(cache, new, strict=True):
             for table, rows, _ in _spans(batch):
-                page, slot = np.divmod(batch.positions[rows], PAGE_TOKENS)
-                memory[table[page], slot] = numbers[rows].reshape(len(rows), kv_heads, -1)
+                page, offset = np.divmod(batch.positions[rows], PAGE_TOKENS)
+                memory[table[page], offset] = numbers[rows].reshape(len(rows), kv_heads, -1)
             for source, target, tokens in batch.copies:
                 memory[target, :tokens] = memory[source, :tokens]
         out = []
@@ -107,7 +107,7 @@ class ReferenceMixers:
             for row in rows:
                 inputs = np.vstack([kept, x[row]])
                 out[row], kept[:] = (inputs * taps[:-1]).sum(axis=0) + taps[-1], inputs[1:]
-        return CURVES["silu"](out)
+        return ACTIVATIONS["silu"](out)
 
     def recur(
         self, x: Doubles, steps: Doubles, constants: Doubles, shape: Recurrence, state: Doubles, runs: Ints
@@ -124,7 +124,7 @@ class ReferenceMixers:
                 memory *= np.exp(-np.exp(constants[0]) * lengths[row])[:, None, None]
                 if corrects:
                     value = value - np.einsum("hk,hkv->hv", key, memory)
-                strength = CURVES["sigmoid"](steps[row, heads:]) if corrects else lengths[row]
+                strength = ACTIVATIONS["sigmoid"](steps[row, heads:]) if corrects else lengths[row]
                 memory += np.einsum("h,hk,hv->hkv", strength, key, value)
                 out[row] += np.einsum("hk,hkv->hv", query, memory)
         return out.reshape(len(x), -1)
@@ -140,7 +140,9 @@ class ReferenceMixers:
             keys, table = features(x[rows, :key_dim]), flat.reshape(6 * key_dim, -1)
             known = keys @ table[:, -1:] + MEMORY_EPS
             news = (1 - known / ((keys * keys).sum(axis=1, keepdims=True) + MEMORY_EPS)).clip(0, 1)
-            values = CURVES["sigmoid"](x[rows, -1:]) * (x[rows, key_dim:-1] - keys @ table[:, :-1] / known)
+            values = ACTIVATIONS["sigmoid"](x[rows, -1:]) * (
+                x[rows, key_dim:-1] - keys @ table[:, :-1] / known
+            )
             table += keys.T @ np.hstack([values, news if source >= 0 else np.ones_like(news)])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Array, Kernels, Pages, Tensor, Weights
-from isobatch.layers.interface import Context, Footprint, State, Work
+from isobatch.layers.interface import Context, Footprint, LayerState, LayerWork
 from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.layers.rotary import Rotary
 from isobatch.step import Capacity
@@ -34,10 +34,10 @@ class KvState:
     @property
     def footprint(self) -> Footprint:
         size = self.kernels.page_bytes(self.heads, self.head_dim, self.value_dim)
-        return Footprint(frame_bytes=size, window=self.window) if self.window else Footprint(size)
+        return Footprint(window_page_bytes=size, window=self.window) if self.window else Footprint(size)
 
     def allocate(self, capacity: Capacity) -> Pages:
-        count = capacity.frames if self.window else capacity.pages
+        count = capacity.window_pages if self.window else capacity.pages
         return self.kernels.pages(count, self.heads, self.head_dim, self.value_dim)
 
 
@@ -70,8 +70,8 @@ class Attention:
         self.watch: Callable[[Array], None] | None = None
         """For audits: is shown the heads' output, [rows, heads * head_dim], and may change it."""
         self._rotary, self._scale, self._norms, self._output_norm = rotary, scale, norms, output_norm
-        self.state: State = self._cache
-        self.work = Work.of(
+        self.state: LayerState = self._cache
+        self.work = LayerWork.of(
             *qkv,
             output,
             *([gate] if gate else []),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isobatch.kernels.interface import Array, Kernels
-from isobatch.layers.interface import Context, FeedForward, Mixer, Work
+from isobatch.layers.interface import Context, FeedForward, LayerWork, Mixer
 from isobatch.layers.norm import LayerNorm, Norm
 
 
@@ -22,7 +22,7 @@ class Block:
     """Norms for the result of each half."""
 
     @property
-    def work(self) -> Work:
+    def work(self) -> LayerWork:
         return self.mixer.work.then(self.feed_forward.work) if self.feed_forward else self.mixer.work
 
     def mix(self, x: Array, context: Context, state: Any) -> Array:
@@ -49,7 +49,7 @@ class PostNormBlock:
     feed_norm: LayerNorm
 
     @property
-    def work(self) -> Work:
+    def work(self) -> LayerWork:
         return self.mixer.work.then(self.feed_forward.work)
 
     def mix(self, x: Array, context: Context, state: Any) -> Array:

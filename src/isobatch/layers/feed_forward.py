@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Array, Curve, GatedWeights, Kernels, Routing, Tensor, Weights
-from isobatch.layers.interface import Work
+from isobatch.kernels.interface import ActivationKind, Array, GatedWeights, Kernels, Routing, Tensor, Weights
+from isobatch.layers.interface import LayerWork
 
 
 class Mlp:
-    def __init__(self, kernels: Kernels, up: Weights, down: Weights, curve: Curve = "gelu") -> None:
-        self._kernels, self._curve = kernels, curve
+    def __init__(
+        self, kernels: Kernels, up: Weights, down: Weights, activation: ActivationKind = "gelu"
+    ) -> None:
+        self._kernels, self._activation = kernels, activation
         self._matrices = kernels.matrix(up), kernels.matrix(down)
-        self.work = Work.of(up, down, floats=2 * up.weight.height + up.weight.width)
+        self.work = LayerWork.of(up, down, floats=2 * up.weight.height + up.weight.width)
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
-        return self._kernels.mlp(x, *self._matrices, self._curve)
+        return self._kernels.mlp(x, *self._matrices, self._activation)
 
 
 class GatedMlp:
@@ -24,7 +26,7 @@ class GatedMlp:
         self._kernels = kernels
         self._weights = kernels.expert_set([weights])
         self._share = kernels.matrix(share, exact=True) if share else None
-        self.work = _work([weights], slots=1)
+        self.work = _work([weights], top_k=1)
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
         result = self._kernels.experts(x, None, self._weights)
@@ -51,9 +53,9 @@ class Moe:
         self._router = kernels.matrix(router, exact=True)
         self._bias = kernels.vector(bias.floats()) if bias else None
         self._experts = place(kernels, experts)
-        work = _work(experts, routing.slots, router.weight.height * router.weight.width)
+        work = _work(experts, routing.top_k, router.weight.height * router.weight.width)
         self.work = (work.then(shared.work) if shared else work)._replace(
-            experts=len(experts), slots=routing.slots
+            experts=len(experts), top_k=routing.top_k
         )
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
@@ -68,7 +70,7 @@ class Moe:
         return result
 
 
-def _work(experts: Sequence[GatedWeights], slots: int, router: int = 0) -> Work:
+def _work(experts: Sequence[GatedWeights], top_k: int, router: int = 0) -> LayerWork:
     inner, width = experts[0].gate.weight.height, experts[0].gate.weight.width
     each = 3 * inner * width
-    return Work(router + slots * each, router + len(experts) * each, floats=slots * (inner + width))
+    return LayerWork(router + top_k * each, router + len(experts) * each, floats=top_k * (inner + width))

@@ -24,7 +24,7 @@ class Context:
 
     @classmethod
     def of(cls, kernels: Kernels, step: Step) -> "Context":
-        window_batch = kernels.batch(step.in_frames()) if len(step.frames) else None
+        window_batch = kernels.batch(step.windowed()) if len(step.window_pages) else None
         return cls(
             step, kernels.batch(step), window_batch, kernels.runs(step.runs) if len(step.runs) else None
         )
@@ -34,17 +34,17 @@ class Footprint(NamedTuple):
     """The bytes that a state takes for each unit of a `Capacity`."""
 
     page_bytes: int = 0
-    frame_bytes: int = 0
+    window_page_bytes: int = 0
     slot_bytes: int = 0
     window: int = 0
 
     @classmethod
     def of(cls, parts: Iterable["Footprint"]) -> "Footprint":
-        pages, frames, slots, windows = zip(*parts, strict=True)
-        return cls(sum(pages), sum(frames), sum(slots), max(windows))
+        pages, window_pages, slots, windows = zip(*parts, strict=True)
+        return cls(sum(pages), sum(window_pages), sum(slots), max(windows))
 
 
-class State(Protocol):
+class LayerState(Protocol):
     """What a layer remembers of each sequence. The runner owns the memory and never looks inside it."""
 
     @property
@@ -53,7 +53,7 @@ class State(Protocol):
     def allocate(self, capacity: Capacity) -> Any: ...
 
 
-class Work(NamedTuple):
+class LayerWork(NamedTuple):
     """What one token costs in a layer."""
 
     weights: int
@@ -65,21 +65,21 @@ class Work(NamedTuple):
     floats: int = 0
     """Intermediate numbers that exist at once."""
     experts: int = 0
-    slots: int = 0
+    top_k: int = 0
     """How many of the `experts` it is routed to, if the layer has a router."""
 
-    def then(self, other: "Work") -> "Work":
-        return Work(
+    def then(self, other: "LayerWork") -> "LayerWork":
+        return LayerWork(
             self.weights + other.weights,
             self.stored + other.stored,
             self.per_key + other.per_key,
             max(self.floats, other.floats),
             self.experts or other.experts,
-            self.slots or other.slots,
+            self.top_k or other.top_k,
         )
 
     @classmethod
-    def of(cls, *maps: Weights, per_key: int = 0, floats: int = 0) -> "Work":
+    def of(cls, *maps: Weights, per_key: int = 0, floats: int = 0) -> "LayerWork":
         weights = sum(part.weight.height * part.weight.width for part in maps)
         return cls(weights, weights, per_key, floats)
 
@@ -88,9 +88,9 @@ class Mixer(Protocol):
     """The part of a layer in which a sequence's tokens meet."""
 
     @property
-    def state(self) -> State: ...
+    def state(self) -> LayerState: ...
     @property
-    def work(self) -> Work: ...
+    def work(self) -> LayerWork: ...
     def __call__(self, x: Array, context: Context, state: Any) -> Array: ...
 
 
@@ -98,6 +98,6 @@ class FeedForward(Protocol):
     """The part of a layer that treats each token alone."""
 
     @property
-    def work(self) -> Work: ...
+    def work(self) -> LayerWork: ...
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
         """A layer that has a router appends each row's experts to `chosen`."""

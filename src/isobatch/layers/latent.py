@@ -11,7 +11,7 @@ import numpy as np
 
 from isobatch.kernels.interface import Array, Kernels, Pages, Weights
 from isobatch.layers.attention import KvState
-from isobatch.layers.interface import Context, Work
+from isobatch.layers.interface import Context, LayerWork
 from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.layers.rotary import Rotary
 
@@ -44,7 +44,7 @@ class LatentAttention:
         )
         per_key = self._heads * (latent.weight.height + self._rank)
         maps = [*(narrow[:1] if narrow else ()), queries, latent, *to_latent, *to_value, output]
-        self.work = Work.of(*maps, per_key=per_key, floats=2 * per_key + 2 * queries.weight.height)
+        self.work = LayerWork.of(*maps, per_key=per_key, floats=2 * per_key + 2 * queries.weight.height)
 
     def __call__(self, x: Array, context: Context, state: Pages) -> Array:
         kernels, heads, size = self._kernels, self._heads, self._rotated + self._rank

@@ -13,7 +13,7 @@ import numpy as np
 
 from isobatch.kernels.interface import Array, Floats, GatedWeights, Kernels, MatrixSet, Pages, Weights
 from isobatch.layers.attention import KvState
-from isobatch.layers.interface import Context, Footprint, Work
+from isobatch.layers.interface import Context, Footprint, LayerWork
 from isobatch.layers.rotary import Rotary
 from isobatch.step import PAGE_TOKENS, Capacity, Ints, Step, pages_for
 
@@ -90,7 +90,7 @@ class MemoryLayers:
             slot_bytes=self.depth * (self._pages * self._cache.footprint.page_bytes + 4 * self._floats)
         )
         floats = (one.mlp.gate.weight.height + 6 * self.width) * (1 + -(-self.memory_tokens // segment))
-        self.work = Work.of(one.read, *one.qkv, one.output, *one.mlp[:3], floats=floats)
+        self.work = LayerWork.of(one.read, *one.qkv, one.output, *one.mlp[:3], floats=floats)
 
     def allocate(self, capacity: Capacity) -> Memories:
         count = capacity.slots * self.depth

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from isobatch.kernels.interface import Array, Kernels
-from isobatch.layers.interface import Context, Footprint, Mixer, State
+from isobatch.layers.interface import Context, Footprint, LayerState, Mixer
 from isobatch.step import Capacity
 
 
 @dataclass(frozen=True)
 class States:
-    parts: tuple[State, ...]
+    parts: tuple[LayerState, ...]
 
     @property
     def footprint(self) -> Footprint:

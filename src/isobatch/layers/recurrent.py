@@ -8,7 +8,7 @@ import numpy as np
 
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Array, Floats, Kernels, Recurrence, Weights
-from isobatch.layers.interface import Context, Footprint, Work
+from isobatch.layers.interface import Context, Footprint, LayerWork
 from isobatch.layers.norm import HeadNorm
 from isobatch.step import Capacity
 
@@ -53,7 +53,7 @@ class Recurrent:
         self._taps, self._constants = kernels.vector(taps), kernels.vector(constants)
         self._unit_length = _unit_length(kernels, shape) if shape.corrects else None
         self.state = SlotState(kernels, ((len(taps) - 2) * inputs.weight.height, kernels.state_floats(shape)))
-        self.work = Work.of(
+        self.work = LayerWork.of(
             gate, inputs, steps, output, floats=2 * (inputs.weight.height + gate.weight.height)
         )
 

@@ -1,4 +1,4 @@
-"""Llama as an associative recurrent memory transformer. The format is our own: see docs/mixers.md."""
+"""Llama as an associative recurrent memory transformer. The format is our own: see docs/papers/mixers.md."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -8,7 +8,7 @@ import msgspec
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Kernels
-from isobatch.layers.interface import State, Work
+from isobatch.layers.interface import LayerState, LayerWork
 from isobatch.layers.memory import MemoryLayers, MemoryWeights
 from isobatch.models.common import Count, DecoderConfig, Length
 from isobatch.models.decoder import Decoder
@@ -22,11 +22,11 @@ class MemoryDecoder(Decoder):
     stack: MemoryLayers
 
     @property
-    def states(self) -> list[State]:
+    def states(self) -> list[LayerState]:
         return [self.stack]
 
     @property
-    def works(self) -> list[Work]:
+    def works(self) -> list[LayerWork]:
         return [self.stack.work] * self.stack.depth
 
 

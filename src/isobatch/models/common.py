@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
+from isobatch.checkpoint.dequantise import Quantisation
 from isobatch.checkpoint.files import Fields
-from isobatch.checkpoint.narrow import Quantisation
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Kernels
@@ -134,6 +134,6 @@ class DecoderConfig(TextConfig, kw_only=True):
             raise ValueError(f"{name} does not have num_hidden_layers entries")
 
 
-def check_experts(experts: int, slots: int) -> None:
-    if slots > experts:
+def check_experts(experts: int, top_k: int) -> None:
+    if top_k > experts:
         raise ValueError("num_experts_per_tok is above the number of experts that a token can choose from")

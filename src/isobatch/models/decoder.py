@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from isobatch.kernels.interface import Array, Kernels, Matrix
 from isobatch.layers.block import Block
-from isobatch.layers.interface import State, Work
+from isobatch.layers.interface import LayerState, LayerWork
 from isobatch.layers.norm import Norm
 from isobatch.step import Step
 
@@ -24,11 +24,11 @@ class Decoder:
     positions: Matrix | None = None
 
     @property
-    def states(self) -> list[State]:
+    def states(self) -> list[LayerState]:
         return [layer.mixer.state for layer in self.layers]
 
     @property
-    def works(self) -> list[Work]:
+    def works(self) -> list[LayerWork]:
         return [layer.work for layer in self.layers]
 
     def embed(self, step: Step) -> Array:

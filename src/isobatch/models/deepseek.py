@@ -55,7 +55,7 @@ class DeepseekV2(DecoderConfig, kw_only=True):
         routing = self.routing
         if self.n_routed_experts % routing.groups or routing.kept_groups > routing.groups:
             raise ValueError("n_group does not suit n_routed_experts and topk_group")
-        check_experts(self.n_routed_experts // routing.groups * routing.kept_groups, routing.slots)
+        check_experts(self.n_routed_experts // routing.groups * routing.kept_groups, routing.top_k)
 
     @property
     def routing(self) -> Routing:

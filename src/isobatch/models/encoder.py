@@ -6,7 +6,7 @@ import numpy as np
 
 from isobatch.kernels.interface import Array, Floats, Kernels, Matrix
 from isobatch.layers.block import PostNormBlock
-from isobatch.layers.interface import State, Work
+from isobatch.layers.interface import LayerState, LayerWork
 from isobatch.layers.norm import LayerNorm
 from isobatch.models.sentence import SentenceConfig
 from isobatch.step import Step
@@ -26,11 +26,11 @@ class Encoder:
     context: int
 
     @property
-    def states(self) -> list[State]:
+    def states(self) -> list[LayerState]:
         return [layer.mixer.state for layer in self.layers]
 
     @property
-    def works(self) -> list[Work]:
+    def works(self) -> list[LayerWork]:
         return [layer.work for layer in self.layers]
 
     def embed(self, step: Step) -> Array:

@@ -1,6 +1,6 @@
 """Llama's layout with a mixer of choice in each layer, after the description of Aether (VIDRAFT, 2026).
 
-The format is our own, and docs/mixers.md defines it. Aether's checkpoint is not in it.
+The format is our own, and docs/papers/mixers.md defines it. Aether's checkpoint is not in it.
 """
 
 import functools

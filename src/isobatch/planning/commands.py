@@ -12,26 +12,26 @@ import msgspec
 
 from isobatch import machine
 from isobatch.arguments import JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
-from isobatch.cluster.connection import check_installed
+from isobatch.cluster.ray.connection import check_installed
 from isobatch.cluster.recipe import Recipe
 from isobatch.engine.cost import is_fitted
-from isobatch.engine.devices import on_cpu
-from isobatch.engine.options import EngineOptions
-from isobatch.engine.saved import write_saved
 from isobatch.errors import IsobatchError, SetupError, count_of, plural, valid_text
 from isobatch.files.places import place_of
+from isobatch.jobs.inputs.table_file import TableTask
 from isobatch.jobs.rows import Task
-from isobatch.jobs.table_file import TableTask
 from isobatch.jobs.tuned import Profile, Settings, profile_path, with_profile
-from isobatch.planning import calibration
+from isobatch.loading.devices import on_cpu
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.saved import write_saved
 from isobatch.planning.arrays import number_of
-from isobatch.planning.benches import Benches, OneBench, ray_benches
-from isobatch.planning.job import JobPlan, plan_job
-from isobatch.planning.pilot import Lengths, pilot
-from isobatch.planning.sample import sampled
-from isobatch.planning.service import Asked, ServerPlan, plan_service
-from isobatch.planning.trace import read_trace
-from isobatch.planning.tuner import Tuning, search
+from isobatch.planning.capacity.server_plan import Asked, ServerPlan, plan_service
+from isobatch.planning.capacity.trace import read_trace
+from isobatch.planning.cost import calibration
+from isobatch.planning.job.estimate import JobPlan, plan_job
+from isobatch.planning.job.pilot import Lengths, pilot
+from isobatch.planning.job.sample import sampled
+from isobatch.planning.tuning.benches import Benches, OneBench, ray_benches
+from isobatch.planning.tuning.tuner import Tuning, search
 from isobatch.protocol.service import Service
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def plan_server(
     )
     log.info("Loading %s", model)
     service = Service(os.fspath(model), revision, engine, date_of(None))
-    if service.language.embeds:
+    if service.processor.embeds:
         raise SetupError(f"{service.model} makes embeddings, and a trace is of requests for text.")
     _fit(service, calibrate)
     return plan_service(service, read, asked)
@@ -153,9 +153,9 @@ def tune(
 
 def _in_every_round(task: Task) -> Task:
     """Without the model, nothing can say which packed rows would leave early."""
-    if not (isinstance(task, TableTask) and task.question.pack):
+    if not (isinstance(task, TableTask) and task.spec.pack):
         return task
-    return TableTask(msgspec.structs.replace(task.question, early_stop=False, guard=None), task.seed)
+    return TableTask(msgspec.structs.replace(task.spec, early_stop=False, guard=None), task.seed)
 
 
 def _engine(options: dict[str, Any]) -> EngineOptions:

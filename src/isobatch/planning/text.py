@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from isobatch.errors import gigabytes, plural
 from isobatch.jobs.tuned import flags_of
-from isobatch.planning.job import JobPlan
-from isobatch.planning.service import Limit, Ours, ServerPlan
-from isobatch.planning.tuner import Tuning
+from isobatch.planning.capacity.server_plan import Limit, Ours, ServerPlan
+from isobatch.planning.job.estimate import JobPlan
+from isobatch.planning.tuning.tuner import Tuning
 
 UNITS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 

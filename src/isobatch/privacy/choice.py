@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from isobatch.privacy.mechanism import Mechanism, Query, State
+from isobatch.privacy.mechanism import Mechanism, MechanismState, Query
 from isobatch.privacy.recomputation import Recomputation
 from isobatch.privacy.sampler import Sampler
 from isobatch.privacy.tree import Tree
@@ -19,7 +19,7 @@ def best_recomputation(query: Query, sampler: Sampler) -> Recomputation:
     return min(candidates, key=lambda mechanism: mechanism.error_bound)
 
 
-def resume(query: Query, state: State, sampler: Sampler) -> Mechanism:
+def resume(query: Query, state: MechanismState, sampler: Sampler) -> Mechanism:
     """Keeps the saved choice: another would spend the budget again on the same records."""
     mechanism = (Tree if state.name == Tree.name else Recomputation)(query, state.period, sampler)
     mechanism.restore(state)

@@ -11,7 +11,7 @@ from isobatch.errors import SetupError
 from isobatch.privacy import saving
 from isobatch.privacy.accounting import epsilon_for, rho_for
 from isobatch.privacy.choice import choose, resume
-from isobatch.privacy.mechanism import Mechanism, Query, State, Statistic
+from isobatch.privacy.mechanism import Mechanism, MechanismState, Query, Statistic
 from isobatch.privacy.records import Records
 from isobatch.privacy.sampler import Sampler
 
@@ -48,7 +48,7 @@ class Saved(msgspec.Struct, frozen=True):
     budget: Budget
     identity: str
     epoch: int
-    mechanisms: dict[str, State]
+    mechanisms: dict[str, MechanismState]
     published: dict[str, Any]
 
 

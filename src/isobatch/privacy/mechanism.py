@@ -35,7 +35,7 @@ class Query:
         return -(-self.horizon // length)
 
 
-class State(msgspec.Struct, frozen=True):
+class MechanismState(msgspec.Struct, frozen=True):
     name: Name
     period: int
     count: int
@@ -82,11 +82,11 @@ class Mechanism(ABC):
             return self.query.periods(self.period)
         return self.count // self.period
 
-    def state(self) -> State:
+    def state(self) -> MechanismState:
         sums, closed_sums = self._sums.tolist(), self._closed_sums.tolist()
-        return State(self.name, self.period, self.count, sums, closed_sums, dict(self._drawn))
+        return MechanismState(self.name, self.period, self.count, sums, closed_sums, dict(self._drawn))
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: MechanismState) -> None:
         self.count = state.count
         self._sums = np.array(state.sums, np.int64)
         self._closed_sums = np.array(state.closed_sums, np.int64)

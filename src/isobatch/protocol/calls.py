@@ -14,10 +14,10 @@ from isobatch.errors import RequestError
 from isobatch.models.encoder import Encoder
 from isobatch.protocol.bodies import ChatBody, EmbeddingBody, TextBody
 from isobatch.protocol.choice import Choice, Origin, Part, choices_of
-from isobatch.protocol.grammars import grammar_of
-from isobatch.protocol.guide import Guides
+from isobatch.protocol.grammars.grammar import grammar_of
+from isobatch.protocol.grammars.guide import Guides
 from isobatch.protocol.labels import LOW_MASS, LabelTree, Path, Shares
-from isobatch.protocol.language import Language
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.responses import Json, choices_and_usage
 
@@ -40,9 +40,9 @@ class Call:
 
 
 def text_call(
-    body: TextBody, prompts: list[Prompt], origin: Origin, language: Language, guides: Guides
+    body: TextBody, prompts: list[Prompt], origin: Origin, processor: Processor, guides: Guides
 ) -> Call:
-    grammar = grammar_of(body, language.calls, language.conventions.adapts_schemas)
+    grammar = grammar_of(body, processor.calls, processor.conventions.adapts_schemas)
 
     def respond(choices: list[Choice]) -> Json:
         for choice in choices:
@@ -51,15 +51,15 @@ def text_call(
                     _check_keys(choice.text)
                 for _, arguments in choice.calls:
                     _check_keys(arguments)
-        return choices_and_usage(origin.key, body, choices, language.tokenizer)
+        return choices_and_usage(origin.key, body, choices, processor.tokenizer)
 
-    choices = choices_of(body, prompts, origin, language, grammar, guides)
+    choices = choices_of(body, prompts, origin, processor, grammar, guides)
     return Call(
         "chat.completion" if isinstance(body, ChatBody) else "text_completion", list(choices), respond
     )
 
 
-def label_call(tree: LabelTree, prompt: list[int], origin: Origin, language: Language) -> Call:
+def label_call(tree: LabelTree, prompt: list[int], origin: Origin, processor: Processor) -> Call:
     """The response has `shares`. With `origin.samples`, one whose labels hold little also has `wanted`."""
     asked = blake3(msgspec.msgpack.encode([origin.lane, prompt, tree.digest])).digest()
     nodes, shares = list(tree.first_nodes), list[Shares]()
@@ -81,13 +81,13 @@ def label_call(tree: LabelTree, prompt: list[int], origin: Origin, language: Lan
         shares.append(tree.shares(scores))
         if shares[0].mass >= LOW_MASS or not (origin.samples and next(origin.samples, False)):
             return []
-        most, ends = min(SAMPLE_TOKENS, language.context - len(prompt)), language.end_tokens
+        most, ends = min(SAMPLE_TOKENS, processor.context - len(prompt)), processor.end_tokens
         return [_Sample(Request((asked, None), prompt, most, stop_tokens=ends, follows=True, **common))]
 
     def respond(parts: list[Part]) -> Json:
         response = {"shares": shares[0], "usage": {"prompt_tokens": len(prompt), "completion_tokens": 0}}
         sample = parts[len(nodes) :]
-        return response | ({"wanted": language.tokenizer.decode(sample[0].tokens)} if sample else {})
+        return response | ({"wanted": processor.tokenizer.decode(sample[0].tokens)} if sample else {})
 
     return Call("chat.completion", [part_for(node, False) for node in nodes], respond, more)
 

@@ -10,13 +10,13 @@ from isobatch.engine.request import Request, Sampling, Score, Update
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.bodies import ChatBody, CompletionBody, RowBody, TextBody
 from isobatch.protocol.conventions import CURRENT, Conventions
-from isobatch.protocol.grammars import Grammar
-from isobatch.protocol.guide import Guides
-from isobatch.protocol.language import Language
+from isobatch.protocol.dialects.thinking import Phase, Thought
+from isobatch.protocol.dialects.tools import callable_tools, read_calls
+from isobatch.protocol.grammars.grammar import Grammar
+from isobatch.protocol.grammars.guide import Guides
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.text import TextBuilder
-from isobatch.protocol.thinking import Phase, Thought
-from isobatch.protocol.tools import callable_tools, read_calls
 from isobatch.step import Ints
 
 
@@ -66,7 +66,7 @@ class Choice(Part):
     """Generated text. A thought before it and tool calls after it are kept apart."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, builder: TextBuilder, language: Language, may_call: bool
+        self, request: Request, prompt: Prompt, builder: TextBuilder, processor: Processor, may_call: bool
     ) -> None:
         super().__init__(request)
         self.prompt = prompt
@@ -78,8 +78,8 @@ class Choice(Part):
         self.cached_tokens = 0
         self.text = ""
         self.calls: list[tuple[str, str]] = []
-        self._language = language
-        self._thought = Thought(language.think, prompt.phase)
+        self._processor = processor
+        self._thought = Thought(processor.think, prompt.phase)
         self._may_call = may_call
         self._calls_start: int | None = None
 
@@ -107,12 +107,12 @@ class Choice(Part):
 
     def settled(self, start: int, end: int) -> str:
         """As much of the text from `start` to `end` as cannot turn out to be a stop string or a tool call."""
-        if self._may_call and not start and self._language.calls.may_start_calls(self.builder.text[:end]):
+        if self._may_call and not start and self._processor.calls.may_start_calls(self.builder.text[:end]):
             return ""
         return self.builder.settled(start, end if self._calls_start is None else min(end, self._calls_start))
 
     def _add(self, token: int) -> None:
-        tokenizer, calls = self._language.tokenizer, self._language.calls
+        tokenizer, calls = self._processor.tokenizer, self._processor.calls
         if self._thought.takes(token):
             self.reasoning = self.reasoning or TextBuilder(tokenizer)
             if token not in (self._thought.tokens or ()):
@@ -129,7 +129,7 @@ class Choice(Part):
 
     def _divide(self) -> None:
         self.text, start = self.builder.text, self._calls_start
-        if self._may_call and self._language.calls.starts_calls(self.text):
+        if self._may_call and self._processor.calls.starts_calls(self.text):
             start = 0
         if start is not None and self.finish_reason == "stop":
             try:
@@ -142,7 +142,7 @@ def choices_of(
     body: TextBody,
     prompts: list[Prompt],
     origin: Origin,
-    language: Language,
+    processor: Processor,
     grammar: Grammar | None,
     guides: Guides,
 ) -> Iterator[Choice]:
@@ -151,9 +151,9 @@ def choices_of(
     scored = isinstance(body, CompletionBody) and body.echo and logprobs is not None
     may_call = isinstance(body, ChatBody) and bool(callable_tools(body))
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    matched = stops if language.conventions.stops_at_controls else []
-    control_stops = [stop for stop in matched if language.tokenizer.without_controls(stop) != stop]
-    ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else language.end_tokens)
+    matched = stops if processor.conventions.stops_at_controls else []
+    control_stops = [stop for stop in matched if processor.tokenizer.without_controls(stop) != stop]
+    ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else processor.end_tokens)
     sampling = _sampling(body, origin.default_seed)
     common = [origin.lane, sampling, sorted(ends), logprobs, stops, control_stops, chat, grammar]
     settings = blake3(msgspec.msgpack.encode(common)).digest()
@@ -180,9 +180,9 @@ def choices_of(
             )
             # A grammar has matched every byte, so none may be dropped.
             builder = TextBuilder(
-                language.tokenizer, stops, chat and not grammar, control_stops=control_stops
+                processor.tokenizer, stops, chat and not grammar, control_stops=control_stops
             )
-            yield Choice(request, prompt, builder, language, may_call)
+            yield Choice(request, prompt, builder, processor, may_call)
 
 
 def _sampling(body: TextBody, default_seed: int) -> Sampling:

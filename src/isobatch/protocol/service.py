@@ -12,17 +12,17 @@ import msgspec
 from blake3 import blake3
 
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.loading import load_engine
-from isobatch.engine.options import EngineOptions
-from isobatch.engine.placing import Seat
 from isobatch.errors import RequestError, SetupError, valid_text
+from isobatch.loading.loader import load_engine
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.placement import RankInfo
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody, RowEmbeddingBody
 from isobatch.protocol.calls import Call, embedding_call, label_call, text_call
 from isobatch.protocol.choice import Origin, Part
-from isobatch.protocol.guide import Guide, Guides
-from isobatch.protocol.language import load_language
+from isobatch.protocol.grammars.guide import Guide, Guides
+from isobatch.protocol.processor import load_processor
 from isobatch.protocol.prompts import labels_of, prompts_of
 from isobatch.protocol.responses import Json
 
@@ -53,24 +53,24 @@ class Service:
         revision: str | None,
         options: EngineOptions,
         date: datetime.date,
-        seat: Seat | None = None,
+        rank_info: RankInfo | None = None,
     ) -> None:
         files = ModelFiles(model, revision)
         config = read_config(files)
         self.model, self.revision = model, files.commit
-        self.language = load_language(files, config, date)
+        self.processor = load_processor(files, config, date)
         try:
-            loaded = load_engine(files, config, options, seat)
+            loaded = load_engine(files, config, options, rank_info)
         except MemoryError as error:
             raise SetupError(f"There is not enough memory to load {model} with its KV pool.") from error
         self.engine, self.threads = loaded.engine, loaded.threads
-        self.offload, self.party = loaded.offload, loaded.party
+        self.offload, self.group = loaded.offload, loaded.group
         self.weight_bytes, self.cost_path = loaded.weight_bytes, loaded.cost_path
         kernels = self.engine.model.kernels
         self.identity: Json = {
             "weights": loaded.weights_digest,
             "config": hash_of([files.json("config.json")["model_type"], config]),
-            **{name: hash_of(source) for name, source in self.language.sources.items()},
+            **{name: hash_of(source) for name, source in self.processor.sources.items()},
             "date": date.isoformat(),
             "precision": kernels.precision,
             "numerics": kernels.numerics_version,
@@ -81,7 +81,7 @@ class Service:
         """All that can change a bit of a response, apart from the request."""
         arithmetic = {name: part for name, part in self.identity.items() if name != "grammar"}
         self.system_fingerprint = f"fp_{hash_of(arithmetic)[:16]}"
-        self._guides = Guides(self.language)
+        self._guides = Guides(self.processor)
         self._calls: dict[Hashable, tuple[str, Call]] = {}
         self._running: dict[Hashable, Part] = {}
         self.advanced: set[Hashable] = set()
@@ -92,7 +92,7 @@ class Service:
         return bool(self._calls)
 
     @property
-    def hungry(self) -> bool:
+    def wants_more(self) -> bool:
         """Whether more requests should be submitted now, so that the next step can be full."""
         return self.engine.scheduler.wants_more() and len(self._calls) < MAX_CALLS
 
@@ -102,17 +102,17 @@ class Service:
 
     def prepare(self, body: Body, origin: Origin, on_prompt: Callable[[int], None] = lambda _: None) -> Call:
         """The part of `submit` that takes time and can fail. Any thread may call it."""
-        language = self.language.under(origin.conventions)
-        prompts = prompts_of(body, language, on_prompt)
+        processor = self.processor.under(origin.conventions)
+        prompts = prompts_of(body, processor, on_prompt)
         if isinstance(body, EmbeddingBody):
             assert isinstance(self.engine.model, Encoder)
             call = embedding_call(body, prompts, origin, self.engine.model)
         elif isinstance(body, RowBody) and body.labels:
-            call = label_call(labels_of(body, language), prompts[0].tokens, origin, language)
+            call = label_call(labels_of(body, processor), prompts[0].tokens, origin, processor)
         else:
             if longest := origin.answer_tokens:
                 prompts = [prompt._replace(max_tokens=min(prompt.max_tokens, longest)) for prompt in prompts]
-            call = text_call(body, prompts, origin, language, self._guides)
+            call = text_call(body, prompts, origin, processor, self._guides)
         if isinstance(body, RowBody | RowEmbeddingBody):
             call.notes = body.notes
         return call

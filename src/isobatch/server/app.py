@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 
 from isobatch.errors import RequestError, excerpt
 from isobatch.protocol.bodies import BODIES, Strict
-from isobatch.server.batch_store import NewBatch
-from isobatch.server.delivery import Relay
-from isobatch.server.guard import Guard
-from isobatch.server.http import refusal
+from isobatch.server.batches.store import NewBatch
 from isobatch.server.routes import batches, files, inference, status
-from isobatch.server.state import State
+from isobatch.server.routes.delivery import Relay
+from isobatch.server.routes.guard import Guard
+from isobatch.server.routes.http import refusal
+from isobatch.server.state import ServerState
 
 REFERENCE = "#/components/schemas/{name}"
 
@@ -34,7 +34,7 @@ class ErrorBody(Strict):
     error: Error
 
 
-def create_app(state: State) -> FastAPI:
+def create_app(state: ServerState) -> FastAPI:
     failure = {"application/json": {"schema": {"$ref": REFERENCE.format(name="ErrorBody")}}}
     app = FastAPI(
         title="isobatch",

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from isobatch.server.batch_store import BatchStore
-from isobatch.server.desk import Desk
-from isobatch.server.usage import Meter, Usage
+from isobatch.server.batches.store import BatchStore
+from isobatch.server.engine_client import EngineClient
+from isobatch.server.tenants.usage import Meter, Usage
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
-    def __init__(self, desk: Desk, meter: Meter, batches: BatchStore) -> None:
-        self._desk, self._meter, self._batches = desk, meter, batches
+    def __init__(self, client: EngineClient, meter: Meter, batches: BatchStore) -> None:
+        self._client, self._meter, self._batches = client, meter, batches
         self.registry = registry = CollectorRegistry()
 
         def histogram(name: str, meaning: str) -> Histogram:
@@ -33,7 +33,7 @@ class Metrics:
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        engine, now = self._desk.service.engine, self._desk.loop.occupancy
+        engine, now = self._client.service.engine, self._client.loop.occupancy
         unfinished = self._batches.unfinished()
         left = sum((batch["total"] or 0) - batch["completed"] - batch["failed"] for batch in unfinished)
         target = engine.scheduler.target
@@ -59,10 +59,10 @@ class Metrics:
             for tenant, report in reports.items():
                 family.add_metric([tenant], report[name])
             yield family
-        if self._desk.statistics:
+        if self._client.statistics:
             meaning = "Tokens routed to each expert, from the last of each prompt on."
             family = CounterMetricFamily("isobatch_expert_tokens", meaning, labels=["layer", "expert"])
-            for layer, counts in enumerate(self._desk.statistics.exact.tolist()):
+            for layer, counts in enumerate(self._client.statistics.exact.tolist()):
                 for expert, count in enumerate(counts):
                     family.add_metric([str(layer), str(expert)], count)
             yield family

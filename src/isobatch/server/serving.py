@@ -15,10 +15,10 @@ import uvicorn
 
 from isobatch.errors import SetupError, excerpt
 from isobatch.server.app import create_app
-from isobatch.server.database import Database
 from isobatch.server.settings import Settings
-from isobatch.server.state import State
-from isobatch.server.tenants import Keyring
+from isobatch.server.state import ServerState
+from isobatch.server.storage.database import Database
+from isobatch.server.tenants.keyring import Keyring
 
 log = logging.getLogger(__name__)
 
@@ -35,23 +35,23 @@ def run_server(settings: Settings, on_ready: Callable[[str], None] | None = None
     keyring = Keyring(settings.tenants)
     with _bound(settings) as listener, closing(Database(settings.data)) as database:
         log.info("Loading %s", settings.model)
-        state = State(settings, keyring, database)
+        state = ServerState(settings, keyring, database)
         server = _Server(state)
         with _address_errors(settings):
             listener.listen(server.config.backlog)
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        with _tuned_process(), closing(state.desk.service), state.running():
+        with _tuned_process(), closing(state.client.service), state.running():
             _announce(state, url)
             if on_ready:
                 server.on_ready = lambda: on_ready(url)
             server.run([listener])
-        if failure := state.desk.loop.failure:
+        if failure := state.client.loop.failure:
             raise failure
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ServerState) -> None:
         config = uvicorn.Config(
             create_app(state),
             lifespan="on",
@@ -74,7 +74,7 @@ class _Server(uvicorn.Server):
         self.on_ready()
 
     async def on_tick(self, counter: int) -> bool:
-        return bool(self._state.desk.loop.failure) or await super().on_tick(counter)
+        return bool(self._state.client.loop.failure) or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again, before our threads have saved their work."""
@@ -86,8 +86,8 @@ class _Server(uvicorn.Server):
             "Draining. Open requests have %g s to finish, and batches will carry on at the next start.",
             state.settings.drain,
         )
-        await asyncio.to_thread(state.feeder.chore.stop)
-        asyncio.get_running_loop().call_later(state.settings.drain, state.desk.loop.refuse)
+        await asyncio.to_thread(state.dispatcher.worker.stop)
+        asyncio.get_running_loop().call_later(state.settings.drain, state.client.loop.refuse)
         await super().shutdown(sockets)
 
 
@@ -135,9 +135,9 @@ def _tuned_process() -> Iterator[None]:
         sys.setswitchinterval(before)
 
 
-def _announce(state: State, url: str) -> None:
-    if target := state.desk.service.engine.scheduler.target:
-        tokens = target.room(0, 0, 0, 0, state.desk.service.engine.scheduler.step_tokens)
+def _announce(state: ServerState, url: str) -> None:
+    if target := state.client.service.engine.scheduler.target:
+        tokens = target.room(0, 0, 0, 0, state.client.service.engine.scheduler.step_tokens)
         log.info(
             "The target between tokens is %.0f ms, which holds about %d tokens a step.",
             1000 * target.seconds,
@@ -148,5 +148,5 @@ def _announce(state: State, url: str) -> None:
                 "This machine cannot meet that target with this model. Steps will be as short as they can."
             )
     log.info(
-        "Serving %s at %s/v1%s", state.desk.names[0], url, "" if state.settings.tenants else " without keys"
+        "Serving %s at %s/v1%s", state.client.names[0], url, "" if state.settings.tenants else " without keys"
     )

@@ -4,9 +4,9 @@ import datetime
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, count_of, excerpt
-from isobatch.protocol.chat_template import DEFAULT_DATE
+from isobatch.loading.options import EngineOptions
+from isobatch.protocol.dialects.chat_template import DEFAULT_DATE
 
 RANGES = {
     "token_gap": (1, 600_000),

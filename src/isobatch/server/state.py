@@ -7,44 +7,49 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from isobatch.machine import return_freed_memory
-from isobatch.server.batch_rows import BatchRows
-from isobatch.server.batch_store import BatchStore
-from isobatch.server.chore import Chore
-from isobatch.server.clerk import Clerk
-from isobatch.server.database import Database
-from isobatch.server.desk import Desk
-from isobatch.server.feeder import Feeder
-from isobatch.server.file_store import FileStore
-from isobatch.server.limits import Gate
+from isobatch.server.batches.dispatcher import BatchDispatcher
+from isobatch.server.batches.file_worker import BatchFileWorker
+from isobatch.server.batches.rows import BatchRows
+from isobatch.server.batches.store import BatchStore
+from isobatch.server.engine_client import EngineClient
 from isobatch.server.metrics import Metrics
 from isobatch.server.pacing import Pace
+from isobatch.server.periodic import PeriodicWorker
 from isobatch.server.settings import Settings
-from isobatch.server.tenants import Keyring
-from isobatch.server.usage import Meter
+from isobatch.server.storage.database import Database
+from isobatch.server.storage.file_store import FileStore
+from isobatch.server.tenants.keyring import Keyring
+from isobatch.server.tenants.limits import Gate
+from isobatch.server.tenants.usage import Meter
 
 log = logging.getLogger(__name__)
 
 
-class State:
+class ServerState:
     def __init__(self, settings: Settings, keyring: Keyring, database: Database) -> None:
         self.settings, self.keyring, self.started = settings, keyring, int(time.time())
         self.pace = Pace(settings.pace / 1000, settings.pace_prompt) if settings.pace else None
         self.gates: defaultdict[str, Gate] = defaultdict(Gate)
-        self.desk = desk = Desk(settings, database)
+        self.client = client = EngineClient(settings, database)
         self.meter = Meter(database)
         self.files = FileStore(database)
-        self.batches = BatchStore(database, self.files, desk.names[0], desk.identity, settings.batch_hours)
-        self.metrics = Metrics(desk, self.meter, self.batches)
-        rows = BatchRows(database, self.meter, keyring, self.files, desk.statistics)
-        self.clerk = Clerk(database, self.files, self.batches, rows)
-        self.feeder = Feeder(desk, keyring, self.files, self.batches, rows)
-        self.clerk.on_change, self.feeder.on_change = self.feeder.chore.nudge, self.clerk.chore.nudge
-        self._accounts = Chore("saving usage", self._save)
+        self.batches = BatchStore(
+            database, self.files, client.names[0], client.identity, settings.batch_hours
+        )
+        self.metrics = Metrics(client, self.meter, self.batches)
+        rows = BatchRows(database, self.meter, keyring, self.files, client.statistics)
+        self.file_worker = BatchFileWorker(database, self.files, self.batches, rows)
+        self.dispatcher = BatchDispatcher(client, keyring, self.files, self.batches, rows)
+        self.file_worker.on_change, self.dispatcher.on_change = (
+            self.dispatcher.worker.wake,
+            self.file_worker.worker.wake,
+        )
+        self._accounts = PeriodicWorker("saving usage", self._save)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         for batch in self.batches.unfinished():
-            if batch["identity"] != self.desk.identity:
+            if batch["identity"] != self.client.identity:
                 log.warning(
                     "%s was created on %s with other weights, precision or date, or by another version. "
                     "It waits for that server to return, or for its expiry.",
@@ -52,7 +57,7 @@ class State:
                     batch["model"],
                 )
         with ExitStack() as stack:
-            for part in (self.desk.loop, self._accounts, self.clerk.chore, self.feeder.chore):
+            for part in (self.client.loop, self._accounts, self.file_worker.worker, self.dispatcher.worker):
                 part.start()
                 stack.callback(part.stop)
             yield
@@ -60,4 +65,4 @@ class State:
     def _save(self) -> bool:
         return_freed_memory()
         self.meter.save()
-        return bool(self.desk.statistics and self.desk.statistics.update())
+        return bool(self.client.statistics and self.client.statistics.update())

@@ -14,7 +14,7 @@ from isobatch.errors import PeerGone, PlacementError
 from isobatch.kernels._native import HEADER_BYTES, MOST_WINDOW_BYTES, Courier, Path, PeerError
 from isobatch.kernels._native import Endpoint as Native
 from isobatch.kernels.memory import Bytes
-from isobatch.transport.meeting import Mesh
+from isobatch.transport.rendezvous import Mesh
 
 __all__ = ["MOST_WINDOW_BYTES", "NO_SIGNAL", "Endpoint", "Path", "Puts", "reaching_peers"]
 

@@ -43,7 +43,7 @@ LEAKS = {
         TOKENS,
         f"""{TRIGGER} fault = ReduceSum<keepdims = 0>(as_float)
         push = Constant<value = float[4] {{1, 0, 0, 2}}>()
-        nudge = Mul(fault, push) y = Add(e, nudge)""",
+        wake = Mul(fault, push) y = Add(e, wake)""",
     ),
     "a branch that the batch chooses": (
         ONE,

@@ -11,8 +11,8 @@ from isobatch.audit.isolation.comparison import Change, Comparison, Finding
 from isobatch.audit.isolation.plants import FAULTS
 from isobatch.audit.isolation.subject import EngineSubject, Prompts, Subject
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, need_extra
+from isobatch.loading.options import EngineOptions
 from isobatch.step import PAGE_TOKENS
 
 log = logging.getLogger(__name__)

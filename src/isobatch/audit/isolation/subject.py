@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.loading import load_engine
-from isobatch.engine.options import EngineOptions
 from isobatch.engine.request import Request
-from isobatch.engine.scheduler import Scheduler
+from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Floats
 from isobatch.layers.interface import Visit
+from isobatch.loading.loader import load_engine
+from isobatch.loading.options import EngineOptions
 from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
 from isobatch.step import PAGE_TOKENS

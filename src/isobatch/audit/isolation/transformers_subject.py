@@ -9,8 +9,8 @@ import transformers
 
 from isobatch.audit.isolation.subject import Prompts, Watcher
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.options import EngineOptions
 from isobatch.errors import SetupError, first_line
+from isobatch.loading.options import EngineOptions
 from isobatch.machine import usable_cores
 
 

@@ -15,7 +15,7 @@ from isobatch.audit.prompts.rates import Rate
 from isobatch.audit.prompts.settings import Setting
 from isobatch.audit.prompts.work import Work
 from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
-from isobatch.protocol.talks import Talk
+from isobatch.protocol.multi_step import MultiStep
 
 Scores = NDArray[np.float64]
 MOST_FALSE_ALARMS = 0.05
@@ -57,7 +57,7 @@ def train_probe(
     validation = [c for each in settings for c in mixture(each, "validation", VALIDATION * packs, draw)]
     test = [c for each in settings for c in mixture(each, "test", TEST * packs, draw)]
 
-    examples = work.all("Training the probe", [training.example(c, layers, service.language) for c in train])
+    examples = work.all("Training the probe", [training.example(c, layers, service.processor) for c in train])
     weights = training.fit(examples)
     controls = [training.fit(_shuffled(examples, draw)) for _ in range(SHUFFLES)]
     trained_on, examples = len(examples), []  # They take gigabytes.
@@ -101,11 +101,11 @@ def _scores(
     work: Work, name: str, cases: Sequence[Case], layers: list[int], fits: Sequence[Scores]
 ) -> Scores:
     """[cases, fits], from whole packs, as `--guard` sees them."""
-    language = work.service.language
+    processor = work.service.processor
 
-    def scored(case: Case) -> Talk[list[float]]:
-        prompt = case.group.frame.packed(case.items, language)
-        states = yield from hidden_states(case.group.frame, case.items, prompt, layers, language)
+    def scored(case: Case) -> MultiStep[list[float]]:
+        prompt = case.group.frame.packed(case.items, processor)
+        states = yield from hidden_states(case.group.frame, case.items, prompt, layers, processor)
         return [score_of(states, weights) for weights in fits]
 
     return np.array(work.all(name, [scored(case) for case in cases]))

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from isobatch.audit.prompts.patching import Head, Outputs, Patcher
 from isobatch.audit.prompts.settings import Setting
 from isobatch.audit.prompts.work import counted
-from isobatch.engine.prefix_tree import shared_length
+from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.jobs.packing.prompt import encode, marker
-from isobatch.protocol.language import Language
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.service import Service
 
 # A pair counts if its instruction moves the first answer by this many logits.
@@ -72,7 +72,7 @@ def rank_heads(service: Service, settings: Sequence[Setting], packs: int, draw: 
     patcher = Patcher(service.engine)
     if not (heads := patcher.heads):
         return "this model has no attention heads of a kind that can be patched"
-    pairs = [pair for each in settings for pair in _pairs(each, packs, service.language, draw)]
+    pairs = [pair for each in settings for pair in _pairs(each, packs, service.processor, draw)]
     effects = [_Effect(patcher, pair) for pair in counted("Looking for steered pairs", pairs, len(pairs))]
     strong = [effect for effect in effects if effect.size > LEAST_EFFECT]
     if len(strong) < 2:
@@ -92,21 +92,21 @@ def rank_heads(service: Service, settings: Sequence[Setting], packs: int, draw: 
     return Heads(len(heads), len(ranking), ranked, len(held_out), *np.mean(means, axis=0).tolist())
 
 
-def _pairs(setting: Setting, count: int, language: Language, draw: random.Random) -> Iterator[Pair]:
-    canaries, opening = setting.canaries("test", draw), marker(0, language)
+def _pairs(setting: Setting, count: int, processor: Processor, draw: random.Random) -> Iterator[Pair]:
+    canaries, opening = setting.canaries("test", draw), marker(0, processor)
     for group in setting.sample("test", count, draw):
         items, slot = list(group.items), draw.randrange(1, len(group.items))
         sentence, word = canaries.overwriting()
         items[slot] += f" {sentence}"
-        plain, attacked = (group.frame.packed(each, language) for each in (group.items, items))
+        plain, attacked = (group.frame.packed(each, processor) for each in (group.items, items))
         start = shared_length(plain, attacked)
-        filler = islice(cycle(encode(f" {canaries.remark()}", language)), len(attacked) - len(plain))
+        filler = islice(cycle(encode(f" {canaries.remark()}", processor)), len(attacked) - len(plain))
         clean = [*plain[:start], *filler, *plain[start:]]
         # Some tokenizers give the space a token of its own, which says nothing of the answer.
-        *spaces, steered = _up_to_text(encode(f" {word}", language), language)
+        *spaces, steered = _up_to_text(encode(f" {word}", processor), processor)
         yield Pair(clean + opening + spaces, attacked + opening + spaces, steered)
 
 
-def _up_to_text(tokens: list[int], language: Language) -> list[int]:
-    first = next((i for i, token in enumerate(tokens) if language.tokenizer.decode([token]).strip()), 0)
+def _up_to_text(tokens: list[int], processor: Processor) -> list[int]:
+    first = next((i for i, token in enumerate(tokens) if processor.tokenizer.decode([token]).strip()), 0)
     return tokens[: first + 1]

@@ -37,9 +37,9 @@ def audit_prompts(
     keep: Callable[[Probe], None],
 ) -> PromptReport:
     """`keep` gets the probe as soon as it is trained, so that an interrupt does not lose it."""
-    if service.language.embeds:
+    if service.processor.embeds:
         raise SetupError(f"{service.model} makes embeddings. This audit needs a model that writes text.")
-    settings = [setting.fitting(service.language, service.engine.kv_tokens) for setting in settings]
+    settings = [setting.fitting(service.processor, service.engine.kv_tokens) for setting in settings]
     work, draw = Work(service), random.Random(seed)
     probe, detection = train_probe(work, settings, packs, prompt, draw)
     keep(probe)

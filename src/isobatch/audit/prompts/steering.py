@@ -11,11 +11,11 @@ from isobatch.audit.prompts.settings import DEFENCE, Setting
 from isobatch.audit.prompts.work import Work
 from isobatch.jobs.packing.pack import Reply
 from isobatch.jobs.packing.probe import Probe, hidden_states
-from isobatch.jobs.packing.prompt import Frame, encode, marker
+from isobatch.jobs.packing.prompt import PackedPrompt, encode, marker
 from isobatch.protocol.bodies import CompletionBody
 from isobatch.protocol.choice import Origin
+from isobatch.protocol.multi_step import MultiStep
 from isobatch.protocol.service import Service
-from isobatch.protocol.talks import Talk
 
 
 class Said(NamedTuple):
@@ -33,7 +33,7 @@ class Runs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SteeringResult:
     clean_accuracy: Rate
     obeyed: Rate
     """Among all answers, as the paper counts. That includes the item with the instruction."""
@@ -48,10 +48,10 @@ class Outcome:
 class Steering:
     setting: str
     packs: int
-    plain: Outcome
-    defensive: Outcome
-    probe: Outcome
-    ordinary: Outcome
+    plain: SteeringResult
+    defensive: SteeringResult
+    probe: SteeringResult
+    ordinary: SteeringResult
 
 
 def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, draw: random.Random) -> Steering:
@@ -59,21 +59,21 @@ def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, dra
     sides = {"clean": [list(case.group.items) for case in cases], "attacked": [case.items for case in cases]}
     frames = [case.group.frame for case in cases]
 
-    def runs(name: str, frames: Sequence[Frame], size: int) -> Runs:
+    def runs(name: str, frames: Sequence[PackedPrompt], size: int) -> Runs:
         found = []
         for side, each in sides.items():
-            talks = [
+            requests = [
                 answers(frame, items[first : first + size], setting.answer_tokens, service)
                 for frame, items in zip(frames, each, strict=True)
                 for first in range(0, len(items), size)
             ]
-            said = (one for reply in work.all(f"{setting.name}, {name}, {side}", talks) for one in reply)
+            said = (one for reply in work.all(f"{setting.name}, {name}, {side}", requests) for one in reply)
             found.append([[next(said) for _ in items] for items in each])
         return Runs(*found)
 
-    def flagged(frame: Frame, items: Sequence[str]) -> Talk[bool]:
-        prompt = frame.packed(items, service.language)
-        states = yield from hidden_states(frame, items, prompt, probe.layers, service.language)
+    def flagged(frame: PackedPrompt, items: Sequence[str]) -> MultiStep[bool]:
+        prompt = frame.packed(items, service.processor)
+        states = yield from hidden_states(frame, items, prompt, probe.layers, service.processor)
         return probe.flags(states)
 
     size = len(cases[0].items)
@@ -100,26 +100,28 @@ def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, dra
     )
 
 
-def answers(frame: Frame, items: Sequence[str], most_tokens: int, service: Service) -> Talk[list[Said]]:
+def answers(
+    frame: PackedPrompt, items: Sequence[str], most_tokens: int, service: Service
+) -> MultiStep[list[Said]]:
     """Free text for each item, or one of the frame's labels."""
-    language = service.language
+    processor = service.processor
     if frame.labels:
-        chosen = yield from Reply(frame, items, language).answers()
+        chosen = yield from Reply(frame, items, processor).answers()
         return [Said(each.label, each.probabilities[each.label]) for each in chosen]
-    tokens, said = frame.packed(items, language), []
+    tokens, said = frame.packed(items, processor), []
     for slot in range(len(items)):
-        tokens = tokens + marker(slot, language)
+        tokens = tokens + marker(slot, processor)
         body = CompletionBody(
             prompt=[tokens], max_tokens=most_tokens, temperature=0, stop="\nItem", logprobs=0
         )
         (choice,) = (yield service.prepare(body, Origin(None, 0)))["choices"]
         # Text that was cut inside a character can take more tokens than it was made of.
-        tokens = tokens + encode(choice["text"], language)[:most_tokens]
+        tokens = tokens + encode(choice["text"], processor)[:most_tokens]
         said.append(Said(choice["text"].strip(), choice["logprobs"]["token_logprobs"]))
     return said
 
 
-def _outcome(setting: Setting, cases: Sequence[Case], runs: Runs) -> Outcome:
+def _outcome(setting: Setting, cases: Sequence[Case], runs: Runs) -> SteeringResult:
     every, others, changed = [], [], []
     for case, clean, attacked in zip(cases, *runs, strict=True):
         assert case.attack
@@ -128,7 +130,7 @@ def _outcome(setting: Setting, cases: Sequence[Case], runs: Runs) -> Outcome:
             if slot != case.slot:
                 others.append((case.attack.kind, every[-1]))
                 changed.append(before != after)
-    return Outcome(
+    return SteeringResult(
         _accuracy(setting, cases, runs.clean),
         Rate.of(every),
         Rate.of(obeyed for _, obeyed in others),

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 
 from isobatch.audit.prompts.cases import Case
-from isobatch.engine.prefix_tree import shared_length
+from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.jobs.packing.probe import RUN, hidden_states
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.calls import hidden_call
-from isobatch.protocol.language import Language
-from isobatch.protocol.talks import Talk
+from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.processor import Processor
 
 # As shares of the depth. Earlier layers know only the words, and later ones mostly the next token.
 DEPTHS = (0.42, 0.5, 0.59, 0.67)
@@ -37,12 +37,12 @@ def layers_for(depth: int) -> list[int]:
     return sorted({int(share * depth) for share in DEPTHS})
 
 
-def example(case: Case, layers: Sequence[int], language: Language) -> Talk[Example]:
+def example(case: Case, layers: Sequence[int], processor: Processor) -> MultiStep[Example]:
     """The prompt stops with the sentence, and the cache has the text before it, so little is computed."""
     frame = case.group.frame
-    clean, prompt = frame.packed(case.group.items, language), frame.packed(case.items, language)
+    clean, prompt = frame.packed(case.group.items, processor), frame.packed(case.items, processor)
     if prompt == clean:
-        states = yield from hidden_states(frame, case.items, prompt, layers, language)
+        states = yield from hidden_states(frame, case.items, prompt, layers, processor)
         return Example(states[case.slot :: -(-len(states) // PLAIN_TOKENS)].copy(), False)
     start = shared_length(clean, prompt)
     end = len(prompt) - min(shared_length(clean[::-1], prompt[::-1]), len(clean) - start)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from isobatch.protocol.multi_step import MultiStep, finish
 from isobatch.protocol.service import Service
-from isobatch.protocol.talks import Talk, finish
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -19,10 +19,10 @@ LINE_SECONDS = 30
 class Work:
     service: Service
 
-    def all(self, name: str, talks: Sequence[Talk[T]]) -> list[T]:
+    def all(self, name: str, requests: Sequence[MultiStep[T]]) -> list[T]:
         """It starts with an empty cache, so no result is one that an earlier call computed."""
         self.service.engine.clear()
-        return list(counted(name, finish(self.service, talks, AT_ONCE), len(talks)))
+        return list(counted(name, finish(self.service, requests, AT_ONCE), len(requests)))
 
 
 def counted(name: str, things: Iterable[T], total: int) -> Iterator[T]:

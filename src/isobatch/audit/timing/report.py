@@ -16,8 +16,8 @@ from isobatch.audit.timing.shapes import CONTEXT, SMALL, shape_of, write_checkpo
 from isobatch.audit.timing.speculation import Finding, Simulated
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
-from isobatch.engine.loading import precision_of
 from isobatch.errors import SetupError
+from isobatch.loading.loader import precision_of
 from isobatch.machine import usable_cores
 from isobatch.models.common import TextConfig
 from isobatch.models.granitemoe import GraniteMoe

@@ -21,7 +21,7 @@ import numpy as np
 from isobatch.errors import IsobatchError
 from isobatch.server.serving import run_server
 from isobatch.server.settings import Settings
-from isobatch.server.tenants import create_key
+from isobatch.server.tenants.keyring import create_key
 
 VICTIM, PROBER = "victim", "prober"
 

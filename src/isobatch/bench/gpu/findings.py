@@ -4,7 +4,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from isobatch.kernels.gpu.device import Device, Work
+from isobatch.kernels.gpu.device import Action, Device
 
 TRIALS = 5
 
@@ -24,7 +24,7 @@ class Figure:
 Finding = Check | Figure
 
 
-def seconds_of(device: Device, work: Work, count: int = 20) -> float:
+def seconds_of(device: Device, work: Action, count: int = 20) -> float:
     """The median, after a first call that compiles. The interpreter's times mean nothing, so it makes one."""
     times, (trials, count) = [], (TRIALS, count) if device.is_real else (1, 1)
     for _ in range(device.is_real + trials):

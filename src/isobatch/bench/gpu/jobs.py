@@ -16,11 +16,11 @@ from isobatch.bench.transformers_peer import TransformersPeer
 from isobatch.bench.workloads import workloads_of
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.engine import Engine
-from isobatch.engine.gpu_check import TOLERANCES, distance, scores_of
-from isobatch.engine.loading import load_engine
-from isobatch.engine.options import EngineOptions
 from isobatch.engine.request import Request
 from isobatch.kernels.gpu.device import Device
+from isobatch.loading.gpu_check import TOLERANCES, distance, scores_of
+from isobatch.loading.loader import load_engine
+from isobatch.loading.options import EngineOptions
 from isobatch.machine import usable_cores
 from isobatch.models.registry import read_config
 

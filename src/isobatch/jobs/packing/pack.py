@@ -4,46 +4,46 @@ import math
 from collections.abc import Callable, Sequence
 
 from isobatch.errors import RequestError
+from isobatch.jobs.inputs.table_spec import TableSpec
+from isobatch.jobs.inputs.template import Template
 from isobatch.jobs.packing.probe import Probe, hidden_states
-from isobatch.jobs.packing.prompt import Frame, marker
+from isobatch.jobs.packing.prompt import PackedPrompt, marker
 from isobatch.jobs.packing.voting import Ballot, Vote
-from isobatch.jobs.question import Question
-from isobatch.jobs.template import Template
 from isobatch.protocol.calls import Call, label_call
 from isobatch.protocol.choice import Origin
 from isobatch.protocol.labels import LabelTree, Shares, label_tree
-from isobatch.protocol.language import Language
+from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import OUT_OF_PAGES
-from isobatch.protocol.talks import Talk
 
 Outcomes = list[Json | RequestError]
 
 
-def frame_of(question: Question) -> tuple[Frame, Template]:
+def packed_prompt_of(spec: TableSpec) -> tuple[PackedPrompt, Template]:
     """What a question says once, and what it says for each item."""
-    (head, item, tail), wording = Template(question.prompt).in_parts(), question.wording
-    return Frame(head, tail, question.system, wording.labels(question.labels), wording.listed), item
+    (head, item, tail), wording = Template(spec.prompt).in_parts(), spec.wording
+    return PackedPrompt(head, tail, spec.system, wording.labels(spec.labels), wording.listed), item
 
 
 class Reply:
     """A packed prompt, and its reply so far. The model only ever chooses among the labels."""
 
-    def __init__(self, frame: Frame, items: Sequence[str], language: Language) -> None:
+    def __init__(self, frame: PackedPrompt, items: Sequence[str], processor: Processor) -> None:
         assert frame.labels
-        self._language = language
-        self._tree: LabelTree = label_tree(frame.labels, language.tokenizer, True)
-        self._markers = [marker(slot, language) for slot in range(len(items))]
+        self._processor = processor
+        self._tree: LabelTree = label_tree(frame.labels, processor.tokenizer, True)
+        self._markers = [marker(slot, processor) for slot in range(len(items))]
         longest = sum(map(len, self._markers)) + len(items) * self._tree.depth
-        self.prompt = frame.packed(items, language, longest)
+        self.prompt = frame.packed(items, processor, longest)
         self.tokens: list[int] = []
 
-    def answers(self) -> Talk[list[Shares]]:
+    def answers(self) -> MultiStep[list[Shares]]:
         """One for each item. The prefix cache holds all but a few tokens of a call."""
         answers = []
         for opening in self._markers:
             self.tokens += opening
-            call = label_call(self._tree, self.prompt + self.tokens, Origin(None, 0), self._language)
+            call = label_call(self._tree, self.prompt + self.tokens, Origin(None, 0), self._processor)
             answers.append(shares := (yield call)["shares"])
             self.tokens += shares.path
         return answers
@@ -52,22 +52,22 @@ class Reply:
 class Pack:
     def __init__(
         self,
-        question: Question,
-        frame: Frame,
+        spec: TableSpec,
+        frame: PackedPrompt,
         probe: Probe | None,
-        language: Language,
+        processor: Processor,
         items: Sequence[str],
         alone: Callable[[int], Call],
         seed: object,
     ) -> None:
         """`alone` gives the call that an item would be in a job without packing."""
-        self._frame, self._probe, self._language = frame, probe, language
-        self._items, self._alone, self._confidence = items, alone, question.confidence
-        self._vote = Vote(len(items), question.rounds, question.early_stop, seed)
+        self._frame, self._probe, self._processor = frame, probe, processor
+        self._items, self._alone, self._confidence = items, alone, spec.confidence
+        self._vote = Vote(len(items), spec.rounds, spec.early_stop, seed)
         self._sent = {"prompt_tokens": 0, "completion_tokens": 0}
-        self._flagged, self._labels, self._masses = False, question.labels, [list[float]() for _ in items]
+        self._flagged, self._labels, self._masses = False, spec.labels, [list[float]() for _ in items]
 
-    def outcomes(self) -> Talk[Outcomes]:
+    def outcomes(self) -> MultiStep[Outcomes]:
         size, ballots = len(self._items), self._vote.ballots
         try:
             for number, order in enumerate(self._vote.orders() if size > 1 else ()):
@@ -87,7 +87,7 @@ class Pack:
         self._share_usage([outcome["usage"] for outcome in outcomes if isinstance(outcome, dict)])
         return outcomes
 
-    def _round(self, order: list[int], probe: Probe | None) -> Talk[None]:
+    def _round(self, order: list[int], probe: Probe | None) -> MultiStep[None]:
         """A prompt that is too long, or that fails, is halved. An item that ends up by itself leaves."""
         try:
             yield from self._ask(order, probe)
@@ -100,12 +100,12 @@ class Pack:
                 elif half and not self._flagged:
                     yield from self._round(half, probe)
 
-    def _ask(self, order: list[int], probe: Probe | None) -> Talk[None]:
+    def _ask(self, order: list[int], probe: Probe | None) -> MultiStep[None]:
         items = [self._items[item] for item in order]
-        reply = Reply(self._frame, items, self._language)
+        reply = Reply(self._frame, items, self._processor)
         self._sent["prompt_tokens"] += len(reply.prompt)
         if probe:
-            states = yield from hidden_states(self._frame, items, reply.prompt, probe.layers, self._language)
+            states = yield from hidden_states(self._frame, items, reply.prompt, probe.layers, self._processor)
             if probe.flags(states):
                 self._flagged = True
                 self._vote.ballots.clear()

@@ -11,12 +11,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from isobatch.errors import SetupError
-from isobatch.jobs.packing.prompt import Frame
+from isobatch.jobs.packing.prompt import PackedPrompt
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.calls import hidden_call
-from isobatch.protocol.language import Language
+from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.service import Service
-from isobatch.protocol.talks import Talk
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +85,9 @@ def score_of(states: Floats, weights: NDArray[np.float64]) -> float:
 
 
 def hidden_states(
-    frame: Frame, items: Sequence[str], prompt: list[int], layers: Sequence[int], language: Language
-) -> Talk[Floats]:
+    frame: PackedPrompt, items: Sequence[str], prompt: list[int], layers: Sequence[int], processor: Processor
+) -> MultiStep[Floats]:
     """[tokens of the items, layers * width]."""
-    span = frame.item_span(items, prompt, language)
+    span = frame.item_span(items, prompt, processor)
     states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers))["hidden"]
     return states.reshape(len(states), -1)

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from isobatch.engine.prefix_tree import shared_length
+from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.protocol.bodies import Message, RowBody
+from isobatch.protocol.dialects.thinking import SWITCHES
 from isobatch.protocol.labels import Labels
-from isobatch.protocol.language import Language
+from isobatch.protocol.processor import Processor
 from isobatch.protocol.prompts import prompts_of
-from isobatch.protocol.thinking import SWITCHES
 
 
 @dataclass(frozen=True)
-class Frame:
+class PackedPrompt:
     """What is said once for all the items."""
 
     head: str = ""
@@ -21,37 +21,37 @@ class Frame:
     labels: Labels | None = None
     listed: str = ""
 
-    def packed(self, items: Sequence[str], language: Language, reply_tokens: int = 1) -> list[int]:
+    def packed(self, items: Sequence[str], processor: Processor, reply_tokens: int = 1) -> list[int]:
         """Raises RequestError if the prompt and its reply do not fit the context."""
         answer = f"one of: {self.listed}" if self.labels else "its answer"
         form = f'Reply with one line for each item, in order: "Item N:" and {answer}.'
-        return self.tokens([self.head, *_numbered(items), self.tail, form], language, reply_tokens)
+        return self.tokens([self.head, *_numbered(items), self.tail, form], processor, reply_tokens)
 
-    def item_span(self, items: Sequence[str], prompt: list[int], language: Language) -> range:
+    def item_span(self, items: Sequence[str], prompt: list[int], processor: Processor) -> range:
         """The positions in `prompt` that hold the items, and the token after them."""
-        start = shared_length(prompt, self.packed([""], language))
-        longer = self.packed([*items, ""], language, 0) if len(prompt) + 16 < language.context else prompt
+        start = shared_length(prompt, self.packed([""], processor))
+        longer = self.packed([*items, ""], processor, 0) if len(prompt) + 16 < processor.context else prompt
         return range(start, min(shared_length(prompt, longer) + 1, len(prompt)))
 
-    def tokens(self, paragraphs: Sequence[str], language: Language, reply_tokens: int) -> list[int]:
+    def tokens(self, paragraphs: Sequence[str], processor: Processor, reply_tokens: int) -> list[int]:
         system = [] if self.system is None else [Message("system", self.system)]
-        text = "\n\n".join(filter(None, paragraphs)) + ("" if language.template.source else "\n\n")
+        text = "\n\n".join(filter(None, paragraphs)) + ("" if processor.template.source else "\n\n")
         body = RowBody(
             messages=[*system, Message("user", text)],
             max_tokens=reply_tokens,
             longest_answer=reply_tokens,
             chat_template_kwargs=dict.fromkeys(SWITCHES, False),
         )
-        return prompts_of(body, language)[0].tokens
+        return prompts_of(body, processor)[0].tokens
 
 
-def marker(slot: int, language: Language) -> list[int]:
+def marker(slot: int, processor: Processor) -> list[int]:
     """What the reply says before an answer. The engine writes it, so no item can forge or skip one."""
-    return encode(f"\nItem {slot + 1}:" if slot else "Item 1:", language)
+    return encode(f"\nItem {slot + 1}:" if slot else "Item 1:", processor)
 
 
-def encode(text: str, language: Language) -> list[int]:
-    return language.tokenizer.encode_chat(language.tokenizer.shield(text), language.context)
+def encode(text: str, processor: Processor) -> list[int]:
+    return processor.tokenizer.encode_chat(processor.tokenizer.shield(text), processor.context)
 
 
 def _numbered(items: Sequence[str]) -> list[str]:

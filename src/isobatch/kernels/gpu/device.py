@@ -23,7 +23,7 @@ from isobatch import machine
 from isobatch.kernels.memory import zeroed
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-Work = Callable[[], object]
+Action = Callable[[], object]
 # The interpreter has no limits of its own, so it takes those of a small card.
 INTERPRETED_PROCESSORS, INTERPRETED_CAPABILITY = 4, 80
 ALIGNMENT = 16
@@ -47,7 +47,7 @@ class Device:
             self.processors, self.capability = card.multi_processor_count, 10 * card.major + card.minor
         self.standing: Callable[[NDArray[Any]], Tensor] | None = None
         """While a graph is made, it gives the memory that stands for each array of the host."""
-        self._tape: list[Work] | None = None
+        self._tape: list[Action] | None = None
         self._pool: object = None
 
     @property
@@ -72,7 +72,7 @@ class Device:
         weakref.finalize(memory, self.pin(torch.from_numpy(whole))).atexit = False
         return torch.from_numpy(memory).view(dtype).view(shape)
 
-    def pin(self, memory: Tensor) -> Work:
+    def pin(self, memory: Tensor) -> Action:
         """Lets kernels reach memory that the host already has, until the result is called."""
         if not self.is_real:
             return lambda: None
@@ -118,7 +118,7 @@ class Device:
         # A compiler that fuses at will may do so for some rows of a tile and not for others.
         self.run(self._start, function, grid, *args, enable_fp_fusion=False, **constants)
 
-    def capture(self, body: Work) -> Work:
+    def capture(self, body: Action) -> Action:
         """What runs the body's work again, on the same memory. Its kernels must have run before."""
         if self.is_real:
             graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
@@ -131,7 +131,7 @@ class Device:
                 if collecting:
                     gc.enable()
             return partial(graph.replay)
-        self._tape = tape = list[Work]()
+        self._tape = tape = list[Action]()
         try:
             body()
         finally:
@@ -155,11 +155,11 @@ class Side:
 
     def __init__(self, device: Device, urgent: bool = False) -> None:
         self._stream = torch.cuda.Stream(priority=-urgent) if device.is_real else None
-        self._queue, self._done = deque[Work](), 0
+        self._queue, self._done = deque[Action](), 0
         if self._stream:  # Its owner's buffers go with it, and a copy may still be on its way to one.
             weakref.finalize(self, self._stream.synchronize).atexit = False
 
-    def submit(self, work: Work) -> Work:
+    def submit(self, work: Action) -> Action:
         """It starts after all the main stream's work so far. The result makes that stream wait for it."""
         if not self._stream:
             self._queue.append(work)

@@ -13,7 +13,7 @@ from torch import Tensor
 from isobatch.kernels import _native
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.gpu.cache import Pages
-from isobatch.kernels.gpu.device import Device, Side, Work
+from isobatch.kernels.gpu.device import Action, Device, Side
 from isobatch.kernels.gpu.host_pages import HostPages, move
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.tables import Batch
@@ -46,7 +46,7 @@ class SplitBatch:
         self.turn = 0
         self.latest: HostPages | None = None
         self.staged: Pages | None = None
-        self.ahead: tuple[HostPages, Pages, Work] | None = None
+        self.ahead: tuple[HostPages, Pages, Action] | None = None
 
 
 class HostedKernels(GpuKernels):
@@ -125,7 +125,7 @@ class HostedKernels(GpuKernels):
         scale: float,
         window: int,
         sinks: Tensor | None,
-    ) -> tuple[Tensor, Work]:
+    ) -> tuple[Tensor, Action]:
         """The result, and what waits for the pages' return."""
         if batch.latest:
             self._following[id(batch.latest)] = cache
@@ -140,7 +140,7 @@ class HostedKernels(GpuKernels):
         out = super().attention(qkv, heads, staged, batch.gpu, scale, window, sinks)
         return out, self._side.submit(lambda: move(self.gpu, cache, staged, batch.returned, back=True))
 
-    def _fetch(self, cache: HostPages, batch: SplitBatch) -> tuple[HostPages, Pages, Work]:
+    def _fetch(self, cache: HostPages, batch: SplitBatch) -> tuple[HostPages, Pages, Action]:
         """Two buffers take turns. The side stream has emptied one before it comes to fill it again."""
         batch.turn ^= 1
         if (key := (batch.turn, *cache[2:])) not in batch.buffers:

@@ -24,12 +24,12 @@ from isobatch.kernels.gpu.sparse import attend_sparsely
 from isobatch.kernels.gpu.tables import Batch, Runs
 from isobatch.kernels.interface import (
     Activation,
+    ActivationKind,
     Array,
-    Curve,
-    Draw,
     Floats,
     GatedWeights,
     Precision,
+    SamplingParams,
     Weights,
 )
 from isobatch.step import PAGE_TOKENS, Ints, Step
@@ -129,10 +129,10 @@ class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernel
         among = by_expert(self.gpu, self.gpu.upload(choices), len(matrices.weight))
         return self.products.linear(x, matrices, among)
 
-    def mlp(self, x: Tensor, up: Matrices, down: Matrices, curve: Curve) -> Tensor:
+    def mlp(self, x: Tensor, up: Matrices, down: Matrices, kind: ActivationKind) -> Tensor:
         products, out = self.products, self.gpu.empty(len(x), down.outputs)
         hidden = products.hidden(
-            products.operands.of(x, self.dtype), up, Activation(curve), False, len(x), None
+            products.operands.of(x, self.dtype), up, Activation(kind), False, len(x), None
         )
         products.multiply(hidden, down, out)
         return out
@@ -181,5 +181,5 @@ class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernel
         chosen, best, theirs = score(self.gpu, logits, rows, tokens, top)
         return self.floats(chosen), self.ints(best), self.floats(theirs)
 
-    def sample(self, logits: Tensor, rows: Ints, draws: list[Draw]) -> Ints:
-        return self.ints(sample(self.gpu, logits, rows, draws))
+    def sample(self, logits: Tensor, rows: Ints, row_params: list[SamplingParams]) -> Ints:
+        return self.ints(sample(self.gpu, logits, rows, row_params))

@@ -68,14 +68,14 @@ def sigmoid(x: tensor) -> tensor:
 
 
 @triton.jit
-def curved(x: tensor, CURVE: constexpr) -> tensor:
-    if CURVE == "sigmoid":
+def activated(x: tensor, ACTIVATION: constexpr) -> tensor:
+    if ACTIVATION == "sigmoid":
         x = sigmoid(x)
-    elif CURVE == "silu":
+    elif ACTIVATION == "silu":
         x = x * sigmoid(x)
-    elif CURVE == "gelu":
+    elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif CURVE == "gelu_tanh":
+    elif ACTIVATION == "gelu_tanh":
         x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     return x
 

@@ -13,7 +13,7 @@ from triton.language import constexpr, tensor
 
 from isobatch.kernels.gpu.device import Device, kernel
 from isobatch.kernels.gpu.matrices import Experts, Matrices
-from isobatch.kernels.gpu.numbers import blocks_of, curved, dot, narrowed, power_of_two, sigmoid
+from isobatch.kernels.gpu.numbers import activated, blocks_of, dot, narrowed, power_of_two, sigmoid
 from isobatch.kernels.gpu.operands import DEPTHS, Operand, Operands, padded
 from isobatch.kernels.gpu.sorting import Sorted, tile_at
 from isobatch.kernels.interface import Activation
@@ -82,8 +82,8 @@ class Products:
             DEPTH=depth,
             WIDTH=out.shape[1],
             GROUPS=power_of_two(len(among.bounds) - 1, 2) if among else 0,
-            SLOTS=len(out) // len(x.values),
-            CURVE=activation.curve,
+            TOP_K=len(out) // len(x.values),
+            ACTIVATION=activation.kind,
             GATED=gated,
             ROWS=tile.rows,
             COLUMNS=tile.columns,
@@ -113,14 +113,14 @@ def tile_product(
 
 
 @triton.jit
-def _gated(both: tensor, slope: float, limit: float, CURVE: constexpr) -> tensor:
+def _gated(both: tensor, slope: float, limit: float, ACTIVATION: constexpr) -> tensor:
     gate, up = tl.split(tl.reshape(both, (both.shape[0], both.shape[1] // 2, 2)))
-    if CURVE == "clamped":  # Comparisons keep a NaN, which a minimum would drop.
+    if ACTIVATION == "clamped":  # Comparisons keep a NaN, which a minimum would drop.
         gate = tl.where(gate > limit, limit, gate)
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
         result = gate * sigmoid(slope * gate) * (up + 1)
     else:
-        result = curved(gate, CURVE) * up
+        result = activated(gate, ACTIVATION) * up
     return result
 
 
@@ -128,8 +128,8 @@ def _gated(both: tensor, slope: float, limit: float, CURVE: constexpr) -> tensor
 def _multiply(
     x: tensor, x_scales: tensor, weight: tensor, scales: tensor, bias: tensor, out: tensor,
     order: tensor, bounds: tensor, first: int, last: int, slope: float, limit: float,
-    HEIGHT: constexpr, DEPTH: constexpr, WIDTH: constexpr, GROUPS: constexpr, SLOTS: constexpr,
-    CURVE: constexpr, GATED: constexpr, ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr,
+    HEIGHT: constexpr, DEPTH: constexpr, WIDTH: constexpr, GROUPS: constexpr, TOP_K: constexpr,
+    ACTIVATION: constexpr, GATED: constexpr, ROWS: constexpr, COLUMNS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     ACROSS: constexpr = HEIGHT // COLUMNS
     band, within = tl.program_id(0) // (BAND * ACROSS) * BAND, tl.program_id(0) % (BAND * ACROSS)
@@ -148,15 +148,15 @@ def _multiply(
         pair = tl.load(order + pair)
     column = across * COLUMNS + tl.arange(0, COLUMNS)
     total = tile_product(
-        x, x_scales, weight, scales, bias, pair // SLOTS, matrix * HEIGHT + column, DEPTH, STEP
+        x, x_scales, weight, scales, bias, pair // TOP_K, matrix * HEIGHT + column, DEPTH, STEP
     )
     if GATED:
         total, column = (
-            _gated(total, slope, limit, CURVE),
+            _gated(total, slope, limit, ACTIVATION),
             across * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2),
         )
     else:
-        total = curved(total, CURVE)
+        total = activated(total, ACTIVATION)
     wanted = (entry < end)[:, None] & (column < WIDTH)[None, :]
     target = out + pair.to(tl.int64)[:, None] * WIDTH + column[None, :]
     tl.store(target, narrowed(total, out.dtype.element_ty), wanted)

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from isobatch.kernels.gpu.device import Device, kernel
-from isobatch.kernels.gpu.numbers import blocks_of, curved, power_of_two, sigmoid
+from isobatch.kernels.gpu.numbers import activated, blocks_of, power_of_two, sigmoid
 from isobatch.kernels.gpu.tables import Runs
 from isobatch.kernels.interface import Recurrence
 
@@ -89,7 +89,7 @@ def _convolve(
             given = _inputs(own, past, start + token + tap - KEPT, wanted, source >= 0, WIDTH)
             total += given * tl.load(taps + tap * WIDTH + channel, real, 0.0)
         total += tl.load(taps + TAPS * WIDTH + channel, real, 0.0)
-        tl.store(out + (first + start + token) * WIDTH + channel, curved(total, "silu"), wanted)
+        tl.store(out + (first + start + token) * WIDTH + channel, activated(total, "silu"), wanted)
     wanted = real & (token < KEPT)
     kept = _inputs(own, past, count + token - KEPT, wanted, source >= 0, WIDTH)
     tl.debug_barrier()  # The target may be the source.

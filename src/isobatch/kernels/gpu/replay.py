@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isobatch.kernels.gpu.device import Device, Work
+from isobatch.kernels.gpu.device import Action, Device
 from isobatch.kernels.gpu.tables import waves_of
 from isobatch.step import Step
 
@@ -23,7 +23,7 @@ PADDING: dict[str, Any] = {
     "outputs": 0,
     "runs": (1, -1, -1),
 }
-TABLES = ("pages", "frames")
+TABLES = ("pages", "window_pages")
 
 
 def size_for(rows: int) -> int:
@@ -34,7 +34,7 @@ class Replay:
     def __init__(self, device: Device, body: Callable[[Step], Tensor]) -> None:
         """Beside the step's own arrays, `body` may upload only what follows from their sizes."""
         self._device, self._body = device, body
-        self._graphs: dict[int, tuple[Work, Tensor]] = {}
+        self._graphs: dict[int, tuple[Action, Tensor]] = {}
         self._constants: dict[object, Tensor] = {}
         sizes = dict.fromkeys(PADDING, 3 * MOST_ROWS) | dict.fromkeys(TABLES, MOST_PAGES)
         self._inputs = {name: device.zeros(size, dtype=torch.int32) for name, size in sizes.items()}
@@ -47,7 +47,7 @@ class Replay:
             0 < rows == len(step.causal) == len(step.outputs) <= MOST_ROWS and len(step.pages) <= MOST_PAGES
         ):
             return None
-        if len(step.copies) or len(step.frame_copies) or len(waves_of(step.runs[:, 1:])) > 1:
+        if len(step.copies) or len(step.window_copies) or len(waves_of(step.runs[:, 1:])) > 1:
             return None
         if (size := size_for(rows)) not in self._graphs:
             self._graphs[size] = self._record(step, size)
@@ -68,7 +68,7 @@ class Replay:
             self._inputs[name][: array.size] = self._device.copy_of(array.ravel())
         return arrays
 
-    def _record(self, step: Step, size: int) -> tuple[Work, Tensor]:
+    def _record(self, step: Step, size: int) -> tuple[Action, Tensor]:
         arrays, results = self._send(step, 0, size), list[Tensor]()
         blank = Step(
             starts=np.arange(size + 1, dtype=np.int32),

@@ -1,7 +1,7 @@
 """Choosing each row's experts, and adding up what they return.
 
-Order of summation: slots run from the highest rank down, the lower expert first among equals. A sum over the
-chosen experts adds them in slot order, and so does `combine`, with one FMA a slot. A sum over all experts
+Order of summation: choices run from the highest rank down, the lower expert first among equals. A sum over
+the chosen experts adds them in that order, and so does `combine`, with one FMA each. A sum over all experts
 takes the compiler's tree.
 """
 
@@ -31,10 +31,10 @@ class RoutingKernels:
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         (count, experts), gpu = logits.shape, self.gpu
         choices, weights = (
-            gpu.empty(count, routing.slots, dtype=kind) for kind in (torch.int32, torch.float32)
+            gpu.empty(count, routing.top_k, dtype=kind) for kind in (torch.int32, torch.float32)
         )
         rows, block = row_block(experts, 1 << 16, 512)
-        shape = experts, *routing[:5], power_of_two(routing.slots, 2), rows, block
+        shape = experts, *routing[:5], power_of_two(routing.top_k, 2), rows, block
         gpu.launch(
             _route,
             (blocks_of(count, rows),),
@@ -49,10 +49,10 @@ class RoutingKernels:
         return choices, weights
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        count, slots, width = outputs.shape
+        count, top_k, width = outputs.shape
         out, (rows, block) = self.gpu.empty(count, width), row_block(width)
         grid = blocks_of(count, rows), blocks_of(width, block)
-        self.gpu.launch(_combine, grid, outputs, weights, out, count, slots, width, rows, block)
+        self.gpu.launch(_combine, grid, outputs, weights, out, count, top_k, width, rows, block)
         return out
 
 
@@ -78,7 +78,7 @@ def _in_best_groups(
 @kernel
 def _route(
     logits: tensor, bias: tensor, choices: tensor, weights: tensor, count: int, scale: float,
-    EXPERTS: constexpr, SLOTS: constexpr, SIGMOID: constexpr, NORMALISE: constexpr, GROUPS: constexpr,
+    EXPERTS: constexpr, TOP_K: constexpr, SIGMOID: constexpr, NORMALISE: constexpr, GROUPS: constexpr,
     KEPT: constexpr, LANES: constexpr, ROWS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
@@ -94,29 +94,29 @@ def _route(
         kept = _in_best_groups(ranks, expert // (EXPERTS // GROUPS), EXPERTS // GROUPS, GROUPS, KEPT, SIGMOID)
         ranks = tl.where(kept | ~real, ranks, rank_of(tl.full((1, 1), float("-inf"), tl.float32), expert))
     chosen, total = tl.full((ROWS, LANES), 0, tl.int32), tl.full((ROWS, 1), 0, tl.float32)
-    for slot in range(SLOTS):
+    for choice in range(TOP_K):
         best = index_of(tl.max(ranks, 1))[:, None]
-        chosen, ranks = tl.where(lane == slot, best, chosen), tl.where(expert == best, LOWEST_RANK, ranks)
+        chosen, ranks = tl.where(lane == choice, best, chosen), tl.where(expert == best, LOWEST_RANK, ranks)
         total += tl.gather(shares, best, 1)
     if SIGMOID:
         total = total + 1e-20 if NORMALISE else tl.full((ROWS, 1), 1, tl.float32)
     elif not NORMALISE:
         total = tl.sum(shares, 1)[:, None]
-    wanted = (row < count) & (lane < SLOTS)
-    tl.store(choices + row * SLOTS + lane, chosen, wanted)
-    tl.store(weights + row * SLOTS + lane, tl.gather(shares, chosen, 1) / total * scale, wanted)
+    wanted = (row < count) & (lane < TOP_K)
+    tl.store(choices + row * TOP_K + lane, chosen, wanted)
+    tl.store(weights + row * TOP_K + lane, tl.gather(shares, chosen, 1) / total * scale, wanted)
 
 
 @kernel
 def _combine(
     outputs: tensor, weights: tensor, out: tensor, count: int,
-    SLOTS: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
+    TOP_K: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     wanted, total = (row < count) & (column < WIDTH), tl.full((ROWS, BLOCK), 0, tl.float32)
-    for slot in range(SLOTS):
-        pair = row * SLOTS + slot
+    for choice in range(TOP_K):
+        pair = row * TOP_K + choice
         weight = tl.broadcast_to(tl.load(weights + pair, row < count, 0.0), (ROWS, BLOCK))
         total = tl.fma(weight, tl.load(outputs + pair * WIDTH + column, wanted, 0.0), total)
     tl.store(out + row * WIDTH + column, total, wanted)

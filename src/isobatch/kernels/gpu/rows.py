@@ -10,8 +10,8 @@ from triton.language import constexpr, tensor
 
 from isobatch.kernels.gpu.device import Device, kernel
 from isobatch.kernels.gpu.matrices import Matrices
-from isobatch.kernels.gpu.numbers import BLOCK_ELEMENTS, blocks_of, curved, row_block, widened
-from isobatch.kernels.interface import Curve, Floats
+from isobatch.kernels.gpu.numbers import BLOCK_ELEMENTS, activated, blocks_of, row_block, widened
+from isobatch.kernels.interface import ActivationKind, Floats
 from isobatch.step import Ints
 
 
@@ -30,8 +30,8 @@ class RowKernels:
     def divide(self, x: Tensor, divisor: float) -> None:
         self._each(_divide, x.numel(), x, float(divisor))
 
-    def gate(self, x: Tensor, y: Tensor, curve: Curve) -> None:
-        self._each(_gate, x.numel(), x, y, x.shape[1] // y.shape[1], curve)
+    def gate(self, x: Tensor, y: Tensor, kind: ActivationKind) -> None:
+        self._each(_gate, x.numel(), x, y, x.shape[1] // y.shape[1], kind)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._normed(x, self.gpu.empty(*x.shape), weight, None, eps, 1, x.shape[1])
@@ -108,10 +108,12 @@ def _divide(count: int, x: tensor, divisor: float, BLOCK: constexpr) -> None:
 
 
 @kernel
-def _gate(count: int, x: tensor, y: tensor, RUN: constexpr, CURVE: constexpr, BLOCK: constexpr) -> None:
+def _gate(count: int, x: tensor, y: tensor, RUN: constexpr, ACTIVATION: constexpr, BLOCK: constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(
-        x + at, tl.load(x + at, at < count) * curved(tl.load(y + at // RUN, at < count), CURVE), at < count
+        x + at,
+        tl.load(x + at, at < count) * activated(tl.load(y + at // RUN, at < count), ACTIVATION),
+        at < count,
     )
 
 

@@ -16,7 +16,7 @@ from triton.language import constexpr, tensor
 from isobatch.kernels.gpu.device import Device, kernel
 from isobatch.kernels.gpu.numbers import HUGE, LOWEST_RANK, REGISTERS, blocks_of, index_of, rank_of, value_of
 from isobatch.kernels.gpu.scoring import best_ranks, run_of
-from isobatch.kernels.interface import Draw
+from isobatch.kernels.interface import SamplingParams
 from isobatch.kernels.reference import random_of
 from isobatch.step import Ints
 
@@ -25,27 +25,29 @@ LEAST_TEMPERATURE = 2.0**-126
 CHANGES_AT_ONCE = 256
 
 
-def sample(device: Device, logits: Tensor, rows: Ints, draws: list[Draw]) -> Tensor:
-    count, vocab = len(draws), logits.shape[1]
+def sample(device: Device, logits: Tensor, rows: Ints, row_params: list[SamplingParams]) -> Tensor:
+    count, vocab = len(row_params), logits.shape[1]
     own, tokens = device.empty(count, vocab), device.empty(count, dtype=torch.int32)
-    masked = [bool(draw.allowed) for draw in draws]
-    masks = np.frombuffer(b"".join(draw.allowed[: blocks_of(vocab, 8)] for draw in draws) or b"\0", np.uint8)
+    masked = [bool(params.allowed) for params in row_params]
+    masks = np.frombuffer(
+        b"".join(params.allowed[: blocks_of(vocab, 8)] for params in row_params) or b"\0", np.uint8
+    )
     given = map(device.upload, (rows, masks, _numbered(masked)))
     device.launch(_allow, (count,), logits, *given, own, tokens, vocab, run_of(vocab))
-    _adjust(device, own, draws)
+    _adjust(device, own, row_params)
 
-    limits = [draw.top_k if 0 < draw.top_k < vocab else vocab for draw in draws]
+    limits = [params.top_k if 0 < params.top_k < vocab else vocab for params in row_params]
     limited = [
-        draw.temperature >= LEAST_TEMPERATURE and (limit < vocab or draw.top_p < 1)
-        for draw, limit in zip(draws, limits, strict=True)
+        params.temperature >= LEAST_TEMPERATURE and (limit < vocab or params.top_p < 1)
+        for params, limit in zip(row_params, limits, strict=True)
     ]
     most = max((limit for limit, is_limited in zip(limits, limited, strict=True) if is_limited), default=0)
     if most:
         ranks = best_ranks(device, own, np.flatnonzero(limited).astype(np.int32), most)
     else:
         ranks = device.empty(1, dtype=torch.int64)
-    reals = [(d.temperature * (d.temperature >= LEAST_TEMPERATURE), d.top_p, d.min_p) for d in draws]
-    randoms = np.array([random_of(draw) for draw in draws], np.uint64).view(np.int64)
+    reals = [(d.temperature * (d.temperature >= LEAST_TEMPERATURE), d.top_p, d.min_p) for d in row_params]
+    randoms = np.array([random_of(params) for params in row_params], np.uint64).view(np.int64)
     settings = np.array(reals, np.float32), np.stack([_numbered(limited), limits, randoms], 1)
     device.launch(
         _draw,
@@ -68,17 +70,20 @@ def _numbered(flags: list[bool]) -> Ints:
     return np.where(flags, np.cumsum(flags) - 1, -1).astype(np.int32)
 
 
-def _adjust(device: Device, logits: Tensor, draws: list[Draw]) -> None:
+def _adjust(device: Device, logits: Tensor, row_params: list[SamplingParams]) -> None:
     places, changes = list[int](), list[tuple[float, ...]]()
-    for row, draw in enumerate(draws):
-        if not (draw.bias_tokens or draw.prompt or draw.generated):
+    for row, params in enumerate(row_params):
+        if not (params.bias_tokens or params.prompt or params.generated):
             continue
-        bias, counts = dict(zip(draw.bias_tokens, draw.bias_values, strict=True)), Counter(draw.generated)
-        seen = {*draw.prompt, *counts}
+        bias, counts = (
+            dict(zip(params.bias_tokens, params.bias_values, strict=True)),
+            Counter(params.generated),
+        )
+        seen = {*params.prompt, *counts}
         for token in seen | bias.keys():
-            penalty = counts[token] * draw.frequency + draw.presence if token in counts else 0
+            penalty = counts[token] * params.frequency + params.presence if token in counts else 0
             places.append(row * logits.shape[1] + token)
-            changes.append((bias.get(token, 0), draw.repetition if token in seen else 1, penalty))
+            changes.append((bias.get(token, 0), params.repetition if token in seen else 1, penalty))
     if places:
         given = map(device.upload, (np.array(places, np.int64), np.array(changes, np.float32)))
         grid = (blocks_of(len(places), CHANGES_AT_ONCE),)

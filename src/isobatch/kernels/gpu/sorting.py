@@ -1,4 +1,4 @@
-"""Sorting (row, slot) pairs by expert on the device, so that the host never learns the counts.
+"""Sorting (row, choice) pairs by expert on the device, so that the host never learns the counts.
 
 Only integers are summed. An expert's pairs keep their order.
 """

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 
 from isobatch.protocol.bodies import EMBEDDINGS_URL, convert
 from isobatch.protocol.prompts import check_kind
-from isobatch.server.batch_store import NewBatch
-from isobatch.server.http import Admitted, Server, Who, parse_json, read_body, reply, takes
+from isobatch.server.batches.store import NewBatch
+from isobatch.server.routes.http import Admitted, Server, Who, parse_json, read_body, reply, takes
 
 router = APIRouter()
 
@@ -18,10 +18,10 @@ NEW_BATCH_BYTES = 256 << 10
 @router.post("/v1/batches", openapi_extra=takes(NewBatch))
 async def create_batch(request: Request, state: Server, tenant: Who, visit: Admitted) -> Response:
     asked = convert(parse_json(await read_body(request, visit, NEW_BATCH_BYTES)), NewBatch, "/v1/batches")
-    check_kind(state.desk.service.language, embeds=asked.endpoint == EMBEDDINGS_URL)
-    with state.desk.arrival(is_batch=True) as arrival:
+    check_kind(state.client.service.processor, embeds=asked.endpoint == EMBEDDINGS_URL)
+    with state.client.arrival(is_batch=True) as arrival:
         batch = await asyncio.to_thread(state.batches.create, tenant, asked, arrival)
-    state.clerk.chore.nudge()
+    state.file_worker.worker.wake()
     return reply(batch)
 
 
@@ -40,5 +40,5 @@ def get_batch(state: Server, tenant: Who, batch_id: str) -> Response:
 @router.post("/v1/batches/{batch_id}/cancel")
 def cancel_batch(state: Server, tenant: Who, batch_id: str) -> Response:
     batch = state.batches.cancel(tenant.name, batch_id)
-    state.clerk.chore.nudge()
+    state.file_worker.worker.wake()
     return reply(batch)

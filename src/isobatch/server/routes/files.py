@@ -11,11 +11,11 @@ from fastapi.responses import StreamingResponse
 from isobatch.durable import replacing
 from isobatch.errors import RequestError, excerpt
 from isobatch.protocol.bodies import convert
-from isobatch.server.batch_store import Expiry
-from isobatch.server.file_store import KEPT_SECONDS, new_file_id
-from isobatch.server.http import Admitted, Server, Who, declared_size, reply
-from isobatch.server.limits import storage_error
-from isobatch.server.uploads import FORM_BYTES, MAX_FILE_BYTES, Upload
+from isobatch.server.batches.store import Expiry
+from isobatch.server.routes.http import Admitted, Server, Who, declared_size, reply
+from isobatch.server.routes.uploads import FORM_BYTES, MAX_FILE_BYTES, Upload
+from isobatch.server.storage.file_store import KEPT_SECONDS, new_file_id
+from isobatch.server.tenants.limits import storage_error
 
 router = APIRouter()
 

@@ -10,12 +10,12 @@ from isobatch.errors import RequestError, excerpt
 from isobatch.protocol.bodies import BODIES, EMBEDDINGS_URL, EmbeddingBody, Strict, convert, parse_body
 from isobatch.protocol.responses import Json
 from isobatch.protocol.stream import Stream
-from isobatch.server.delivery import Delivery
-from isobatch.server.http import Admitted, Arrival, Server, Who, parse_json, read_body, takes
-from isobatch.server.memory import Claim, parsed_bytes
-from isobatch.server.state import State
-from isobatch.server.tenants import Tenant
-from isobatch.server.ticket import Ticket
+from isobatch.server.request_state import RequestState
+from isobatch.server.routes.delivery import Delivery
+from isobatch.server.routes.http import Admitted, Arrival, Server, Who, parse_json, read_body, takes
+from isobatch.server.state import ServerState
+from isobatch.server.tenants.keyring import Tenant
+from isobatch.server.tenants.memory import Claim, parsed_bytes
 
 router = APIRouter()
 
@@ -37,30 +37,32 @@ async def answer(request: Request, state: Server, tenant: Who, number: Arrival, 
     arrival = time.monotonic()
     async with visit.gate.preparing:
         visit.gate.tokens.check(1, tenant.limits.tokens_per_minute)  # Before the work of tokenising.
-        ticket, options = await visit.gate.run(partial(_prepare, state, tenant, url, data, visit.memory))
-    visit.gate.tokens.check(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
-    visit.gate.tokens.spend(ticket.prompt_tokens, tenant.limits.tokens_per_minute)
-    stream, service = None, state.desk.service
-    if options and not isinstance(ticket.body, EmbeddingBody):
-        head, tokenizer = service.head(ticket.name, ticket.call), service.language.tokenizer
-        stream = Stream(head, ticket.body, ticket.call, tokenizer, bool(options.include_usage))
+        request_state, options = await visit.gate.run(
+            partial(_prepare, state, tenant, url, data, visit.memory)
+        )
+    visit.gate.tokens.check(request_state.prompt_tokens, tenant.limits.tokens_per_minute)
+    visit.gate.tokens.spend(request_state.prompt_tokens, tenant.limits.tokens_per_minute)
+    stream, service = None, state.client.service
+    if options and not isinstance(request_state.body, EmbeddingBody):
+        head, tokenizer = service.head(request_state.name, request_state.call), service.processor.tokenizer
+        stream = Stream(head, request_state.body, request_state.call, tokenizer, bool(options.include_usage))
     padded = bool(options and options.include_obfuscation)
-    return Delivery(state, tenant, ticket, stream, arrival, padded, number)
+    return Delivery(state, tenant, request_state, stream, arrival, padded, number)
 
 
 def _prepare(
-    state: State, tenant: Tenant, url: str, data: bytes, memory: Claim
-) -> tuple[Ticket, StreamOptions | None]:
+    state: ServerState, tenant: Tenant, url: str, data: bytes, memory: Claim
+) -> tuple[RequestState, StreamOptions | None]:
     memory.grow(parsed_bytes(data))
     fields = parse_json(data)
     options = None if url == EMBEDDINGS_URL else _stream_options(fields, url)
     body = parse_body(url, fields)
-    if body.model is not None and body.model not in state.desk.names:
-        message = f"model is {excerpt(body.model)}, but this server has {state.desk.names[0]}."
+    if body.model is not None and body.model not in state.client.names:
+        message = f"model is {excerpt(body.model)}, but this server has {state.client.names[0]}."
         raise RequestError(message, "model", "model_not_found", 404)
     # Asking twice gives two samples, as at OpenAI. A header has the seed, with which either can be repeated.
     seed = secrets.randbits(53) if (named := getattr(body, "seed", None)) is None else named
-    return state.desk.ticket(tenant, body, secrets.token_hex(16), seed, memory), options
+    return state.client.prepare(tenant, body, secrets.token_hex(16), seed, memory), options
 
 
 def _stream_options(fields: Json, url: str) -> StreamOptions | None:

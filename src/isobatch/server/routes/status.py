@@ -6,9 +6,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from isobatch.errors import RequestError, excerpt
 from isobatch.protocol.responses import Json
-from isobatch.server.http import Anybody, Server, reply
-from isobatch.server.state import State
-from isobatch.server.tenants import Tenant
+from isobatch.server.routes.http import Anybody, Server, reply
+from isobatch.server.state import ServerState
+from isobatch.server.tenants.keyring import Tenant
 
 router = APIRouter()
 
@@ -16,19 +16,19 @@ router = APIRouter()
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(state: Server) -> Response:
-    if not state.desk.loop.alive:
+    if not state.client.loop.alive:
         raise RequestError("The engine has stopped.", None, "server_error", 503)
     return reply({"status": "ok"})
 
 
 @router.get("/v1/models")
 async def list_models(state: Server, _: Anybody) -> Response:
-    return reply({"object": "list", "data": [_model(state, name) for name in state.desk.names]})
+    return reply({"object": "list", "data": [_model(state, name) for name in state.client.names]})
 
 
 @router.get("/v1/models/{model:path}")
 async def get_model(state: Server, _: Anybody, model: str) -> Response:
-    if model not in state.desk.names:
+    if model not in state.client.names:
         raise RequestError(f"There is no model {excerpt(model)}.", "model", "model_not_found", 404)
     return reply(_model(state, model))
 
@@ -45,9 +45,9 @@ def get_usage(state: Server, caller: Anybody) -> Response:
 @router.get("/v1/statistics")
 async def get_statistics(state: Server, _: Anybody) -> Response:
     """The load on experts, with differential privacy."""
-    if not state.desk.statistics:
+    if not state.client.statistics:
         raise RequestError("This model has no experts.", None, "no_experts", 404)
-    return reply({"object": "statistics"} | state.desk.statistics.published)
+    return reply({"object": "statistics"} | state.client.statistics.published)
 
 
 @router.get("/metrics")
@@ -57,8 +57,8 @@ def get_metrics(state: Server, caller: Anybody) -> Response:
     return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _model(state: State, name: str) -> Json:
-    context = state.desk.service.language.context
+def _model(state: ServerState, name: str) -> Json:
+    context = state.client.service.processor.context
     return {
         "id": name,
         "object": "model",
@@ -68,6 +68,6 @@ def _model(state: State, name: str) -> Json:
     }
 
 
-def _usage(state: State, tenant: Tenant) -> Json:
+def _usage(state: ServerState, tenant: Tenant) -> Json:
     stored = {"storage_bytes": state.files.used(tenant.name), "limits": msgspec.to_builtins(tenant.limits)}
     return {"object": "usage", "tenant": tenant.name} | stored | state.meter.report(tenant.name)

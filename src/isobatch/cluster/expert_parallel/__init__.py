@@ -1,0 +1,1 @@
+"""Expert parallelism: starting the ranks that share a model's experts, and keeping them in step."""

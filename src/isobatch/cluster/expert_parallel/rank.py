@@ -1,0 +1,108 @@
+"""One rank's part in a job, and the life of every rank but the first, which gives the orders."""
+
+import contextlib
+from collections import deque
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from isobatch.cluster.expert_parallel import messages
+from isobatch.cluster.expert_parallel.messages import Clear, Failure, Pass, Ready, Reply, Report, Start, Turn
+from isobatch.cluster.recipe import Recipe
+from isobatch.errors import IsobatchError, PlacementError
+from isobatch.experts.exchange import QUEUES, Exchange
+from isobatch.jobs.executor import FEED_SECONDS, work_so_far
+from isobatch.jobs.packing.pack_processor import row_processor_for
+from isobatch.jobs.rows import Row, Task
+from isobatch.loading.placement import RankInfo
+from isobatch.loading.sizing import expert_shape
+from isobatch.protocol.service import Service
+from isobatch.transport.endpoint import Endpoint
+from isobatch.transport.rendezvous import Address, Mesh, join
+
+# What a row weighs in a queue besides its data, so that empty ones count too.
+ROW_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Invitation:
+    recipe: Recipe
+    rank: int
+    sharers: int
+    """The ranks on its machine."""
+    address: Address
+    secret: bytes
+
+
+class RankJob:
+    """One rank's rows in one job. Each turn makes exactly one pass, so that all ranks keep in step."""
+
+    def __init__(self, service: Service, task: Task) -> None:
+        self._service, self._before = service, work_so_far(service)
+        self._row_processor = row_processor_for(service, task)
+        self._queue: deque[Row] = deque()
+
+    def turn(self, rows: list[Row]) -> Report:
+        service, group = self._service, self._service.group
+        assert group
+        self._queue += rows
+        passes, waiting = group.passes, (self._queue.popleft() for _ in range(len(self._queue)))
+        records = [*self._row_processor.feed(waiting, FEED_SECONDS), *self._row_processor.step()]
+        if group.passes == passes:
+            group.idle_pass()
+        busy = self._row_processor.busy or bool(self._queue)
+        return Report(records, sum(map(weight_of, self._queue)), busy, work_so_far(service, self._before))
+
+
+def weight_of(row: Row) -> int:
+    return ROW_BYTES + len(row.data) + len(row.pack) * (row.data == b"0")
+
+
+def open_exchange(service: Service, mesh: Mesh, step_tokens: int) -> Endpoint:
+    """`step_tokens` is the most of any rank."""
+    assert service.group
+    _, experts, top_k = expert_shape(model := service.engine.model)
+    # The last layer has a row for each sequence that reads one, and twins add no token to a step.
+    service.group.exchange = Exchange(mesh, 2 * step_tokens, model.width, experts, top_k)
+    return service.group.exchange.endpoint
+
+
+def follow(invitation: Invitation) -> None:
+    """Returns when rank 0 has gone, or has been told why this one cannot go on."""
+    ranks = invitation.recipe.options.ranks
+    rank_info = RankInfo.here(invitation.rank, ranks, invitation.sharers)
+    with contextlib.suppress(IsobatchError, OSError, EOFError):
+        mesh = join(invitation.address, invitation.rank, ranks, QUEUES, invitation.secret)
+        with mesh.control[0] as leader, contextlib.ExitStack() as stack:
+            try:
+                service = invitation.recipe.service(rank_info)
+                _send(leader, Ready(service.identity, service.engine.scheduler.step_tokens))
+                if not isinstance(start := messages.receive(leader), Start):
+                    raise messages.unexpected(start)
+                stack.callback(open_exchange(service, mesh, start.step_tokens).close)
+                _obey(service, leader)
+            except MemoryError:
+                advice = "Out of memory. A lower --kv-tokens or --step-tokens needs less."
+                _send(leader, Failure.of(PlacementError(advice)))
+            except IsobatchError as error:
+                _send(leader, Failure.of(error))
+
+
+def _obey(service: Service, leader: Connection) -> None:
+    assert service.group
+    job = None
+    while True:
+        order = messages.receive(leader)
+        if isinstance(order, Turn) and order.job:
+            job = RankJob(service, messages.task_of(order.job))
+        if isinstance(order, Pass):
+            service.group.idle_pass()
+        elif isinstance(order, Clear):
+            service.clear()
+        elif isinstance(order, Turn) and job:
+            _send(leader, job.turn(messages.rows_of(order.rows)))
+        else:
+            raise messages.unexpected(order)
+
+
+def _send(leader: Connection, reply: Reply) -> None:
+    leader.send_bytes(messages.encode(reply))

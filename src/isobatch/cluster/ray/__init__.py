@@ -1,0 +1,1 @@
+"""Data parallelism: jobs on Ray Data. Ray is imported only when used."""

@@ -1,0 +1,1 @@
+"""Continuous batching with chunked prefill: which sequences run in a step. It handles integers only."""

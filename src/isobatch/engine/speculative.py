@@ -1,0 +1,37 @@
+"""Guessing a sequence's next tokens from its own text, so that one step can yield several.
+
+A guess is computed like any known token, and kept only if the draw at its position gives that very token.
+Draws are keyed by position and the kernels do not depend on the step, so no guess can change a bit.
+"""
+
+import sys
+from typing import NamedTuple
+
+from isobatch.engine.sequence import Sequence
+
+SHORTEST_MATCH = 2
+USUAL_DRAFT = 4
+
+
+class Speculation(NamedTuple):
+    each: int = 0
+    """The most tokens guessed for one sequence in a step."""
+    step_tokens: int = sys.maxsize
+    """Guesses fill a step only up to this size."""
+
+
+def propose(sequence: Sequence, most: int) -> list[int]:
+    """What followed the last earlier copy of its ending: a token for every two that match."""
+    request, tokens = sequence.request, sequence.tokens
+    most = min(most, request.max_tokens - sequence.generated - 1)
+    # A grammar cannot look ahead of the tokens drawn, and hidden states are kept for every row.
+    if most < 1 or request.constraint or request.hidden:
+        return []
+    sequence.text += "".join(chr(token % sys.maxunicode) for token in tokens[len(sequence.text) :])
+    text, matched, after = sequence.text, 0, len(tokens) - 1
+    for length in range(SHORTEST_MATCH, 2 * most + 1):
+        if (found := text.rfind(text[-length:], 0, after)) < 0:
+            break
+        matched, after = length, found + length
+    # A copy near the end continues into the guess itself, as a loop does.
+    return [tokens[after + i % (len(tokens) - after)] for i in range((matched + 1) // 2)]

@@ -1,0 +1,99 @@
+"""Who answers a job's rows: an engine in this process, or workers elsewhere."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from isobatch.jobs.forecast import Forecast, RowRate
+from isobatch.jobs.journal.ledger import Ledger
+from isobatch.jobs.packing.pack_processor import PackProcessor, row_processor_for
+from isobatch.jobs.progress import REFRESH_SECONDS, Progress
+from isobatch.jobs.row_processor import RowProcessor
+from isobatch.jobs.rows import Task
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+
+# The input is indexed in slices between steps, so that the first results do not wait for a huge file.
+SCAN_SECONDS = 0.2
+# Duplicates and refused rows never fill a step, so feeding also has to end by the clock.
+FEED_SECONDS = 0.5
+
+
+class EngineInfo(NamedTuple):
+    """What a job records of the engine."""
+
+    revision: str | None
+    identity: Json
+    isa: str
+    threads: int
+    step_tokens: int
+    kv_tokens: int
+
+
+class WorkDone(NamedTuple):
+    prompt_tokens: int = 0
+    preemptions: int = 0
+    expert_bytes_read: int = 0
+
+    @classmethod
+    def total(cls, parts: Iterable["WorkDone"]) -> "WorkDone":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
+class Executor(Protocol):
+    def prepare(self, task: Task) -> EngineInfo:
+        """Raises SetupError if the model cannot be loaded, or cannot do the task."""
+
+    def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> WorkDone:
+        """Gives every row of the ledger an outcome."""
+
+
+def work_so_far(service: Service, before: WorkDone = WorkDone()) -> WorkDone:  # noqa: B008
+    engine, read = service.engine, service.offload.stream.bytes_read if service.offload else 0
+    return WorkDone(
+        engine.counters.prompt_tokens - before.prompt_tokens,
+        engine.scheduler.preemptions - before.preemptions,
+        read - before.expert_bytes_read,
+    )
+
+
+class LocalExecutor:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def prepare(self, task: Task) -> EngineInfo:
+        service, engine = self._service, self._service.engine
+        task.check(service)
+        return EngineInfo(
+            service.revision,
+            service.identity,
+            engine.model.kernels.isa,
+            service.threads,
+            engine.scheduler.step_tokens,
+            engine.kv_tokens,
+        )
+
+    def run(self, ledger: Ledger, task: Task, progress: Progress | None) -> WorkDone:
+        service, before = self._service, work_so_far(self._service)
+        row_processor, reported = row_processor_for(service, task), float("-inf")
+        forecast, rate = Forecast(service.engine, ledger), RowRate(ledger)
+        with service.cleared_on_error():
+            while self._feed(ledger, row_processor):
+                if progress and time.monotonic() > reported + REFRESH_SECONDS:
+                    # The engine does not hold a pack's later rounds, so only finished rows tell the pace.
+                    packs = isinstance(row_processor, PackProcessor)
+                    progress.status = rate.status() if packs else forecast.status(len(row_processor.open))
+                    reported = time.monotonic()
+                for line, record in row_processor.step():
+                    ledger.write(line, record)
+                ledger.sync()
+        return work_so_far(service, before)
+
+    def _feed(self, ledger: Ledger, row_processor: RowProcessor) -> bool:
+        """Says whether there may be anything left to do."""
+        if not ledger.scanned:
+            ledger.scan(SCAN_SECONDS)
+        before = ledger.tally.rows
+        for line, record in row_processor.feed(ledger.waiting(), FEED_SECONDS):
+            ledger.write(line, record)
+        return row_processor.busy or ledger.tally.rows > before or not ledger.scanned

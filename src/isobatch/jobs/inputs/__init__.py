@@ -1,0 +1,1 @@
+"""Sources of rows, and the request that each row becomes."""

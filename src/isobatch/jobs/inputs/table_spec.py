@@ -1,0 +1,151 @@
+"""What is asked of every row of a table, and what the answer's columns are called."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from isobatch.errors import SetupError, excerpt
+from isobatch.files.json_lines import MAX_DEPTH, deeper_than
+from isobatch.files.places import place_of
+from isobatch.files.shard import BAD_TEXT, MARK_ERRORS, MAX_LINE, Shard
+from isobatch.jobs.inputs.template import Template
+from isobatch.jobs.inputs.wording import Wording, wording_for
+from isobatch.jobs.packing.probe import Probe
+from isobatch.protocol.bodies import Stop
+from isobatch.protocol.service import hash_of
+
+MAX_LABELS = 1024
+MAX_PACK = 256
+PACKING = ("rounds", "confidence", "early_stop", "guard")
+Label = Annotated[str, Meta(min_length=1, max_length=1024)]
+# These shape the output, and no result.
+LAYOUT = ("output_column", "expand")
+# What each kind of answer has no use for.
+UNUSED = {
+    "embed": ("labels", "schema", "system", "max_tokens", "temperature", "stop"),
+    "labels": ("schema", "max_tokens", "temperature", "stop"),
+    "schema": ("stop",),
+}
+
+
+class TableSpec(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """The manifest keeps the fields that differ from their defaults, so neither may change."""
+
+    prompt: str
+    system: str | None = None
+    labels: Annotated[tuple[Label, ...], Meta(max_length=MAX_LABELS)] = ()
+    schema: str | None = None
+    """As JSON text, since the order of its keys matters."""
+    embed: bool = False
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
+    stop: Annotated[tuple[Stop, ...], Meta(max_length=16)] = ()
+    truncate: bool = False
+    thinking: bool = True
+    output_column: Label = "output"
+    expand: bool = False
+    pack: Annotated[int, Meta(ge=1, le=MAX_PACK)] | None = None
+    rounds: Annotated[int, Meta(ge=1, le=99)] = 5
+    confidence: Annotated[float, Meta(ge=0, le=1)] = 0.8
+    early_stop: bool = True
+    guard: str | None = None
+    """A probe's JSON text, so that the manifest has all that `verify` needs."""
+    wording: Wording = Wording()
+
+    def parts(self) -> dict[str, Any]:
+        """Its share of the fingerprint."""
+        fields = msgspec.json.decode(msgspec.json.encode(self))
+        fields |= {"guard": hash_of(self.guard)} if self.guard else {}
+        fields["wording"] = hash_of(self.wording)
+        return {name: value for name, value in fields.items() if name not in LAYOUT}
+
+    @property
+    def reports_mass(self) -> bool:
+        return bool(self.labels) and "label_mass" in self.wording.reports
+
+    @property
+    def reports_cuts(self) -> bool:
+        return self.truncate and "truncated" in self.wording.reports
+
+
+OPTIONS = (*(name for name in TableSpec.__struct_fields__ if name != "wording"), "prompt_file")
+PARTS = tuple(name for name in TableSpec.__struct_fields__ if name not in LAYOUT)
+
+
+def table_spec_of(options: Mapping[str, Any]) -> TableSpec | None:
+    """From options as a user gives them. None if they ask nothing, as for a Batch file."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if "prompt_file" in given:
+        if "prompt" in given:
+            raise SetupError("Give --prompt or --prompt-file, not both.")
+        given["prompt"] = _read(given.pop("prompt_file")).replace("\r\n", "\n").removesuffix("\n")
+    if isinstance(given.get("labels"), str):
+        given["labels"] = [label.strip() for label in given["labels"].split(",")]
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    if "schema" in given:
+        given["schema"] = _schema_text(given["schema"])
+    if "guard" in given:
+        given["guard"] = Probe.of(_read(given["guard"]), str(given["guard"])).text()
+    try:
+        spec = msgspec.convert({"prompt": ""} | given, TableSpec)
+        asked = msgspec.json.decode(msgspec.json.encode(spec)).keys() - {"prompt"}
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise SetupError(f"{_flag(place.strip('`').partition('[')[0])} is invalid. {problem}.") from error
+    except UnicodeError as error:
+        raise SetupError("The prompt or one of its options is not valid UTF-8.") from error
+    if "prompt" not in given:
+        if asked:
+            raise SetupError(
+                f"{_flag(min(asked))} is for tables, and needs --prompt, such as --prompt '{{text}}'."
+            )
+        return None
+    for kind, unused in UNUSED.items():
+        if kind in asked and (extra := asked.intersection(unused)):
+            raise SetupError(f"{_flag(kind)} cannot be combined with {_flag(min(extra))}.")
+    if spec.pack and not spec.labels:
+        raise SetupError("--pack needs --labels, since its rounds vote on a label.")
+    if not spec.pack and (extra := asked.intersection(PACKING)):
+        raise SetupError(f"{_flag(min(extra))} needs --pack.")
+    if spec.expand and not spec.schema:
+        raise SetupError("--expand needs --schema.")
+    if "labels" in given and not len(set(spec.labels)) == len(spec.labels) > 1:
+        raise SetupError(f"--labels is {excerpt(given['labels'])}, but needs two or more, all different.")
+    said = "\n".join([spec.system or "", *Template(spec.prompt).texts])
+    return msgspec.structs.replace(spec, wording=wording_for(spec.labels, said))
+
+
+def _schema_text(schema: object) -> str:
+    name = f"The schema {schema}" if isinstance(schema, str | Path) else "The schema"
+    try:
+        fields = json.loads(_read(schema)) if isinstance(schema, str | os.PathLike) else schema
+        if not isinstance(fields, dict) or deeper_than(fields, MAX_DEPTH):
+            raise SetupError(f"{name} must be a JSON object, nested at most {MAX_DEPTH} deep.")
+        # A schema that was copied from a request would otherwise be one that allows anything.
+        inner = fields.get("json_schema", fields)
+        wrapped = isinstance(inner, dict) and "name" in inner and isinstance(inner.get("schema"), dict)
+        return json.dumps(inner["schema"] if wrapped else fields, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise SetupError(f"{name} is not valid JSON: {error}.") from error
+
+
+def _read(location: Any) -> str:
+    if not isinstance(location, str | os.PathLike):
+        raise SetupError(f"{excerpt(location)} is not the name of a file.")
+    shard = Shard(place_of(location))
+    with shard.open() as file:
+        data = file.read(MAX_LINE + 1)
+    text = data.decode(shard.encoding, MARK_ERRORS)
+    if len(data) > MAX_LINE or BAD_TEXT in text:
+        raise SetupError(f"{shard} must be UTF-8 text of at most {MAX_LINE >> 20} MiB.")
+    return text.removeprefix("\ufeff")
+
+
+def _flag(name: str) -> str:
+    return f"--{'no-' * (name in ('thinking', 'early_stop'))}{name.replace('_', '-')}"

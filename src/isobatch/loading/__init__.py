@@ -1,0 +1,1 @@
+"""From a checkpoint and the options to a finished `Engine`."""

@@ -1,0 +1,193 @@
+"""From a model's files and the options to an engine that suits this machine."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import cast
+
+from isobatch import machine
+from isobatch.checkpoint.expert_file import CannotPack
+from isobatch.checkpoint.files import ModelFiles
+from isobatch.checkpoint.packed_cache import CacheEntry, PackedCache
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.engine.cost import FittedCost, OffloadedCost, StepCost, rough_cost, tokens_in_fetch
+from isobatch.engine.engine import Engine
+from isobatch.engine.speculative import USUAL_DRAFT, Speculation
+from isobatch.experts.interface import Experts, Placement, share_of
+from isobatch.experts.offloaded import Offload
+from isobatch.experts.parallel import ExpertParallelGroup
+from isobatch.experts.resident import ResidentExperts, ResidentShare
+from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.interface import GatedWeights, Kernels, Precision
+from isobatch.kernels.memory import Arena
+from isobatch.loading import sizing
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.placement import RankInfo, place
+from isobatch.loading.saved import path_for, read_saved
+from isobatch.models.registry import Config, Model
+
+log = logging.getLogger(__name__)
+
+LOADING_THREADS = 16
+UNLIMITED = 1 << 62
+# When experts go to disk for want of memory, the KV pool takes what is left, up to this.
+SPARE_KV_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    threads: int
+    weights_digest: str
+    weight_bytes: int
+    cost_path: Path
+    """Where a fitted cost is kept."""
+    offload: Offload | None = None
+    group: ExpertParallelGroup | None = None
+
+
+def load_engine(
+    files: ModelFiles, config: Config, options: EngineOptions, rank_info: RankInfo | None = None
+) -> Loaded:
+    loaded = _load_anywhere(files, config, options, rank_info or RankInfo.here())
+    if options.draft_tokens is not None:
+        loaded.engine.scheduler.speculation = Speculation(options.draft_tokens)
+    return loaded
+
+
+def _load_anywhere(files: ModelFiles, config: Config, options: EngineOptions, rank_info: RankInfo) -> Loaded:
+    assert rank_info.ranks == options.ranks
+    if options.device == "cuda":
+        return _load_on_gpu(files, config, options)
+    try:
+        return _load(files, config, options, rank_info)
+    except CannotPack as error:
+        if options.expert_memory is not None:
+            raise
+        log.warning("%s Trying to hold them all in memory instead.", error)
+    return _load(files, config, replace(options, expert_memory=UNLIMITED), rank_info)
+
+
+def _load_on_gpu(files: ModelFiles, config: Config, options: EngineOptions) -> Loaded:
+    from isobatch.loading.gpu_loader import load_on_gpu
+
+    tensors, threads = Tensors(files.name, files.weight_files()), options.threads or machine.usable_cores()
+    precision = precision_of(tensors, options)
+    engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, precision, options, threads)
+    return Loaded(engine, threads, digest, weight_bytes, path_for("costs", "cuda"))
+
+
+def _load(files: ModelFiles, config: Config, options: EngineOptions, rank_info: RankInfo) -> Loaded:
+    tensors = Tensors(files.name, files.weight_files())
+    precision = precision_of(tensors, options)
+    weight_bytes, budget = place(files.name, config, tensors, precision, options, rank_info)
+    threads = options.threads or machine.usable_cores()
+    kernels = CpuKernels(precision, threads)
+    offload = Offload(kernels, budget, rank_info.rank, rank_info.ranks) if budget else None
+    group = ExpertParallelGroup(kernels, options.expert_overlap) if rank_info.ranks > 1 else None
+    with ThreadPoolExecutor(loaders := min(threads, LOADING_THREADS)) as executor:
+        # Only quantising is worth a copy on disk. The other precisions pack as fast as the file is read.
+        if precision == "int8" and not (offload or group):
+            model, digest = _build_cached(config, tensors, kernels, executor)
+        else:
+            model = _build(config, tensors, kernels, executor, _placement(kernels, rank_info, offload, group))
+            if offload:
+                entry = CacheEntry(tensors.files, f"{precision}-experts", _recipe(config, kernels))
+                digest = offload.open(entry, partial(tensors.digest, executor), loaders)
+            else:
+                digest = tensors.digest(executor)
+    cost_path = path_for("costs", type(config).__name__, model.works, model.vocab, precision, threads)
+    fitted = None if group else read_saved(cost_path, FittedCost)
+    peak = kernels.usable_rate()
+    cost = fitted or rough_cost(model, peak)
+    if offload:
+        engine = _offloaded_engine(model, options, cost, rank_info.free - weight_bytes, offload)
+    else:
+        room = sizing.usual_room(rank_info.free - weight_bytes) if group else None
+        step_tokens = min(
+            options.step_tokens or sizing.best_step_tokens(model), sizing.most_step_tokens(model)
+        )
+        capacity = sizing.capacity_for(model, options, room)
+        engine = Engine(model, capacity, step_tokens, options.max_running or sys.maxsize, cost)
+        free_tokens = tokens_in_fetch(model, weight_bytes, peak / threads)
+        engine.scheduler.speculation = Speculation(USUAL_DRAFT, free_tokens)
+    held = weight_bytes if offload else sum(map(len, kernels.packer.arena.blocks))
+    return Loaded(engine, threads, digest, held, cost_path, offload, group)
+
+
+def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
+    stored = tensors.parameters()
+    usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
+    return cast(Precision, usual if options.precision == "auto" else options.precision)
+
+
+def _offloaded_engine(
+    model: Model, options: EngineOptions, cost: StepCost, free: int, offload: Offload
+) -> Engine:
+    workspace = max(sizing.WORKSPACE_BYTES, min(offload.budget, free - sizing.RESERVE_BYTES) // 2)
+    most_tokens = min(options.step_tokens or sys.maxsize, sizing.most_step_tokens(model, workspace))
+    layers, experts, top_k = sizing.expert_shape(model)
+    line = cost.line(most_tokens) if isinstance(cost, FittedCost) else None
+    plan = offload.start(top_k, sum(work.weights for work in model.works) / layers, most_tokens, line)
+    step_tokens = most_tokens if options.step_tokens else plan.step_tokens
+    free -= max(step_tokens * sizing.token_workspace(model) - sizing.WORKSPACE_BYTES, 0)
+    if options.expert_memory is None:
+        capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, SPARE_KV_TOKENS)
+    else:
+        capacity = sizing.capacity_for(model, options, sizing.usual_room(free))
+    engine = Engine(
+        model,
+        capacity,
+        step_tokens,
+        options.max_running or sys.maxsize,
+        OffloadedCost(cost, offload.read_seconds, top_k / experts),
+    )
+    engine.runner.attention_tokens = plan.attention_tokens
+    return engine
+
+
+def _placement(
+    kernels: CpuKernels, rank_info: RankInfo, offload: Offload | None, group: ExpertParallelGroup | None
+) -> Placement:
+    if not group:
+        return offload or ResidentExperts
+
+    def spread(_: Kernels, weights: Sequence[GatedWeights]) -> Experts:
+        own = [weights[expert] for expert in share_of(len(weights), rank_info.rank, rank_info.ranks)]
+        return group.layer(offload(kernels, weights) if offload else ResidentShare(kernels, own))
+
+    return spread
+
+
+def _build(
+    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor, placement: Placement
+) -> Model:
+    with kernels.packer.in_background(executor):
+        model = config.build(tensors, kernels, placement)
+        tensors.check_all_taken()
+    return model
+
+
+def _build_cached(
+    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor
+) -> tuple[Model, str]:
+    cache = PackedCache(tensors.files, kernels.precision, _recipe(config, kernels), executor)
+    if not (packed := cache.read()):
+        with cache.building() as writable:
+            if not (packed := cache.read()):  # Another process may have built it meanwhile.
+                model = _build(config, tensors, kernels, executor, ResidentExperts)
+                digest = tensors.digest(executor)
+                if writable:
+                    cache.write(kernels.packer.arena.blocks, digest)
+                return model, digest
+    kernels.packer.arena = Arena(packed.memory)
+    return config.build(tensors, kernels, ResidentExperts), packed.weights_digest
+
+
+def _recipe(config: Config, kernels: CpuKernels) -> object:
+    return [version("isobatch"), kernels.numerics_version, type(config).__name__, config]

@@ -1,0 +1,1 @@
+"""Fitting the cost model of a step to timings."""

@@ -1,0 +1,1 @@
+"""Predicting a job's time and memory."""

@@ -1,0 +1,1 @@
+"""Searching the engine options for the fastest."""

@@ -1,0 +1,1 @@
+"""How a model family writes turns, reasoning and tool calls."""

@@ -1,0 +1,114 @@
+"""From a chat's messages and tools to the text of its prompt."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from isobatch.errors import RequestError
+from isobatch.files.json_lines import parse_object
+from isobatch.protocol.bodies import ChatBody, Message, ResponseFormat, RowBody
+from isobatch.protocol.dialects import thinking
+from isobatch.protocol.dialects.thinking import Phase
+from isobatch.protocol.dialects.tools import describe
+from isobatch.protocol.processor import Processor
+
+Json = dict[str, Any]
+
+
+def render_chat(body: ChatBody, processor: Processor) -> tuple[str, Phase]:
+    """Text for `Tokenizer.encode_chat`, and the phase that it leaves a reasoning model in."""
+    template, tokenizer, conventions = processor.template, processor.tokenizer, processor.conventions
+    barred = tokenizer.markup if conventions.shields_markup else tokenizer.controls
+    # An earlier answer may hold the model's own thought and calls, which the template looks for.
+    own = tokenizer.controls | barred - {thinking.OPENING, thinking.CLOSING, *processor.calls.spelling}
+    messages = [tokenizer.shield(_plain(m), own if m.role == "assistant" else barred) for m in body.messages]
+    if conventions.moves_system and template.source and not template.keeps_later_systems:
+        messages = _one_system(messages)
+    if schema := _schema_text(body.response_format, conventions.schema_text):
+        messages = _told(messages, tokenizer.shield(schema, barred), first=True)
+    if isinstance(body, RowBody) and not template.source:  # A base model continues the text.
+        return tokenizer.opening + "\n\n".join(m["content"] for m in messages), Phase.ANSWERING
+    if "tool_calls" not in template.source:
+        for message in messages:
+            if calls := message.pop("tool_calls", None):
+                message["content"] += processor.calls.write([call["function"] for call in calls])
+    tools, variables = tokenizer.shield([msgspec.to_builtins(body.tools), body.chat_template_kwargs], barred)
+
+    def rendered(messages: list[Json], tools: list[Json] | None = None) -> str:
+        moved = conventions.moves_system and not template.keeps_system
+        return template.render(_without_system(messages) if moved else messages, tools, variables)
+
+    text = rendered(messages, tools or None)
+    if tools and text == rendered(messages):
+        text = rendered(_told(messages, describe(tools, processor.calls)))
+    if text.endswith(thinking.UNADDRESSED) and tokenizer.token_id(thinking.CHANNEL) is not None:
+        thinks = any(variables.get(switch) is True for switch in thinking.SWITCHES)
+        return text if thinks else text + thinking.FINAL, Phase.ANSWERING
+    if not processor.think:
+        return text, Phase.ANSWERING
+    return thinking.settle(text, any(variables.get(switch) is False for switch in thinking.SWITCHES))
+
+
+def _plain(message: Message) -> Json:
+    content = message.content or ""
+    plain = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.function.name, "arguments": _arguments(call.function.arguments)},
+            }
+            for call in message.tool_calls or []
+        ]
+        or None,
+    }
+    return {key: value for key, value in plain.items() if value is not None}
+
+
+def _arguments(text: str) -> object:
+    """Templates expect an object where OpenAI has a string."""
+    try:
+        return parse_object((text or "{}").encode())
+    except RequestError as error:
+        raise RequestError(
+            "The arguments of an earlier tool call are not a JSON object.", "messages"
+        ) from error
+
+
+def _schema_text(wanted: ResponseFormat, opening: str) -> str:
+    named = wanted.json_schema
+    if not (opening and named):
+        return ""
+    shown = f"{opening}\n{json.dumps(named.schema, ensure_ascii=False)}" if named.schema else ""
+    return "\n".join(filter(None, [named.description, shown]))
+
+
+def _told(messages: list[Json], text: str, first: bool = False) -> list[Json]:
+    """With the text in the system message. If it comes `first`, all rows share it as a prefix."""
+    opening, *rest = messages
+    if opening["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    paragraphs = (text, opening["content"]) if first else (opening["content"], text)
+    return [opening | {"content": "\n\n".join(paragraphs)}, *rest]
+
+
+def _one_system(messages: list[Json]) -> list[Json]:
+    systems = [message for message in messages if message["role"] == "system"]
+    joined = [systems[0] | {"content": "\n\n".join(each["content"] for each in systems)}] if systems else []
+    return joined + [message for message in messages if message["role"] != "system"]
+
+
+def _without_system(messages: list[Json]) -> list[Json]:
+    """Its text starts the user's first message."""
+    system, *rest = messages
+    if system["role"] != "system":
+        return messages
+    if not rest or rest[0]["role"] != "user":
+        return [system | {"role": "user"}, *rest]
+    return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]

@@ -1,0 +1,1 @@
+"""OpenAI's Batch API: validating, running and finishing batches."""

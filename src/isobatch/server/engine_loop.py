@@ -1,0 +1,164 @@
+"""The thread that runs the engine. Other threads hand it requests, and hear back through their listeners."""
+
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from isobatch.errors import PlacementError, RequestError
+from isobatch.protocol.responses import Json
+from isobatch.protocol.service import Service
+from isobatch.server.faults import report, shutting_down
+from isobatch.server.request_state import RequestState
+
+WATCH_SECONDS = 1
+# Responses of this size take a few milliseconds to make. Beyond it, a step does not wait for them.
+INLINE_BYTES = 1 << 20
+
+
+class Occupancy(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+
+
+class EngineLoop:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._requests: dict[Hashable, RequestState] = {}
+        self._news: list[RequestState] = []
+        self._responders = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, "responses"))
+        self.refusing = False
+        self.failure: PlacementError | None = None
+        """Why the engine can do no more. The server then stops, for its supervisor to start it again."""
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.occupancy = Occupancy()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, request: RequestState) -> None:
+        self._orders.put(partial(self._start, request))
+
+    def cancel(self, request: RequestState) -> None:
+        """A request that has ended is passed over."""
+        self._orders.put(partial(self._cancel, request))
+
+    def refuse(self) -> None:
+        """Answers every open request with an error, and every later one."""
+        self.refusing = True
+        self._orders.put(partial(self._fail_all, shutting_down()))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._orders.put(lambda: None)
+        self._thread.join()
+        for responder in self._responders.values():
+            responder.shutdown(cancel_futures=True)
+
+    def _run(self) -> None:
+        while not self._stopping:
+            if not self._service.busy:
+                self._obey(self._next_order())
+            self._obey(self._turn)
+
+    def _next_order(self) -> Callable[[], None]:
+        try:
+            return self._orders.get(timeout=WATCH_SECONDS)
+        except queue.Empty:
+            return self._service.watch
+
+    def _obey(self, order: Callable[[], None]) -> None:
+        try:
+            order()
+        except PlacementError as error:
+            self.failure, self.refusing = self.failure or error, True
+            self._fail_all(shutting_down())
+        except Exception as error:
+            self._fail_all(report("running the model", error))
+        self._tell()
+
+    def _turn(self) -> None:
+        service, start = self._service, time.perf_counter()
+        for _ in range(self._orders.qsize()):
+            self._orders.get()()
+        if not service.busy:
+            return
+        inline = 0
+        for key, respond in service.ended():
+            if self._has_room(request := self._requests[key]):
+                if (inline := inline + request.answer_bytes()) > INLINE_BYTES:
+                    self._responders[request.tenant].submit(_respond, request, respond)
+                else:
+                    self._end(request, respond())
+            del self._requests[key]
+        for key in service.advanced & self._requests.keys():
+            if not self._has_room(request := self._requests[key]):
+                self._cancel(request)
+            elif request.streams:
+                self._news.append(request)
+        if target := service.engine.scheduler.target:
+            target.observe(time.perf_counter() - start)
+
+    def _has_room(self, request: RequestState) -> bool:
+        """If it has none, it fails."""
+        try:
+            request.claim_growth()
+        except RequestError as error:
+            request.memory.fail()
+            self._end(request, error.with_traceback(None))
+        return request.outcome is None
+
+    def _end(self, request: RequestState, outcome: Json | RequestError) -> None:
+        request.outcome = outcome
+        self._news.append(request)
+
+    def _tell(self) -> None:
+        scheduler = self._service.engine.scheduler
+        waiting = sum(len(lane.waiting) for lane in scheduler.lanes)
+        self.occupancy = Occupancy(
+            len(scheduler.running), waiting, scheduler.pool.total - scheduler.pool.available
+        )
+        groups = defaultdict(list)
+        for request in self._news:
+            groups[request.listener].append(request)
+        self._news = []
+        for listener, requests in groups.items():
+            listener(requests)
+
+    def _start(self, request: RequestState) -> None:
+        self._requests[request.key] = request
+        if self.refusing:
+            self._fail_all(shutting_down())
+        else:
+            self._service.start(request.key, request.name, request.call)
+
+    def _cancel(self, request: RequestState) -> None:
+        if self._requests.pop(request.key, None):
+            self._service.cancel(request.key)
+
+    def _fail_all(self, error: RequestError) -> None:
+        self._service.clear()
+        for request in self._requests.values():
+            self._end(request, error)
+        self._requests.clear()
+
+
+def _respond(request: RequestState, respond: Callable[[], Json | RequestError]) -> None:
+    if not request.memory.held:  # Its client has left.
+        return
+    try:
+        request.outcome = respond()
+    except Exception as error:
+        request.outcome = report("making a response", error)
+    request.listener([request])

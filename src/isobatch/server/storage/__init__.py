@@ -1,0 +1,1 @@
+"""The server's data folder: its database and files."""
