@@ -9,12 +9,13 @@ import statistics
 import time
 
 from isobatch.bench.random_model import random_model, usual_fields
-from isobatch.engine.cost import LinearCost
+from isobatch.engine.config import EngineConfig
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
-from isobatch.loading.sizing import best_step_tokens, capacity_for, footprint
+from isobatch.loading.sizing import best_step_tokens, capacity_for
 from isobatch.machine import usable_cores
 from isobatch.step import pages_for
 
@@ -27,9 +28,9 @@ def engine_of(layers: int, width: int, segment: int | None, tokens: int) -> Engi
         "num_memory_tokens": max((segment or 0) // 8, 1),
         "memory_key_size": 16,
     }
-    model = random_model(fields, CpuKernels("bf16", usable_cores()))
+    model = random_model(fields, CpuKernels(numerics_of("bf16"), usable_cores()))
     capacity = capacity_for(model, EngineOptions(kv_tokens=tokens))
-    return Engine(model, capacity, best_step_tokens(model), 64, LinearCost(0, 0, 0, 0))
+    return Engine(model, EngineConfig(capacity, best_step_tokens(model), 64))
 
 
 def seconds_for(engine: Engine, requests: int, tokens: int) -> float:
@@ -62,7 +63,7 @@ def segments(args: argparse.Namespace) -> None:
 
 def one_length(layers: int, width: int, segment: int | None, tokens: int) -> dict:
     engine = engine_of(layers, width, segment, tokens)
-    each, seconds = footprint(engine.model), seconds_for(engine, 1, tokens)
+    each, seconds = engine.model.footprint, seconds_for(engine, 1, tokens)
     return {
         "model": "ARMT" if segment else "full attention",
         "tokens": tokens,

@@ -45,7 +45,7 @@ def main() -> None:
         timings = [timing for batch in batches for timing in batch]
         seconds = np.array([timing.seconds for timing in timings])
         x = calibration.features(timings, knots)
-        rough = np.array([service.engine.cost.seconds(*timing[:3]) for timing in timings])
+        rough = np.array([service.engine.config.cost.seconds(*timing[:3]) for timing in timings])
         scale = np.abs(x / rough[:, None]).max(axis=0)
         model.fit(x / rough[:, None] / scale, seconds / rough)
         return calibration.cost_of(getattr(model, "estimator_", model).coef_ / scale, knots)
@@ -53,7 +53,7 @@ def main() -> None:
     plain = LinearRegression(fit_intercept=False)
     pooled = fitted(plain, batches)
     by_speed = sorted(batches, key=lambda batch: np.mean([t.seconds / pooled.seconds(*t[:3]) for t in batch]))
-    listed = calibration.candidates(batches, knots, service.engine.cost)
+    listed = calibration.candidates(batches, knots, service.engine.config.cost)
     costs = {
         f"list-decodable, the best of {len(listed)}": min(
             listed, key=lambda c: calibration.error_of(c, fresh)

@@ -23,11 +23,22 @@ from isobatch.kernels.gpu.hosted import HostedKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.operands import Operand
 from isobatch.kernels.interface import GatedWeights, Recurrence, Routing, SamplingParams, Weights
-from isobatch.step import Step
+from isobatch.kernels.numerics import numerics_of
+from isobatch.step import SharingKey, Step
 
 ONE = np.zeros(1, np.int32)
 ENDS = np.arange(2, dtype=np.int32)
-STEP = Step(ONE, ONE, ENDS, ONE, ENDS, np.ones(1, np.bool_), np.array([[0, 1, 1]], np.int32), ONE)
+STEP = Step(
+    ONE,
+    ONE,
+    ENDS,
+    ONE,
+    ENDS,
+    np.ones(1, np.bool_),
+    np.array([[0, 1, 1]], np.int32),
+    ONE,
+    keys=(SharingKey(),),
+)
 INSTRUCTIONS = (
     r"\b(?:mma\.sync|wgmma\.mma|bar\w*\.sync|atom\.|red\.|"
     r"ld\.\S*acquire|st\.global|st\.release)\S*|%globaltimer"
@@ -91,13 +102,14 @@ class Blank:
 
 def products(gpu: Compiler, k: GpuKernels) -> None:
     x, gated = gpu.zeros(1, 1024), [Weights(Blank(512, 1024))] * 2 + [Weights(Blank(1024, 512))]
-    for gpu.label, outputs in ((f"{k.precision} narrow", 2048), (f"{k.precision} wide", 4096))[
-        : 1 + (k.precision != "f32")
-    ]:
+    for gpu.label, outputs in (
+        (f"{k.numerics.precision} narrow", 2048),
+        (f"{k.numerics.precision} wide", 4096),
+    )[: 1 + (k.numerics.precision != "f32")]:
         for rows in (1, 16, 77):  # All must meet one compiled kernel.
             k.linear(gpu.zeros(rows, 1024), k.matrix(Weights(Blank(outputs, 1024))))
-    if k.precision != "f32":
-        gpu.label = f"{k.precision} experts"
+    if k.numerics.precision != "f32":
+        gpu.label = f"{k.numerics.precision} experts"
         k.experts(x, np.arange(8, dtype=np.int32)[None], k.expert_set([GatedWeights(*gated)] * 32))
 
 
@@ -106,8 +118,8 @@ def mixers(gpu: Compiler, k: GpuKernels) -> None:
         ("bf16 heads of 64", k, 16, 64, 64),
         ("bf16 heads of 128", k, 16, 128, 128),
         ("bf16 latent", k, 16, 576, 512),
-        ("f32", GpuKernels("f32", gpu), 16, 64, 64),
-        ("bf16 in the host's memory", HostedKernels("bf16", 1, gpu), 16, 64, 64),
+        ("f32", GpuKernels(numerics_of("f32"), gpu), 16, 64, 64),
+        ("bf16 in the host's memory", HostedKernels(numerics_of("bf16"), 1, gpu), 16, 64, 64),
     ):
         gpu.label = label
         qkv, cache = gpu.zeros(1, (heads + 8) * size + 8 * value), kernels.pages(2, 8, size, value)
@@ -160,9 +172,9 @@ def signals(gpu: Compiler, k: GpuKernels) -> None:
 def main() -> None:
     gpu = Compiler(int(sys.argv[1]))
     for precision in ("f32", "bf16", "int8"):
-        products(gpu, GpuKernels(precision, gpu))
+        products(gpu, GpuKernels(numerics_of(precision), gpu))
     for part in (mixers, rows, signals):
-        part(gpu, GpuKernels("bf16", gpu))
+        part(gpu, GpuKernels(numerics_of("bf16"), gpu))
     print(json.dumps(list(gpu.found.values()), indent=1))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from isobatch.arguments import job_of
-from isobatch.cluster.expert_parallel.leader import executor_of, open_service
+from isobatch.backends import executor_of, open_service
 from isobatch.files.places import place_of
 from isobatch.jobs.inputs.wording import wording_of_format_1
 from isobatch.jobs.job import run_job

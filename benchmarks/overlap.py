@@ -33,6 +33,7 @@ from isobatch.experts.resident import ResidentShare
 from isobatch.experts.tiles import overlapped, serial
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights
+from isobatch.kernels.numerics import numerics_of
 from isobatch.transport.rendezvous import Listener, Mesh, gather, join
 
 WIDTH, INNER, EXPERTS, SLOTS = 1024, 512, 32, 8
@@ -44,7 +45,10 @@ DRAWN = ("serial", "two chunks", "tiles")
 class Rank:
     def __init__(self, mesh: Mesh, tokens: int) -> None:
         self.rank, self.peer, self.line = mesh.rank, 1 - mesh.rank, mesh.control[1 - mesh.rank]
-        self.kernels, self.exchange = CpuKernels("bf16", 1), Exchange(mesh, tokens, WIDTH, EXPERTS, SLOTS)
+        self.kernels, self.exchange = (
+            CpuKernels(numerics_of("bf16"), 1),
+            Exchange(mesh, tokens, WIDTH, EXPERTS, SLOTS),
+        )
         tensors, shapes = RandomTensors(mesh.rank), ((INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER))
         experts = [
             GatedWeights(*(tensors.linear(f"{expert}.{i}", *shape) for i, shape in enumerate(shapes)))

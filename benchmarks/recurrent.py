@@ -73,7 +73,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), MAMBA)
         files, options = ModelFiles(folder), EngineOptions(precision="bf16", max_running=args.lanes)
-        engine = load_engine(files, read_config(files), options).engine
+        engine = load_engine(files, read_config(files), options)[0]
         seconds_for(engine, [[(8, 2)] * args.lanes])
         for name, batches in arms.items():
             tokens = sum(prompt + answer - 1 for batch in batches for prompt, answer in batch)

@@ -50,8 +50,8 @@ def embed(args: argparse.Namespace, folder: Path) -> None:
         for precision in ("f32", "bf16", "int8")
     }
     question = {"prompt": "{text}", "embed": True, "truncate": True, "overwrite": True, "progress": False}
-    for processor in ("en", "zh"):
-        articles = json.loads((args.source / f"xquad.{processor}.json").read_text("utf-8"))["data"]
+    for language in ("en", "zh"):
+        articles = json.loads((args.source / f"xquad.{language}.json").read_text("utf-8"))["data"]
         passages = [passage for article in articles for passage in article["paragraphs"]]
         kinds = {
             "passages": [p["context"] for p in passages],
@@ -68,7 +68,7 @@ def embed(args: argparse.Namespace, folder: Path) -> None:
             rates = {name: len(texts) / seconds for name, seconds in in_turns(runs, args.rounds).items()}
             best = max(rate for name, rate in rates.items() if name not in ours)
             print(
-                f"{processor} {kind}:",
+                f"{language} {kind}:",
                 *(f"{n} {rate:.1f} rows/s ({rate / best:.2f}x);" for n, rate in rates.items()),
             )
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from isobatch.errors import RequestError, SetupError
 from isobatch.files.places import Place
-from isobatch.jobs.executor import Facts, WorkDone
+from isobatch.jobs.executor import EngineInfo, WorkDone
 from isobatch.jobs.inputs.table_spec import TableSpec
 from isobatch.jobs.job import Job, run_job
 from isobatch.jobs.journal import records
@@ -30,8 +30,8 @@ class Executor:
     def __init__(self, model: str, revision: str | None, parts: dict[str, Any]) -> None:
         assert isinstance(revision, str | None)
 
-    def prepare(self, task: object) -> Facts:
-        return Facts("main", {"precision": "f32", "grammar": "1"}, "portable", 1, 1, 1)
+    def prepare(self, task: object) -> EngineInfo:
+        return EngineInfo("main", {"precision": "f32", "grammar": "1"}, "portable", 1, 1, 1)
 
     def run(self, ledger: Ledger, *_: object) -> WorkDone:
         ledger.scan_all()

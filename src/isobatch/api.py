@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,8 +15,9 @@ import msgspec
 import numpy as np
 
 from isobatch.arguments import ENGINE, JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
-from isobatch.cluster.expert_parallel.leader import executor_of, open_service
+from isobatch.backends import executor_of, open_service
 from isobatch.cluster.recipe import Recipe
+from isobatch.engine.feeding import drain
 from isobatch.errors import RequestError, SetupError, count_of, need_extra
 from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import place_of
@@ -26,10 +27,13 @@ from isobatch.jobs.preview import Preview, preview_job
 from isobatch.jobs.summary import Summary
 from isobatch.jobs.tuned import with_profile
 from isobatch.jobs.verify import Verdict, verify_job
-from isobatch.loading.devices import as_begun, on_cpu
+from isobatch.loading.devices import on_cpu
+from isobatch.loading.numerics import as_begun
+from isobatch.loading.options import EngineOptions
 from isobatch.protocol.bodies import CHAT_URL, COMPLETIONS_URL, EMBEDDINGS_URL, parse_body
+from isobatch.protocol.hashing import hash_of, seed_for
 from isobatch.protocol.responses import Json, error_body
-from isobatch.protocol.service import Service, hash_of, seed_for
+from isobatch.protocol.service import Service
 from isobatch.server.settings import RANGES, Settings
 
 log = logging.getLogger(__name__)
@@ -89,7 +93,8 @@ class LLM:
         date: datetime.date | str | None = None,
         **options: Any,
     ) -> None:
-        self._service = open_service(os.fspath(model), revision, engine_options(options), date_of(date))
+        self._model, self._options, self._date = os.fspath(model), engine_options(options), date_of(date)
+        self._service = self._open(revision, self._options)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], **fields: Any) -> list[Result]:
         """Continues each prompt, given as text or token ids. `fields` are those of /v1/completions."""
@@ -107,26 +112,39 @@ class LLM:
 
     def run(self, input: PathLike, output: PathLike, **options: Any) -> Summary:
         """Does what `isobatch.run` does, on this model whichever the rows name."""
-        job = job_of(input, self._service.model, None, options)
-        return run_job(job, place_of(output), lambda *_: executor_of(self._service))
+        job, service = job_of(input, self._service.model, None, options), self._service
+
+        def open_executor(_name: str, _commit: str | None, parts: Json) -> Executor:
+            if (version := parts.get("numerics")) in (None, service.identity["numerics"]):
+                return executor_of(service)
+            log.info("Loading %s again, with the numerics that the job began with", service.model)
+            older = self._open(service.revision, replace(self._options, numerics_version=version))
+            return executor_of(stack.enter_context(closing(older)))
+
+        with ExitStack() as stack:
+            return run_job(job, place_of(output), open_executor)
+
+    def _open(self, revision: str | None, options: EngineOptions) -> Service:
+        return open_service(self._model, revision, options, self._date)
 
     def _answer(self, url: str, field: str, bodies: Iterable[Json]) -> list[Result]:
         """A body's seed comes from its `field`, if it names none."""
         service = self._service
         outcomes: dict[object, Json | RequestError] = {}
+
+        def submit(numbered: tuple[int, Json]) -> None:
+            index, given = numbered
+            try:
+                body = _as_json(given)
+                if body.get("model") not in (None, service.model):
+                    raise RequestError(f"model is not {service.model}, which is loaded.", "model")
+                service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
+            except RequestError as error:
+                outcomes[index] = error
+
         with service.cleared_on_error():
-            for index, given in enumerate(bodies):
-                try:
-                    body = _as_json(given)
-                    if body.get("model") not in (None, service.model):
-                        raise RequestError(f"model is not {service.model}, which is loaded.", "model")
-                    service.submit(index, hash_of(body), parse_body(url, body), seed_for(0, body[field]))
-                except RequestError as error:
-                    outcomes[index] = error
-                while not service.wants_more:
-                    outcomes.update(service.step())
-            while service.busy:
-                outcomes.update(service.step())
+            for index, respond in drain(service, enumerate(bodies), submit):
+                outcomes[index] = respond()
         ordered = (outcomes[index] for index in range(len(outcomes)))
         return [Result(error_body(each) if isinstance(each, RequestError) else each) for each in ordered]
 
@@ -240,7 +258,7 @@ def serve(
     need_extra("The server", "server", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
     from isobatch.server.serving import run_server
 
-    run_server(settings)
+    run_server(settings, open_service)
 
 
 def _each(prompts: Prompt | Iterable[Prompt]) -> Iterable[object]:

@@ -17,7 +17,7 @@ from isobatch.protocol.dialects.chat_template import DEFAULT_DATE
 
 PathLike = str | os.PathLike[str]
 MAX_WORKERS = 4096
-ENGINE = tuple(name for name in vars(EngineOptions()) if name != "multi_tenant")
+ENGINE = tuple(name for name in vars(EngineOptions()) if name not in ("multi_tenant", "numerics_version"))
 JOB = ("seed", "limit", "summary", "overwrite", "retry_failed", "progress", *READING, *table_spec.OPTIONS)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from isobatch import arguments
-from isobatch.cluster.expert_parallel.leader import open_service
+from isobatch.backends import open_service
 from isobatch.errors import SetupError, excerpt
 from isobatch.files.parquet import plain_values
 from isobatch.files.table import binary_problem

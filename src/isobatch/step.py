@@ -1,5 +1,6 @@
 """One step's work, as flat arrays of integers: all that the scheduler tells the runner."""
 
+import sys
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -30,13 +31,29 @@ class Capacity(NamedTuple):
 
     pages: int
     window_pages: int = 0
-    """A page has a frame while layers with a window may need it, and they keep their keys there."""
+    """Sliding-window layers keep their keys in these. A page has one while a window may reach it."""
     window: int = 0
     """The widest of those windows."""
     slots: int = 0
     """Each holds the recurrent state of one sequence or one cached prefix."""
     multi_tenant: bool = False
-    """Whether one tenant's sequences may hold only half of the pages and frames."""
+    """Whether one tenant's sequences may hold only half of the pages and window pages."""
+
+
+@dataclass(frozen=True, slots=True)
+class SharingKey:
+    """Requests share cached state, or run once, only if their keys are equal.
+
+    Whatever changes a sequence's state beside its tokens, or must keep it private, is a field here.
+    """
+
+    tenant: str = ""
+    cpu_from: int = field(default=sys.maxsize, compare=False)
+    """Beside a GPU, rows from this position on attend on the CPU. They round otherwise, so none is shared."""
+
+    def shared(self, tokens: int) -> int:
+        """How many of a sequence's first `tokens` others with this key may use."""
+        return min(tokens, self.cpu_from)
 
 
 @dataclass(frozen=True)
@@ -59,15 +76,21 @@ class Step:
     outputs: Ints
     """The rows whose logits are needed, in order. A row is repeated for each sequence that reads it."""
     window_pages: Ints = field(default_factory=_none)
-    """The frame of each entry of `pages`. It is any frame for a page that no window reaches."""
+    """The window page of each entry of `pages`. It is arbitrary for a page that no window reaches."""
     window_copies: Ints = field(default_factory=_none)
     runs: Ints = field(default_factory=_none)
     """Rows of (tokens, source slot, target slot), which cover the tokens in order. The source -1 is zeros."""
     copy_rows: tuple[int, ...] = ()
     window_copy_rows: tuple[int, ...] = ()
     """For each copy, the first row that may need it. All that it reads lies before that row."""
-    on_cpu: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
-    """Beside a GPU, whether each row attends on the CPU. It is empty if none does."""
+    keys: tuple[SharingKey, ...] = ()
+    """One for each sequence."""
+    segments: Ints | None = None
+    """Each row's segment id, for a model that embeds them. None is all zeros."""
+    embeddings: tuple[Ints, NDArray[np.float32]] | None = None
+    """Some rows, and the vectors that replace their tokens' embeddings."""
+    coordinates: Ints | None = None
+    """[axes, rows]: rotary positions of more than one dimension. None is `positions` on every axis."""
 
     def chosen(self, rows: Ints) -> "Step":
         """Those rows, for attention and without the copies. Each sequence's must be consecutive."""
@@ -114,4 +137,6 @@ class Step:
             window_pages=self.window_pages[tables],
             window_copies=due(self.window_copies, self.window_copy_rows),
             runs=np.stack([sizes, sources, self.runs[:, 2]], 1).astype(np.int32)[sizes > 0],
+            keys=self.keys[low:high],
+            coordinates=None if self.coordinates is None else self.coordinates[:, first:end].copy(),
         )

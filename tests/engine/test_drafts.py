@@ -19,10 +19,8 @@ FEW = Sampling(temperature=1, frequency_penalty=0.05, logit_bias={1: 12, 2: 11})
 BATCH = [Request(i, [3, 1, 2] * (i + 2), 40, replace(FEW, seed=i), logprobs=1) for i in range(4)]
 
 
-def speculation(model, each=4, most=1000, **sizes):
-    engine = engine_of(model, **sizes)
-    engine.scheduler.speculation = Speculation(each, most)
-    return engine
+def speculating(model, each=4, most=1000, **sizes):
+    return engine_of(model, speculation=Speculation(each, most), **sizes)
 
 
 @pytest.mark.parametrize(
@@ -39,17 +37,17 @@ def speculation(model, each=4, most=1000, **sizes):
         ([2_000_000, 0xD800, 5, 2_000_000, 0xD800], 4, [5]),
     ],
 )
-def test_a_guess_follows_the_latest_of_the_longest_matches(tokens, most, expected):
+def test_a_draft_follows_the_latest_of_the_longest_matches(tokens, most, expected):
     assert propose(Sequence(Request(0, tokens, 99), tokens), most) == expected
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gemma3_text", "deepseek_v3", "isobatch_stack", "mamba2"])
 @pytest.mark.parametrize("pages", [5, 200])
-def test_right_and_wrong_guesses_change_no_bit(family, pages):
+def test_right_and_wrong_drafts_change_no_bit(family, pages):
     model = model_of(family, "bf16")
-    plain, engine = engine_of(model, pages, window_pages=0), speculation(model, pages=pages, window_pages=0)
+    plain, engine = engine_of(model, pages, window_pages=0), speculating(model, pages=pages, window_pages=0)
     assert run_requests(engine, BATCH) == run_requests(plain, BATCH)
-    if engine.scheduler.cache.slots:
+    if engine._scheduler.cache.slots:
         assert engine.counters == plain.counters
     else:
         assert engine.counters.steps < plain.counters.steps
@@ -62,27 +60,27 @@ def test_right_and_wrong_guesses_change_no_bit(family, pages):
     assert run_requests(engine, longer) == run_requests(plain, longer)
 
 
-def test_the_control_that_keeps_wrong_guesses_fails(monkeypatch):
+def test_the_control_that_keeps_wrong_drafts_fails(monkeypatch):
     def believe(sequence):
         sequence.computed, sequence.draft = sequence.computed + bool(sequence.draft), sequence.draft[1:]
 
     model = model_of("granitemoe", "bf16")
     expected = run_requests(engine_of(model), BATCH)
     monkeypatch.setattr(Sequence, "check_draft", believe)
-    assert run_requests(speculation(model), BATCH) != expected
+    assert run_requests(speculating(model), BATCH) != expected
 
 
-def test_a_wrong_guess_that_is_not_finite_spoils_nothing(monkeypatch):
+def test_a_wrong_draft_that_is_not_finite_spoils_nothing(monkeypatch):
     model = model_of("granitemoe", "bf16")
     expected = run_requests(engine_of(model), BATCH)
     monkeypatch.setattr(
-        "isobatch.engine.scheduler.scheduler.guess", lambda s, _: [POISON] * (s.generated < 30)
+        "isobatch.engine.scheduler.scheduler.propose", lambda s, _: [POISON] * (s.generated < 30)
     )
-    assert run_requests(speculation(model), BATCH) == expected
+    assert run_requests(speculating(model), BATCH) == expected
 
 
-def test_guesses_stay_within_their_share_of_a_step():
-    engine, sizes = speculation(model_of("llama", "bf16"), most=6), []
+def test_drafts_stay_within_their_share_of_a_step():
+    engine, sizes = speculating(model_of("llama", "bf16"), most=6), []
     for request in BATCH:
         engine.add(request)
     while engine.busy:
@@ -94,14 +92,10 @@ def test_guesses_stay_within_their_share_of_a_step():
 
 def test_each_update_has_the_load_up_to_its_own_token():
     def loads(engine):
-        engine.counts_load, updates = True, []
-        engine.add(BATCH[0])
-        while engine.busy:
-            updates += engine.step()
-        return [update.load.tolist() for update in updates]
+        return [update.load.tolist() for update in engine.variant(counts_load=True).run(BATCH[:1])]
 
     model = model_of("granitemoe", "bf16")
-    assert loads(speculation(model)) == loads(engine_of(model))
+    assert loads(speculating(model)) == loads(engine_of(model))
 
 
 def test_a_stop_string_ends_an_answer_inside_a_burst(tiny):

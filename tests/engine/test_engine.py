@@ -1,8 +1,9 @@
 import pytest
 
-from isobatch.engine import runner
 from isobatch.engine.request import Request
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
+from isobatch.models import heads
 from support.engines import build_model, engine_of, run_requests
 from support.tiny import VOCAB
 
@@ -11,7 +12,7 @@ class Watched(CpuKernels):
     """Records the rows that reach the head, and can be made to fail."""
 
     def __init__(self):
-        super().__init__("f32", 1)
+        super().__init__(numerics_of("f32"), 1)
         self.head_rows, self.passes, self.fail = [], 0, False
 
     def embed(self, *arguments):
@@ -42,7 +43,7 @@ def test_a_step_is_one_pass_and_the_head_sees_only_rows_that_need_it(model):
 def test_prompt_scores_are_computed_in_pieces(model, monkeypatch):
     request = Request("a", range(50), 1, logprobs=0, score_prompt=True)
     whole = run_requests(engine_of(model), [request])
-    monkeypatch.setattr(runner, "LOGIT_BYTES", 4 * VOCAB * 16)
+    monkeypatch.setattr(heads, "LOGIT_BYTES", 4 * VOCAB * 16)
     assert run_requests(engine_of(model), [request]) == whole
     assert model.kernels.head_rows == [50, 16, 16, 16, 2]
 
@@ -61,7 +62,7 @@ def test_abort_frees_running_and_waiting_requests(model):
     for name in "abc":
         engine.abort(name)
     assert not engine.busy
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert engine._scheduler.pool.available == engine._scheduler.pool.total
 
 
 def test_a_failed_step_leaves_nothing_in_the_cache(model):

@@ -8,16 +8,17 @@ import pytest
 
 from isobatch.engine.cache.pool import Pool
 from isobatch.engine.cost import LinearCost
+from isobatch.engine.latency_target import LONG_STEP_GAPS, LatencyTarget, keys_of
 from isobatch.engine.request import Request
 from isobatch.engine.scheduler import lanes as lanes_module
 from isobatch.engine.scheduler.lanes import PATIENCE_STEPS
-from isobatch.engine.scheduler.latency_target import LONG_STEP_GAPS, LatencyTarget, keys_of
 from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
 from isobatch.loading.sizing import capacity_for
-from isobatch.step import PAGE_TOKENS, Capacity, pages_for
+from isobatch.step import PAGE_TOKENS, Capacity, SharingKey, pages_for
 from support.engines import build_model, engine_of
 from support.simulation import Simulation
 from support.tiny import edit_json
@@ -39,7 +40,7 @@ class Timed:
     def add(self, tenant, prompt, answer=1, background=False):
         tokens = [next(_names)] * prompt if isinstance(prompt, int) else prompt
         sequence = Sequence(
-            Request(next(_names), tokens, answer, tenant=tenant, background=background), tokens[:]
+            Request(next(_names), tokens, answer, key=SharingKey(tenant), background=background), tokens[:]
         )
         self.scheduler.add(sequence)
         self.times[sequence].append(self.now)
@@ -139,7 +140,7 @@ def test_a_deep_token_counts_for_what_it_costs(monkeypatch):
 @pytest.mark.parametrize("multi_tenant", [True, False], ids=["tenants", "control"])
 def test_a_whole_context_leaves_others_their_pages_and_their_cache(tiny_copy, background, multi_tenant):
     edit_json(tiny_copy / "config.json", max_position_embeddings=65_536)
-    model = build_model(tiny_copy, CpuKernels("f32", 1))
+    model = build_model(tiny_copy, CpuKernels(numerics_of("f32"), 1))
     capacity = capacity_for(model, EngineOptions(multi_tenant=multi_tenant), room=1 << 40)
     run, prompt = Timed(capacity.pages, multi_tenant=multi_tenant), list(range(2000))
     assert run.scheduler.pool.limit * PAGE_TOKENS >= 65_536
@@ -151,9 +152,8 @@ def test_a_whole_context_leaves_others_their_pages_and_their_cache(tiny_copy, ba
 
 
 def test_a_tenant_cannot_ask_for_more_than_half_the_pool(tiny):
-    engine = engine_of(build_model(tiny, CpuKernels("f32", 1)), pages=21)
-    engine.scheduler.cache.capacity = engine.scheduler.cache.capacity._replace(multi_tenant=True)
-    engine.clear()
+    engine = engine_of(build_model(tiny, CpuKernels(numerics_of("f32"), 1)), pages=21)
+    engine = engine.variant(capacity=engine.config.capacity._replace(multi_tenant=True))
     for length in (160, 161):
         engine.add(Request(length, [1] * length, 1))
     assert {update.id: update.finish for update in engine.step()} == {160: "length", 161: "out_of_pages"}

@@ -12,6 +12,7 @@ import isobatch
 from isobatch.engine.request import Request, Sampling
 from isobatch.engine.speculative import Speculation
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.kernels.variants import usable_variants
 from isobatch.layers.block import Block
 from isobatch.step import Step, pages_for
@@ -105,7 +106,7 @@ def test_a_row_depends_on_nothing_but_itself(
     engine = engine_of(
         model_of(family, precision, threads, isa), pages, step_tokens, window_pages=3 * spare, slots=3 + spare
     )
-    engine.runner.attention_tokens, engine.scheduler.speculation = parts, Speculation(drafts)
+    engine = engine.variant(attention_tokens=parts, speculation=Speculation(drafts))
     assert run_requests(engine, batch) == expected
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 
@@ -132,7 +133,7 @@ def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(
         for isa in variants_of(family, precision):
             engine = engine_of(model_of(family, precision, 2, isa), 8, step_tokens)
             assert run_requests(engine, batch) == expected
-            assert engine.scheduler.preemptions and engine.counters.cached_tokens >= 21
+            assert engine._scheduler.preemptions and engine.counters.cached_tokens >= 21
         scores = [
             (token, score.logprob) for updates in expected.values() for token, score, _, _ in updates if score
         ]
@@ -149,8 +150,7 @@ def test_attention_in_parts_with_prefixes_shared_inside_the_step(family, monkeyp
 
     def in_parts(tokens):
         sizes.clear()
-        (engine := engine_of(model)).runner.attention_tokens = tokens
-        return run_requests(engine, batch)
+        return run_requests(engine_of(model, attention_tokens=tokens), batch)
 
     for tokens in (1, 2, 7, 16, 40):
         assert in_parts(tokens) == expected and tokens / 2 < max(sizes) <= tokens
@@ -168,7 +168,7 @@ def test_control_one_bit_that_follows_the_batch_is_caught(tiny):
             normed = super().rms_norm(x, weight, eps)
             return np.nextafter(normed, np.inf) if len(x) == 2 else normed
 
-    model = build_model(tiny, Leaky("f32", 1))
+    model = build_model(tiny, Leaky(numerics_of("f32"), 1))
     batch = numbered(Request(0, STEM[i : i + 9], 5, logprobs=1) for i in range(2))
     assert run_requests(engine_of(model), batch) != one_by_one(model, batch)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isobatch.step import pages_for
+from isobatch.step import SharingKey, pages_for
 from support.simulation import Simulation
 
 
@@ -115,7 +115,11 @@ def test_the_oldest_prefix_is_evicted_first_and_from_its_end():
     for token in (1, 2, 3):
         simulation.add(token, [token] * (48 if token < 3 else 32))
         simulation.drain()
-    assert [simulation.scheduler.cache.prefixes.match("", [t] * 48).tokens for t in (1, 2, 3)] == [32, 48, 32]
+    assert [simulation.scheduler.cache.prefixes.match(SharingKey(), [t] * 48).tokens for t in (1, 2, 3)] == [
+        32,
+        48,
+        32,
+    ]
 
 
 @settings(max_examples=300)

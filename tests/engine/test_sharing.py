@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isobatch.engine.cost import LinearCost
+from isobatch.engine.latency_target import HEADROOM, LEAST_TOKENS, LatencyTarget
 from isobatch.engine.request import Request, Sampling
-from isobatch.engine.scheduler.latency_target import HEADROOM, LEAST_TOKENS, LatencyTarget
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.serving import profiled_target
 from isobatch.step import pages_for, window_pages_for
 from support.engines import build_model, engine_of
@@ -66,7 +67,7 @@ def test_the_budget_follows_the_real_time_of_steps_but_not_one_stall():
 
 
 def test_a_profile_leaves_the_engine_empty_and_a_longer_target_holds_more(tiny):
-    engine = engine_of(build_model(tiny, CpuKernels("f32", 1)))
+    engine = engine_of(build_model(tiny, CpuKernels(numerics_of("f32"), 1)))
     rooms = [profiled_target(engine, seconds).room(0, 0, 0, 0, 1024) for seconds in (1e-9, 1000)]
     assert (rooms[0] <= LEAST_TOKENS, rooms[1], engine.busy) == (True, 1024, False)
 
@@ -184,11 +185,10 @@ def test_any_mixture_reads_its_own_prefixes_and_ends(
 
 def test_a_requests_load_on_experts_depends_on_nothing_else(tiny):
     """Otherwise replacing one request would change other records of the private statistics."""
-    model = build_model(tiny, CpuKernels("f32", 1))
+    model = build_model(tiny, CpuKernels(numerics_of("f32"), 1))
 
     def load(prompt, others=(), seed=0, **sizes):
-        engine, found = engine_of(model, **sizes), None
-        engine.counts_load = True
+        engine, found = engine_of(model, counts_load=True, **sizes), None
         for request in [
             *others,
             Request("mine", prompt, 70, Sampling(2, seed=seed), score_prompt=not others),

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from isobatch import machine
 from isobatch.engine.cache.state_slots import StateSlots
+from isobatch.engine.latency_target import LatencyTarget
 from isobatch.engine.request import Request
-from isobatch.engine.scheduler.latency_target import LatencyTarget
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Recurrence
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
-from isobatch.loading.sizing import RESERVE_BYTES, capacity_for, footprint
+from isobatch.loading.sizing import RESERVE_BYTES, capacity_for
 from isobatch.step import pages_for, window_pages_for
 from support.engines import engine_of, run_requests
 from support.families import model_of
@@ -148,7 +149,7 @@ def test_the_window_follows_a_latency_target(seconds, window):
 def test_a_state_that_counts_ends_at_each_sequences_length(step_tokens):
     """A step of 64 and no decay make the recurrence h += x, in exact integers."""
     cpu, simulation, shape = (
-        CpuKernels("f32", 2),
+        CpuKernels(numerics_of("f32"), 2),
         Simulation(step_tokens=step_tokens, slots=4),
         Recurrence(1, 1, 1, 1),
     )
@@ -180,7 +181,7 @@ def test_a_model_without_full_attention_outgrows_the_kv_pool(family):
 def test_the_pools_together_keep_to_half_the_free_memory(family, monkeypatch):
     model, free = model_of(family, "f32"), 8 << 20
     monkeypatch.setattr(machine, "available_memory", lambda: RESERVE_BYTES + free)
-    (pages, window_pages, _, slots, _), each = capacity_for(model, EngineOptions()), footprint(model)
+    (pages, window_pages, _, slots, _), each = capacity_for(model, EngineOptions()), model.footprint
     assert (
         0.45 * free
         < pages * each.page_bytes + window_pages * each.window_page_bytes + slots * each.slot_bytes

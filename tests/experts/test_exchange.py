@@ -17,6 +17,7 @@ from isobatch.experts.resident import ResidentShare
 from isobatch.experts.tiles import overlapped, serial
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights
+from isobatch.kernels.numerics import numerics_of
 from support.engines import bits, weights
 from support.servers import until
 
@@ -75,7 +76,7 @@ def trade(ranks, host, overlap, turns, precision="bf16", share=Dawdling, before=
     """For each rank and turn, whether it got the bits of resident experts."""
 
     def be(mesh):
-        kernels = CpuKernels(precision, 1 + mesh.rank % 2)
+        kernels = CpuKernels(numerics_of(precision), 1 + mesh.rank % 2)
         group, resident = parallel.ExpertParallelGroup(kernels, overlap), kernels.expert_set(WEIGHTS)
         layer = group.layer(share(kernels, [WEIGHTS[i] for i in share_of(EXPERTS, mesh.rank, ranks)]))
         group.exchange, same = exchange.Exchange(mesh, TOKENS, WIDTH, EXPERTS, SLOTS), []

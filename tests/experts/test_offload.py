@@ -82,10 +82,10 @@ def test_each_expert_is_read_once_where_batches_of_8_read_it_21_times(tmp_path, 
 
     def count(**options):
         service = isobatch.LLM(tmp_path / "model", expert_memory=80_000, step_tokens=256, **options)._service
-        service.engine.runner.attention_tokens = attention_tokens
+        engine = service.engine.variant(attention_tokens=attention_tokens)
         reads.clear()
-        run_requests(service.engine, [Request(i, [i], 1) for i in range(256)])
-        assert service.offload.stream.bytes_read == reads.total() * service.offload._form.bytes
+        run_requests(engine, [Request(i, [i], 1) for i in range(256)])
+        assert service.loaded.offload.stream.bytes_read == reads.total() * service.loaded.offload._form.bytes
         return reads.total()
 
     assert count() == 64 and set(reads.values()) == {1}

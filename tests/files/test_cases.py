@@ -11,7 +11,7 @@ import pytest
 
 import isobatch
 from isobatch.files.writers import arrow_array
-from isobatch.jobs.columns import Answers
+from isobatch.jobs.columns import OutputColumns
 from isobatch.jobs.inputs.table_spec import TableSpec
 from support.batches import completion, write_rows
 from support.tables import jsonl_text
@@ -186,7 +186,9 @@ def test_a_repeated_header_is_not_searched_for_each_of_its_cells(table, monkeypa
 
 def test_an_expanded_integer_that_is_too_large_is_kept_as_text():
     fields = {"n": {"type": "integer", "minimum": 1}}
-    answers = Answers(TableSpec(prompt="{a}", schema=json.dumps({"properties": fields}), expand=True), [])
+    answers = OutputColumns(
+        TableSpec(prompt="{a}", schema=json.dumps({"properties": fields}), expand=True), []
+    )
     choices = [[{"output": f'{{"n": {n}}}', "finish_reason": "stop"}] for n in (7, 10**30)]
     records = [{"error": None, "response": {"body": {"choices": each}}} for each in choices]
     answers.widen(records[:1])

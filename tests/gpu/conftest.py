@@ -7,6 +7,7 @@ from triton.runtime import interpreter
 
 from isobatch.kernels.gpu.device import INTERPRETED
 from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.numerics import numerics_of
 
 
 @pytest.fixture(autouse=True)
@@ -70,12 +71,12 @@ def remembered_types(monkeypatch):
 
 @pytest.fixture(params=["f32", "bf16", "int8"])
 def each(request):
-    return GpuKernels(request.param)
+    return GpuKernels(numerics_of(request.param))
 
 
 @pytest.fixture
 def gpu():
-    return GpuKernels("bf16")
+    return GpuKernels(numerics_of("bf16"))
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import pytest
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.interface import Activation, GatedWeights, Recurrence, Routing, SamplingParams
-from isobatch.kernels.reference import ReferenceKernels
+from isobatch.kernels.numerics import numerics_of
 from support.engines import bits, ints, step_of, weights
+from support.reference import ReferenceKernels
 
 reference = ReferenceKernels()
 # Of the largest error, as a share of the largest output.
@@ -50,7 +51,8 @@ def test_int8_has_the_cpus_bits(normal, inputs):
     part, x = weights(normal(20, inputs)), normal(5, inputs)
     x[1], x[2, 3], x[3, 0] = 0, np.inf, 300
     ours, cpu = (
-        k.floats(k.linear(k.vector(x), k.matrix(part))) for k in (GpuKernels("int8"), CpuKernels("int8", 1))
+        k.floats(k.linear(k.vector(x), k.matrix(part)))
+        for k in (GpuKernels(numerics_of("int8")), CpuKernels(numerics_of("int8"), 1))
     )
     assert np.isnan(ours[2]).all() and bits(np.delete(ours, 2, 0)) == bits(np.delete(cpu, 2, 0))
 
@@ -137,7 +139,7 @@ def test_attention(normal, precision, heads, size, value, window, causal):
             out = k.attention(k.vector(qkv), heads, cache, k.batch(step), size**-0.5, window, own)
         return out
 
-    assert agrees(GpuKernels(precision), work, precision)
+    assert agrees(GpuKernels(numerics_of(precision)), work, precision)
 
 
 def test_sparse_attention_over_more_means_than_one_fold_takes(normal):
@@ -151,7 +153,7 @@ def test_sparse_attention_over_more_means_than_one_fold_takes(normal):
             out = k.sparse_attention(qkv, 2, cache, means, k.batch(step), 0.5, 2, 5)
         return out
 
-    assert agrees(GpuKernels("f32"), work)
+    assert agrees(GpuKernels(numerics_of("f32")), work)
 
 
 @pytest.mark.parametrize("shape", [Recurrence(4, 2, 9, 40, True), Recurrence(2, 2, 128, 32)])

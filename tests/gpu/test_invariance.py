@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from isobatch.kernels.gpu.device import INTERPRETED, Device
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.replay import Replay
 from isobatch.kernels.gpu.tables import waves_of
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading import gpu_check
 from support.batches import write_rows
 from support.engines import bits, engine_of, ints, run_requests, step_of, weights
@@ -31,9 +33,7 @@ OTHERS = ["deepseek_v3", "gpt_oss", "qwen3_next", "gpt2", "isobatch_stack", "iso
 
 
 def replaying(model, *sizes, **more):
-    engine = engine_of(model, *sizes, **more)
-    engine.runner.replay = Replay(model.kernels.gpu, engine.runner.through)
-    return engine
+    return engine_of(model, *sizes, graphs=partial(Replay, model.kernels.gpu), **more)
 
 
 @pytest.mark.parametrize(("family", "precision"), MAIN)
@@ -43,7 +43,7 @@ def test_neighbours_chunks_prefixes_preemption_and_graphs_change_no_bit(family, 
     assert [len(updates) for updates in expected.values()] == [1, 4, 4, 4]
     assert run_requests(engine, BATCH) == expected
     assert (
-        engine.scheduler.preemptions and engine.counters.cached_tokens >= 21 and engine.runner.replay.replays
+        engine._scheduler.preemptions and engine.counters.cached_tokens >= 21 and engine.runner.replay.replays
     )
 
 
@@ -151,7 +151,7 @@ def test_control_a_graph_that_keeps_old_positions_is_caught(monkeypatch):
 def test_no_layer_waits_for_the_device(monkeypatch):
     engine = engine_of(gpu_model("granitemoehybrid", "int8"))
     engine.add(Request(0, STEM[:5], 1))
-    step = engine.scheduler.schedule().step()
+    step = engine._scheduler.schedule().step()
 
     def refuse(*_):
         raise AssertionError("the host read the device's memory")
@@ -159,7 +159,7 @@ def test_no_layer_waits_for_the_device(monkeypatch):
     monkeypatch.setattr(Device, "_start", lambda *_, **__: None)
     for name in ("cpu", "item", "tolist", "numpy", "__bool__", "__int__", "__index__"):
         monkeypatch.setattr(torch.Tensor, name, refuse)
-    x = engine.runner.through(step)
+    x = engine.runner.forward(step)
     with pytest.raises(AssertionError, match="host read"):
         engine.model.kernels.floats(x)
 
@@ -189,6 +189,6 @@ def test_a_whole_job(tmp_path, family):
     # A resume and a check find the device by themselves, and the other one is refused.
     assert isobatch.run(source, output, model=folder, precision="bf16").resumed == 3
     verdict = isobatch.verify(source, output, sample=1)
-    assert (verdict.wrong, verdict.isa) == (0, GpuKernels("bf16").isa)
+    assert (verdict.wrong, verdict.isa) == (0, GpuKernels(numerics_of("bf16")).isa)
     with pytest.raises(SetupError, match=r"device \(was .cuda"):
         isobatch.run(source, output, model=folder, precision="bf16", device="cpu")

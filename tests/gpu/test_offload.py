@@ -1,12 +1,12 @@
 """Experts and the KV pool in the host's memory, and a share of attention on the CPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import isobatch
-from isobatch.engine import engine as engine_module
 from isobatch.engine.request import Request
 from isobatch.errors import SetupError
 from isobatch.experts.hosted import Hosting
@@ -15,7 +15,10 @@ from isobatch.kernels.gpu.device import INTERPRETED, Side
 from isobatch.kernels.gpu.hosted import HostedKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.interface import GatedWeights
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.gpu_check import scores_of
+from isobatch.loading.gpu_loader import _lot_of, key_with_cpu_attention
+from isobatch.step import SharingKey
 from support.engines import bits, engine_of, ints, run_requests, step_of, weights
 from support.gpus import BATCH, STEM, gpu_model, one_by_one, preempting
 
@@ -46,7 +49,7 @@ def as_resident(kernels, normal, layers):
     ("precision", "held", "copied"), [("bf16", 1, 15), ("int8", 4, 15), ("bf16", 15, 10)]
 )
 def test_each_expert_crosses_once_a_step_and_changes_no_bit(normal, precision, held, copied):
-    hosting, each, layers = layers_of(kernels := GpuKernels(precision), normal, held)
+    hosting, each, layers = layers_of(kernels := GpuKernels(numerics_of(precision)), normal, held)
     assert as_resident(
         kernels, normal, layers[:2]
     )  # A step that stops early leaves the wrong ones on their way.
@@ -64,10 +67,10 @@ def test_control_a_missing_wait_is_caught(gpu, normal, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 def test_the_cpu_reads_the_pages_that_the_gpu_wrote(normal, precision):
-    hosted, cpu = HostedKernels(precision, 1), CpuKernels(precision, 1)
+    hosted, cpu = HostedKernels(numerics_of(precision), 1), CpuKernels(numerics_of(precision), 1)
     step, qkv = step_of((0, 21, [2, 0]), (0, 3, [1])), normal(24, 6 * 24 + 2 * 40)
     marked = np.isin(range(24), [19, 20, 23])
-    batch = hosted.batch(replace(step, on_cpu=marked))
+    batch = hosted.batch(replace(step, keys=(SharingKey(cpu_from=19), SharingKey(cpu_from=2))))
     got = hosted.floats(hosted.attention(hosted.vector(qkv), 4, hosted.pages(3, 2, 24, 40), batch, 0.2))
     expected = cpu.attention(qkv, 4, cpu.pages(3, 2, 24, 40), cpu.batch(step), 0.2)
     assert bits(got[marked]) == bits(expected[marked]) and bits(got[~marked]) != bits(expected[~marked])
@@ -80,23 +83,26 @@ def test_a_model_in_the_hosts_memory_has_the_resident_bits(family):
         if family == "isobatch_stack"
         else {"num_hidden_layers": 4}
     )
-    kernels, batch = HostedKernels("bf16", 1), [Request(i, [*STEM[:9], i], 2, logprobs=0) for i in range(2)]
+    kernels, batch = (
+        HostedKernels(numerics_of("bf16"), 1),
+        [Request(i, [*STEM[:9], i], 2, logprobs=0) for i in range(2)],
+    )
     engine = engine_of(gpu_model(family, kernels, Hosting(kernels, 400_000), **fields), 20, 7)
     assert scores_of(engine, batch) == scores_of(engine_of(gpu_model(family, "bf16", **fields)), batch)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
 def test_shared_attention_follows_the_request_alone(family):
-    model = gpu_model(family, kernels := HostedKernels("bf16", 1))
+    model = gpu_model(family, kernels := HostedKernels(numerics_of("bf16"), 1))
     # A tiny model's next rounding would hide which side attended, so the CPU's is made to differ by more.
     attend = kernels.cpu.attention
     kernels.cpu.attention = lambda *given: 2 * attend(*given)
-    share = np.median([engine_module._lot_of(request) for request in BATCH[1:]]) + 1e-9
-    expected, engine = one_by_one(model, BATCH, share), preempting(engine_of(model, 7, 40))
-    engine.cpu_share = share
-    assert run_requests(engine, BATCH) == expected and engine.scheduler.preemptions
+    share = np.median([_lot_of(request) for request in BATCH[1:]]) + 1e-9
+    engine = preempting(engine_of(model, 7, 40, rekey=partial(key_with_cpu_attention, share)))
+    expected = one_by_one(model, BATCH, share)
+    assert run_requests(engine, BATCH) == expected and engine._scheduler.preemptions
     # Its answer has the CPU's rounding, so the next turn of its chat must not find it in the cache.
-    first = min(BATCH[1:], key=engine_module._lot_of)
+    first = min(BATCH[1:], key=_lot_of)
     run_requests(engine, [first])
     turn = replace(first, prompt=[*first.prompt, *(token for token, *_ in expected[first.id])], max_tokens=1)
     assert run_requests(engine, [turn]) == one_by_one(model, [turn], share)
@@ -104,11 +110,13 @@ def test_shared_attention_follows_the_request_alone(family):
 
 
 def test_the_share_is_kept_and_is_in_the_fingerprint(tiny):
-    lots = [engine_module._lot_of(Request(0, [i, 1], 1)) for i in range(2000)]
+    lots = [_lot_of(Request(0, [i, 1], 1)) for i in range(2000)]
     assert np.mean(np.less(lots, 0.3)) == pytest.approx(0.3, abs=0.03)
     options = {"device": "cuda", "expert_memory": "100kB"}
     plain, shared = (isobatch.LLM(tiny, cpu_attention=share, **options)._service for share in (0, 0.3))
-    assert shared.identity == plain.identity | {"cpu_attention": 0.3} and shared.engine.cpu_share == 0.3
+    assert shared.identity == plain.identity | {"cpu_attention": 0.3}
+    keys = [shared.engine.config.rekey(Request(0, [i, 1], 1)) for i in range(2000)]
+    assert [key.cpu_from == 2 for key in keys] == [lot < 0.3 for lot in lots]
     assert isinstance(plain.engine.model.kernels, HostedKernels)
     for bad, message in (({"cpu_attention": 0.5}, "needs --device cuda"), ({"cpu_attention": 2}, "0 to 1")):
         with pytest.raises(SetupError, match=message):

@@ -11,6 +11,7 @@ from isobatch.bench.transport import LINKS, local_endpoints
 from isobatch.errors import PlacementError
 from isobatch.experts.gpu_return import Return, virtual_windows
 from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.transport.gpu_proxy import GpuProxy
 from support.engines import ints
 
@@ -27,7 +28,7 @@ def ranks_of(kernels, seconds=10.0):
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_every_epoch_has_the_plain_products_bits(precision):
-    ranks = ranks_of(GpuKernels(precision))
+    ranks = ranks_of(GpuKernels(numerics_of(precision)))
     for epoch in range(2):
         assert ranks.is_exact(np.roll(COUNTS, epoch, 1), overlap=epoch == 0)
 

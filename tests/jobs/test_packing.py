@@ -11,7 +11,7 @@ import pytest
 import isobatch
 from isobatch.jobs.packing import pack
 from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
-from isobatch.jobs.packing.prompt import Frame
+from isobatch.jobs.packing.prompt import PackedPrompt
 from isobatch.protocol.labels import Labels, Shares
 from isobatch.protocol.multi_step import finish
 from support import batches
@@ -156,15 +156,18 @@ def test_a_flagged_pack_gets_the_answers_of_single_rows(table, llm):
 
 
 def test_a_score_does_not_depend_on_the_batch_and_reads_every_item(llm):
-    service, frame = llm._service, Frame("Head", "Tail", None, Labels(("a", "b"), (("a",), ("b",))), "a, b")
+    service, frame = (
+        llm._service,
+        PackedPrompt("Head", "Tail", None, Labels(("a", "b"), (("a",), ("b",))), "a, b"),
+    )
 
     def states(*packs):
         service.engine.clear()
-        talks = [
+        requests = [
             hidden_states(frame, p, frame.packed(p, service.processor), [0, 1], service.processor)
             for p in packs
         ]
-        return next(finish(service, talks, 8))
+        return next(finish(service, requests, 8))
 
     items = ["one", "two", "three"]
     alone = states(items)

@@ -12,12 +12,13 @@ from isobatch.files.places import place_of
 from isobatch.jobs.job import store_of
 from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.journal.remote_store import RemoteStore
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 from support.batches import choices_by_id, varied_rows
 from support.tables import numbered, read_table
 
 HASTY = (
-    "from isobatch.jobs import remote_store as r; r.PIECE_SECONDS = 0; from isobatch.cli import main; main()"
+    "from isobatch.jobs.journal import remote_store as r; r.PIECE_SECONDS = 0;"
+    "from isobatch.cli import main; main()"
 )
 
 

@@ -5,8 +5,9 @@ import pytest
 
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights, Routing, SamplingParams, Weights
-from isobatch.kernels.reference import ReferenceKernels
+from isobatch.kernels.numerics import numerics_of
 from support.engines import InMemory, ints, step_of, weights
+from support.reference import ReferenceKernels
 
 reference = ReferenceKernels()
 # Of the largest error, as a share of the largest output.
@@ -29,7 +30,7 @@ def test_linear(cpu, normal, rows, outputs, inputs):
     parts = [weights(normal(outputs, inputs), normal(outputs)), weights(normal(7, inputs))]
     x = normal(rows, inputs)
     expected = reference.linear(doubles(x), reference.matrix(*parts))
-    assert error(cpu.linear(x, cpu.matrix(*parts)), expected) < PRODUCT_ERROR[cpu.precision]
+    assert error(cpu.linear(x, cpu.matrix(*parts)), expected) < PRODUCT_ERROR[cpu.numerics.precision]
     assert error(cpu.linear(x, cpu.matrix(*parts, exact=True)), expected) < PRODUCT_ERROR["f32"]
 
 
@@ -44,7 +45,10 @@ def test_experts(cpu, normal, width, inner):
     x, choices = normal(40, width), ints([[5, i % 3] for i in range(40)])  # Experts 3 and 4 get no rows.
     for chosen in (choices, None):
         expected = reference.experts(doubles(x), chosen, reference.expert_set(experts))
-        assert error(cpu.experts(x, chosen, cpu.expert_set(experts)), expected) < PRODUCT_ERROR[cpu.precision]
+        assert (
+            error(cpu.experts(x, chosen, cpu.expert_set(experts)), expected)
+            < PRODUCT_ERROR[cpu.numerics.precision]
+        )
 
 
 @pytest.mark.parametrize(("width", "inner"), [(9, 5), (96, 200)])
@@ -53,7 +57,8 @@ def test_an_encoders_kernels(cpu, normal, width, inner):
     x, weight, bias, starts = 3 * normal(40, width) + 1, normal(width), normal(width), ints([0, 1, 9, 40])
     expected = reference.mlp(doubles(x), reference.matrix(up), reference.matrix(down), "gelu")
     assert (
-        error(cpu.mlp(x, cpu.matrix(up), cpu.matrix(down), "gelu"), expected) < PRODUCT_ERROR[cpu.precision]
+        error(cpu.mlp(x, cpu.matrix(up), cpu.matrix(down), "gelu"), expected)
+        < PRODUCT_ERROR[cpu.numerics.precision]
     )
     for kernel, arguments in (
         ("layer_norm", (weight, bias, 1e-5)),
@@ -94,14 +99,14 @@ def test_attention(cpu, normal, heads, kv_heads, size, causal):
     for step in steps:
         qkv = normal(len(step.tokens), (heads + 2 * kv_heads) * size)
         got, expected = (k.attention(qkv, heads, cache, k.batch(step), size**-0.5) for k, cache in caches)
-        assert error(got, expected) < PRODUCT_ERROR["f32" if cpu.precision == "f32" else "bf16"]
+        assert error(got, expected) < PRODUCT_ERROR["f32" if cpu.numerics.precision == "f32" else "bf16"]
 
 
 @pytest.mark.parametrize("inputs", [64, 384, 1024])
 def test_int8_survives_an_outlying_channel(normal, inputs):
     x, weight = normal(20, inputs), normal(50, inputs)
     x[:, 5], weight[:, 5] = 300, 0
-    expected, int8 = doubles(x) @ weight.T, CpuKernels("int8", 1)
+    expected, int8 = doubles(x) @ weight.T, CpuKernels(numerics_of("int8"), 1)
     plain = (
         np.round(x * 127 / 300) * 300 / 127 @ weight.T
     )  # The control: a scale for the row, with no mixing.
@@ -166,7 +171,7 @@ def test_log_softmax(cpu, normal, vocab):
 
 
 def test_every_16_bit_weight_is_widened_exactly():
-    cpu = CpuKernels("f32", 1)
+    cpu = CpuKernels(numerics_of("f32"), 1)
     patterns = np.arange(1 << 16, dtype=np.uint16).reshape(-1, 64)
     widened = {"f16": patterns.view(np.float16), "bf16": (patterns.astype(np.uint32) << 16).view(np.float32)}
     for dtype, expected in widened.items():
@@ -175,7 +180,7 @@ def test_every_16_bit_weight_is_widened_exactly():
 
 
 def test_wrong_shapes_are_refused_at_the_boundary(normal):
-    cpu = CpuKernels("f32", 1)
+    cpu = CpuKernels(numerics_of("f32"), 1)
     matrix, cache = cpu.matrix(weights(normal(4, 8))), cpu.pages(2, 1, 4, 4)
     for call in (
         lambda: cpu.linear(normal(1, 9), matrix),

@@ -5,6 +5,7 @@ import pytest
 
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights, Routing
+from isobatch.kernels.numerics import numerics_of
 from isobatch.kernels.variants import usable_variants
 from support.engines import bits, ints, step_of, weights
 
@@ -38,7 +39,7 @@ def test_a_product_does_not_depend_on_other_rows(cpu, normal):
 
 
 def test_control_a_product_that_splits_k_for_few_rows_is_caught(normal):
-    cpu, weight = CpuKernels("f32", 1), mixed(normal, 150, 531)
+    cpu, weight = CpuKernels(numerics_of("f32"), 1), mixed(normal, 150, 531)
     whole, head, tail = (cpu.matrix(weights(w.copy())) for w in (weight, weight[:, :256], weight[:, 256:]))
 
     def split_k(x):
@@ -66,7 +67,7 @@ def test_an_moe_layer_does_not_depend_on_other_rows(cpu, normal):
 
 def test_threads_do_not_change_a_product(cpu, normal):
     part, x = weights(mixed(normal, 700, 1030)), mixed(normal, 230, 1030)
-    others = [CpuKernels(cpu.precision, threads, cpu.isa) for threads in (1, 7, 64)]
+    others = [CpuKernels(cpu.numerics, threads, cpu.isa) for threads in (1, 7, 64)]
     assert len({bits(kernels.linear(x, kernels.matrix(part))) for kernels in (cpu, *others)}) == 1
 
 
@@ -81,8 +82,8 @@ def test_int8_blocks_of_every_height_equal_the_portable_ones(isa, normal):
         matrix, experts = cpu.matrix(part), cpu.expert_set([gated, gated])
         return [(cpu.linear(x[:n], matrix), cpu.experts(x[:n], choices[:n], experts)) for n in counts]
 
-    (whole,) = results(CpuKernels("int8", 1, "portable"), [130])
-    for got in results(CpuKernels("int8", 1, isa), [*range(1, 70), 97, 130]):
+    (whole,) = results(CpuKernels(numerics_of("int8"), 1, "portable"), [130])
+    for got in results(CpuKernels(numerics_of("int8"), 1, isa), [*range(1, 70), 97, 130]):
         assert [bits(each) for each in got] == [bits(each[: len(got[0])]) for each in whole]
 
 
@@ -110,7 +111,7 @@ def test_bf16_adds_the_odd_product_of_each_pair_first(cpu, normal, scale):
             total += np.outer(round_bf16(x)[:, k], round_bf16(weight)[:, k])
         return bits(total)
 
-    bf16 = CpuKernels("bf16", 1, cpu.isa)
+    bf16 = CpuKernels(numerics_of("bf16"), 1, cpu.isa)
     got = bits(bf16.linear(x, bf16.matrix(weights(weight))))
     assert got == chain(k ^ 1 for k in range(64))
     assert got != chain(range(64))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.interface import Recurrence
-from isobatch.kernels.reference import ReferenceKernels
 from support.engines import bits, ints, step_of
+from support.reference import ReferenceKernels
 
 reference = ReferenceKernels()
 # The second run starts from the first's result, and the fourth overwrites that afterwards.
@@ -26,7 +26,7 @@ def test_windows_sinks_and_other_widths_of_value(cpu, normal, heads, size, value
         k.attention(qkv, heads, k.pages(11, 2, size, value), k.batch(step), size**-0.5, window, sinks)
         for k in (cpu, reference)
     )
-    close(got, expected, 2e-6 if cpu.precision == "f32" else 1e-2)
+    close(got, expected, 2e-6 if cpu.numerics.precision == "f32" else 1e-2)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ import pytest
 
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import SamplingParams
-from isobatch.kernels.reference import ReferenceKernels, distribution
+from isobatch.kernels.numerics import numerics_of
 from support.engines import ints
+from support.reference import ReferenceKernels, distribution
 
 DRAWS = [
     SamplingParams(),
@@ -34,7 +35,7 @@ def test_draws_match_the_reference(cpu, normal, draw):
 def test_frequencies_match_the_softmax(normal, key):
     logits, count = normal(20), 40_000
     draws = [SamplingParams(temperature=0.8)._replace(**{key: i}) for i in range(count)]
-    seen = np.bincount(sample(CpuKernels("f32", 2), logits, draws), minlength=20)
+    seen = np.bincount(sample(CpuKernels(numerics_of("f32"), 2), logits, draws), minlength=20)
 
     def chi_squared(temperature):
         expected = count * distribution(logits, SamplingParams(temperature=temperature))

@@ -11,12 +11,12 @@ from isobatch.checkpoint.random import RandomTensors
 from isobatch.engine.diagonal import groups_of, pieces_of
 from isobatch.engine.request import Request
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.reference import ReferenceKernels
-from isobatch.kernels.reference_mixers import features
-from isobatch.loading.sizing import footprint
+from isobatch.kernels.numerics import numerics_of
 from support.batches import completion, isobatch, varied_rows
 from support.engines import all_logits, bits, engine_of, run_requests
 from support.families import fields_of, model_of
+from support.reference import ReferenceKernels
+from support.reference_mixers import features
 from support.simulation import Simulation
 from support.tiny import POISON
 
@@ -106,7 +106,7 @@ def run(model, prompts, diagonal):
     engine.runner.grid.diagonal = diagonal
     for i, prompt in enumerate(prompts):
         engine.add(Request(i, prompt, 0, score_prompt=True))
-    logits = np.vstack(list(engine.runner.run(engine.scheduler.schedule().step())))
+    logits = np.vstack(list(engine.runner.run(engine._scheduler.schedule().step())))
     return logits, engine.runner.grid._memories.associations[: model.stack.depth], engine.runner.grid.calls
 
 
@@ -114,7 +114,7 @@ def run(model, prompts, diagonal):
 def test_diagonal_and_sequential_have_the_same_bits_and_match_the_equations(layers, length):
     fields, tokens = fields_of("isobatch_armt") | {"num_hidden_layers": layers}, TOKENS[:length]
     model, segments = (
-        random_model(fields, CpuKernels("f32", 2), tensors := Vivid()),
+        random_model(fields, CpuKernels(numerics_of("f32"), 2), tensors := Vivid()),
         -(-length // SEGMENT),
     )
     (logits, memory, calls), plain = run(model, [tokens], True), run(model, [tokens], False)
@@ -141,7 +141,7 @@ def test_a_diagonal_is_one_call_of_each_kernel():
             calls[len(set(choices.ravel()))] += 1
             return super().experts(x, choices, experts)
 
-    run(random_model(fields_of("isobatch_armt"), Counting("f32", 1)), [TOKENS[:100]], True)
+    run(random_model(fields_of("isobatch_armt"), Counting(numerics_of("f32"), 1)), [TOKENS[:100]], True)
     assert calls == {1: 2, 2: 2, 3: 3}
 
 
@@ -166,7 +166,7 @@ def test_a_request_that_follows_a_poisoned_one_into_its_slot_is_unharmed():
 
 
 def test_the_state_is_the_same_at_any_length():
-    each = footprint(model_of("isobatch_armt", "f32"))
+    each = model_of("isobatch_armt", "f32").footprint
     assert not each.page_bytes and not each.window_page_bytes
     assert 16 * ReferenceKernels().memory_floats(64, 2048) == 12_589_056
 

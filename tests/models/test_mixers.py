@@ -9,11 +9,12 @@ from isobatch.bench.random_model import random_model
 from isobatch.checkpoint.random import RandomTensors
 from isobatch.engine.request import Request
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.reference import ReferenceKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.models.stack import KINDS, arrange
 from support.batches import completion, isobatch, varied_rows
 from support.engines import all_logits, bits, engine_of, run_requests
 from support.families import fields_of, model_of
+from support.reference import ReferenceKernels
 
 TOKENS = [(i * 37) % 251 for i in range(70)]
 HEADS, KV_HEADS, SIZE = 4, 2, 12
@@ -92,7 +93,10 @@ class Edited(RandomTensors):
 def one_layer(kind, values=None, kernels=None, **fields):
     """The mixer's input, its output and the weights."""
     fields = fields_of("isobatch_stack") | {"num_hidden_layers": 1, "mixers": [kind]} | fields
-    model, seen = random_model(fields, kernels or CpuKernels("f32", 2), tensors := Edited(values or {})), []
+    model, seen = (
+        random_model(fields, kernels or CpuKernels(numerics_of("f32"), 2), tensors := Edited(values or {})),
+        [],
+    )
     all_logits(model, TOKENS, lambda _, x: seen.append(x.astype(np.float64)))
     return (
         rms(seen[0]) * tensors.made["model.layers.0.input_layernorm.weight"],

@@ -13,9 +13,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import isobatch
 from isobatch.checkpoint.random import CENTRES
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.reference import ReferenceKernels
+from isobatch.kernels.numerics import numerics_of
 from support.engines import all_logits, build_model
 from support.families import CASES, GEMMA, LLAMA3, SIZES, fields_of
+from support.reference import ReferenceKernels
 from support.tiny import VOCAB, edit_json, write_tokenizer
 
 TOKENS = [(i * 37) % VOCAB for i in range(150)]
@@ -44,7 +45,7 @@ def their_logits(folder):
 
 
 def distance(folder, expected, kernels=None):
-    logits = all_logits(build_model(folder, kernels or CpuKernels("f32", 2)), TOKENS)
+    logits = all_logits(build_model(folder, kernels or CpuKernels(numerics_of("f32"), 2)), TOKENS)
     return np.abs(logits - expected).max() / np.abs(expected).max()
 
 

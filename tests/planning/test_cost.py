@@ -60,32 +60,33 @@ def test_steps_of_every_family_can_be_timed(family):
 
 def test_an_encoder_is_calibrated(tmp_path):
     service = isobatch.LLM(write_encoder(tmp_path / "encoder"))._service
-    assert calibration.calibrate(service).per_output == 0 and is_fitted(service.engine.cost)
+    assert calibration.calibrate(service).per_output == 0
+    assert is_fitted(isobatch.LLM(tmp_path / "encoder")._service.engine.config.cost)
 
 
 def test_a_saved_cost_is_for_one_precision_and_thread_count_and_changes_no_bit(tiny):
     llm = isobatch.LLM(tiny, precision="bf16", threads=1)
     before = llm.generate("abc", max_tokens=8, logprobs=1)[0].body["choices"]
-    assert not is_fitted(llm._service.engine.cost)
+    assert not is_fitted(llm._service.engine.config.cost)
     cost = calibration.calibrate(llm._service)
     assert llm.generate("abc", max_tokens=8, logprobs=1)[0].body["choices"] == before
-    assert isobatch.LLM(tiny, precision="bf16", threads=1)._service.engine.cost == cost
+    assert isobatch.LLM(tiny, precision="bf16", threads=1)._service.engine.config.cost == cost
     for other in ({"precision": "f32", "threads": 1}, {"precision": "bf16", "threads": 2}):
-        assert not is_fitted(isobatch.LLM(tiny, **other)._service.engine.cost)
+        assert not is_fitted(isobatch.LLM(tiny, **other)._service.engine.config.cost)
 
 
 def test_narrow_options_do_not_spoil_the_saved_cost(tiny_models, monkeypatch):
     monkeypatch.setattr(calibration, "SECONDS", 0)
     monkeypatch.setattr("isobatch.planning.cost.timings.LONGEST_SECONDS", 1e9)
     calibration.calibrate(service := isobatch.LLM(tiny_models["llama"], kv_tokens=32)._service)
-    assert not service.cost_path.exists()
+    assert not service.loaded.cost_path.exists()
     service = isobatch.LLM(tiny_models["llama"], step_tokens=4, max_running=1)._service
-    assert calibration.calibrate(service).knots[-1] == 512 and service.cost_path.exists()
+    assert calibration.calibrate(service).knots[-1] == 512 and service.loaded.cost_path.exists()
 
 
 def test_the_server_and_the_offload_planner_take_it(tiny, monkeypatch):
     monkeypatch.setattr(calibration, "SECONDS", 0)
-    write_saved(isobatch.LLM(tiny, precision="int8")._service.cost_path, TRUTH)
+    write_saved(isobatch.LLM(tiny, precision="int8")._service.loaded.cost_path, TRUTH)
     target = profiled_target(isobatch.LLM(tiny, precision="int8")._service.engine, None)
     assert (
         target.seconds == pytest.approx(10 * TRUTH.seconds(1, 0, 1))
@@ -93,9 +94,11 @@ def test_the_server_and_the_offload_planner_take_it(tiny, monkeypatch):
     )
     service = isobatch.LLM(tiny, precision="int8", expert_memory="40kB")._service
     fixed, per_token = TRUTH.line(512)
-    costs, work = service.offload.costs, service.engine.model.works[0]
-    assert service.engine.cost.compute == TRUTH and costs.expert == pytest.approx(fixed / 2 / work.experts)
-    assert 2 * (work.slots * costs.row + costs.token) == pytest.approx(per_token)
+    costs, work = service.loaded.offload.costs, service.engine.model.works[0]
+    assert service.engine.config.cost.compute == TRUTH and costs.expert == pytest.approx(
+        fixed / 2 / work.experts
+    )
+    assert 2 * (work.top_k * costs.row + costs.token) == pytest.approx(per_token)
     assert calibration.calibrate(service) != TRUTH
 
 

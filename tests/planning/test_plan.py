@@ -26,7 +26,7 @@ COST = FittedCost([1, 16, 512], [10, 40, 500], 1e-3, 1, 0.5)
 
 @pytest.fixture(scope="module")
 def priced(tiny):
-    write_saved(isobatch.LLM(tiny)._service.cost_path, COST)
+    write_saved(isobatch.LLM(tiny)._service.loaded.cost_path, COST)
     return tiny
 
 
@@ -140,7 +140,7 @@ def trace(tmp_path):
 def test_one_at_a_time_our_scheduler_is_the_mg1_queue(priced):
     def waits(max_running):
         engine = isobatch.LLM(priced, max_running=max_running)._service.engine
-        engine.cost = FittedCost([1, 512], [1, 1], 0, 0, 0)
+        engine = engine.variant(cost=FittedCost([1, 512], [1, 1], 0, 0, 0))
         drawn = traffic.Traffic.drawn(np.array([5, 5]), np.array([1, 4]), 12000, 0)
         return traffic.serve(engine, 1e6, drawn, 0.2).start.mean()
 

@@ -3,9 +3,8 @@
 import pytest
 
 import isobatch
-from isobatch.engine.speculative import Speculation
 from isobatch.protocol.bodies import CHAT_URL, parse_body
-from isobatch.protocol.choice import Origin
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.stream import Stream
 from isobatch.protocol.text import TextBuilder
 from support.batches import chat, completion, varied_rows
@@ -23,7 +22,8 @@ def streamed(llm, row):
     early = []
     while not (answers := list(service.step())):
         early += stream.chunks()
-    return early, list(stream.closing(answers[0].outcome)), answers[0].outcome
+    response = answers[0][1]()
+    return early, list(stream.closing(response)), response
 
 
 def joined(chunks, index):
@@ -83,8 +83,8 @@ def test_control_a_stream_that_withholds_nothing(llm, monkeypatch):
         check(llm, completion("", stop="aaa", logit_bias=only(llm, "a"), max_tokens=25))
 
 
-def test_text_is_withheld_no_longer_than_it_must_be(llm, monkeypatch):
-    monkeypatch.setattr(llm._service.engine.scheduler, "drafting", Speculation())  # One token in each step.
+def test_text_is_withheld_no_longer_than_it_must_be(tiny):
+    llm = isobatch.LLM(tiny, precision="bf16", draft_tokens=0)  # One token in each step.
     early, _ = check(llm, completion("", stop="aab", logit_bias=only(llm, "a"), max_tokens=5))
     assert [chunk["choices"][0]["text"] for chunk in early] == ["", "", "a", "a"]
 

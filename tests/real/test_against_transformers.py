@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import isobatch
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import CHAT_URL, parse_body
 from isobatch.protocol.processor import load_processor
@@ -46,7 +47,7 @@ def oracle(model_name, prompts):
 
 
 def ours(model_name, precision, oracle):
-    model = build_model(model_name, CpuKernels(precision, 2))
+    model = build_model(model_name, CpuKernels(numerics_of(precision), 2))
     return np.vstack([all_logits(model, tokens) for tokens in oracle["tokens"]])
 
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import isobatch
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from support.engines import all_logits, build_model
 
 pytestmark = pytest.mark.real
@@ -21,7 +22,8 @@ def test_logits_and_greedy_text_match_transformers():
     with torch.no_grad():
         expected = model(tokens).logits[0].numpy()
     f32, bf16 = (
-        all_logits(build_model(MODEL, CpuKernels(p, 2)), tokens[0].tolist()) for p in ("f32", "bf16")
+        all_logits(build_model(MODEL, CpuKernels(numerics_of(p), 2)), tokens[0].tolist())
+        for p in ("f32", "bf16")
     )
     print(f"largest difference {np.abs(f32 - expected).max():.1e}")
     assert np.abs(f32 - expected).max() < 1e-3 < np.abs(bf16 - expected).max()

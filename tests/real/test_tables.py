@@ -66,11 +66,11 @@ def test_gsm8k_answers_fit_their_schema(data, smol, tmp_path):
 
 
 @pytest.mark.parametrize("language", ["en", "zh"])
-def test_xquad_embeddings_match_sentence_transformers(data, tmp_path, processor):
+def test_xquad_embeddings_match_sentence_transformers(data, tmp_path, language):
     from sentence_transformers import SentenceTransformer
 
     output, question = tmp_path / "out.parquet", {"prompt": "{context}", "embed": True, "truncate": True}
-    source = data / f"xquad.{processor}.json"
+    source = data / f"xquad.{language}.json"
     assert not isobatch.run(
         source, output, model=MINILM, records="data.paragraphs", limit=30, **question
     ).failed

@@ -21,12 +21,12 @@ ROWS = [completion(f"r{i}", f"Row {i}", max_tokens=30, logprobs=1) for i in rang
 FAULTY = """
 from isobatch.cli import main
 from isobatch.engine.engine import Engine
-decode = Engine._decode
-def failing(self, plan):
-    if any(sequence.tokens[:3] == [0, 0, 0] for sequence, _ in plan.chunks):
+execute = Engine.execute
+def failing(self, step, places):
+    if any(sequence.tokens[:3] == [0, 0, 0] for sequence, _ in places):
         raise MemoryError("a secret prompt")
-    return decode(self, plan)
-Engine._decode = failing
+    return execute(self, step, places)
+Engine.execute = failing
 main()
 """
 

@@ -12,7 +12,7 @@ import pytest
 import isobatch
 from isobatch.errors import LimitError, RequestError
 from isobatch.protocol.bodies import parse_body
-from isobatch.protocol.choice import Origin
+from isobatch.protocol.origin import Origin
 from isobatch.server.request_state import RequestState
 from isobatch.server.tenants.memory import (
     HELD_BYTES,
@@ -121,7 +121,7 @@ def test_a_request_claims_what_it_really_takes(llm, tmp_path, url, fields):
         while not (ended := list(service.step())):
             ticket.claim_growth()
         ticket.claim_growth()
-        msgspec.json.encode(ended[0].outcome)
+        msgspec.json.encode(ended[0][1]())
 
     answer()  # The engine's own arrays and its cache are nobody's.
     assert claims[0].held / 5 < traced(answer) < claims[0].held

@@ -6,14 +6,13 @@ import numpy as np
 
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
-from isobatch.engine.cost import LinearCost
+from isobatch.engine.config import EngineConfig
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.interface import Weights
-from isobatch.loading.sizing import footprint
 from isobatch.models.registry import read_config
-from isobatch.step import Capacity, Step, pages_for, window_pages_for
+from isobatch.step import Capacity, SharingKey, Step, pages_for, window_pages_for
 
 
 @dataclass
@@ -63,6 +62,7 @@ def step_of(*spans, copies=(), causal=True, tokens=None):
         causal=np.full(len(spans), causal),
         copies=ints(copies).reshape(-1, 3),
         outputs=ints(range(len(positions))),
+        keys=(SharingKey(),) * len(spans),
     )
 
 
@@ -73,18 +73,18 @@ def build_model(name, kernels):
 
 def all_logits(model, tokens, visit=None):
     engine = engine_of(model, pages_for(len(tokens)), len(tokens), window_pages=pages_for(len(tokens)))
-    engine.add(Request(0, tokens, 0, score_prompt=True))
-    return np.vstack(list(engine.runner.run(engine.scheduler.schedule().step(), visit=visit)))
+    step, _ = next(engine.prefill([Request(0, tokens, 0, score_prompt=True)]))
+    return np.vstack(list(engine.runner.run(step, visit=visit)))
 
 
-def engine_of(model, pages=200, step_tokens=1024, max_running=256, window_pages=200, slots=20):
-    """It has as many frames as it needs for one sequence, if that is more than `window_pages`."""
-    each = footprint(model)
+def engine_of(model, pages=200, step_tokens=1024, max_running=256, window_pages=200, slots=20, **config):
+    """It has as many window pages as it needs for one sequence, if that is more than `window_pages`."""
+    each = model.footprint
     window_pages = (
         min(pages, max(window_pages, window_pages_for(each.window))) if each.window_page_bytes else 0
     )
     capacity = Capacity(pages, window_pages, each.window, slots if each.slot_bytes else 0)
-    return Engine(model, capacity, step_tokens, max_running, LinearCost(0, 0, 0, 0))
+    return Engine(model, EngineConfig(capacity, step_tokens, max_running, **config))
 
 
 def run_requests(engine, requests):
@@ -95,6 +95,6 @@ def run_requests(engine, requests):
     while engine.busy:
         for update in engine.step():
             results[update.id].append((update.token, update.score, update.finish, list(update.prompt_scores)))
-    engine.scheduler.check()
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    engine._scheduler.check()
+    assert engine._scheduler.pool.available == engine._scheduler.pool.total
     return results

@@ -7,6 +7,7 @@ import numpy as np
 from isobatch.bench.random_model import random_model
 from isobatch.checkpoint.random import RandomTensors
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.models.stack import KINDS
 from support.tiny import POISON, VOCAB
 
@@ -171,4 +172,4 @@ class Poisoned(RandomTensors):
 @functools.cache
 def model_of(family, precision, threads=1, isa=None):
     fields = fields_of(family) | {"tie_word_embeddings": False}
-    return random_model(fields, CpuKernels(precision, threads, isa), Poisoned())
+    return random_model(fields, CpuKernels(numerics_of(precision), threads, isa), Poisoned())

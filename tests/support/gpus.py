@@ -1,9 +1,13 @@
 """Tiny models on the GPU's kernels, and a batch that is hard on them."""
 
+from functools import partial
+
 from isobatch.bench.random_model import random_model
 from isobatch.engine.request import Request, Sampling
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.numerics import numerics_of
+from isobatch.loading.gpu_loader import key_with_cpu_attention
 from support.engines import engine_of, run_requests
 from support.families import Poisoned, fields_of
 from support.tiny import POISON
@@ -16,21 +20,20 @@ BATCH = [Request(i, prompt, 4, SAMPLING, logprobs=1) for i, prompt in enumerate(
 
 
 def gpu_model(family, kernels, placement=ResidentExperts, **fields):
-    kernels = GpuKernels(kernels) if isinstance(kernels, str) else kernels
+    kernels = GpuKernels(numerics_of(kernels)) if isinstance(kernels, str) else kernels
     return random_model(
         fields_of(family) | {"tie_word_embeddings": False} | fields, kernels, Poisoned(), placement
     )
 
 
 def one_by_one(model, batch, cpu_share=0.0):
-    engine = engine_of(model)
-    engine.cpu_share = cpu_share
+    engine = engine_of(model, rekey=partial(key_with_cpu_attention, cpu_share))
     return {request.id: engine.clear() or run_requests(engine, [request])[request.id] for request in batch}
 
 
 def preempting(engine):
     """Each sequence is preempted once, when it has three tokens. Short answers would never cause that."""
-    scheduler, schedule, done = engine.scheduler, engine.scheduler.schedule, set()
+    scheduler, schedule, done = engine._scheduler, engine._scheduler.schedule, set()
 
     def disturbed():
         for sequence in [each for each in scheduler.running if each.generated == 3 and each not in done]:

@@ -3,7 +3,7 @@
 from isobatch.engine.request import Request
 from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
-from isobatch.step import PAGE_TOKENS, Capacity
+from isobatch.step import PAGE_TOKENS, Capacity, SharingKey
 
 
 class Simulation:
@@ -14,7 +14,9 @@ class Simulation:
 
     def add(self, name, prompt, max_tokens=1, tenant="", planned=False, background=False):
         sequence = Sequence(
-            Request(name, list(prompt), max_tokens, tenant=tenant, planned=planned, background=background),
+            Request(
+                name, list(prompt), max_tokens, key=SharingKey(tenant), planned=planned, background=background
+            ),
             list(prompt),
         )
         self.scheduler.add(sequence)

@@ -10,11 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import cast
 
+from isobatch.backends import executor_of, open_service
 from isobatch.bench import transformers_peer
 from isobatch.bench.workloads import write_workloads
-from isobatch.cluster.expert_parallel.leader import executor_of, open_service
-from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.engine.cost import operations
+from isobatch.engine.sequence import shared_length
 from isobatch.errors import SetupError, plural
 from isobatch.files.places import place_of
 from isobatch.jobs.inputs.batch_file import BatchFile
@@ -76,10 +76,10 @@ def measure(
     service = open_service(
         model or (sources[0].usual_model() if files else DEFAULT_MODEL), revision, options, DEFAULT_DATE
     )
-    kernels, threads = cast(CpuKernels, service.engine.model.kernels), service.threads * options.ranks
+    kernels, threads = cast(CpuKernels, service.engine.model.kernels), service.loaded.threads * options.ranks
     if options.ranks > 1:  # The ceiling is that of all their threads.
-        kernels = CpuKernels(kernels.precision, threads)
-    report = Report(service.model, kernels.isa, kernels.precision, threads)
+        kernels = CpuKernels(kernels.numerics, threads)
+    report = Report(service.model, kernels.isa, kernels.numerics.precision, threads)
     work = []
     with tempfile.TemporaryDirectory() as folder:
         for file in files or write_workloads(Path(folder), service.engine.model.vocab, scale):
@@ -88,7 +88,9 @@ def measure(
             report.workloads.append(timing)
             work.append(rows)
     if with_transformers:
-        peer = transformers_peer.TransformersPeer(service.model, revision, kernels.precision, threads)
+        peer = transformers_peer.TransformersPeer(
+            service.model, revision, kernels.numerics.precision, threads
+        )
         for timing, rows in zip(report.workloads, work, strict=True):
             log.info("Timing %s in transformers", timing.name)
             times = []

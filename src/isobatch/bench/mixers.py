@@ -5,16 +5,15 @@ import random
 import statistics
 import time
 from dataclasses import dataclass, replace
-from typing import cast
 
 from isobatch.bench.random_model import random_model, usual_fields
-from isobatch.engine.cost import LinearCost
+from isobatch.engine.config import EngineConfig
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import Precision
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
-from isobatch.loading.sizing import best_step_tokens, capacity_for, footprint
+from isobatch.loading.sizing import best_step_tokens, capacity_for
 from isobatch.machine import usable_cores
 from isobatch.models.stack import KINDS
 from isobatch.step import pages_for
@@ -48,16 +47,14 @@ class MixerReport:
 
 
 def measure_mixers(options: EngineOptions, scale: float, repeat: int) -> MixerReport:
-    precision = cast(Precision, "bf16" if options.precision == "auto" else options.precision)
+    precision = "bf16" if options.precision == "auto" else options.precision
     threads, lengths = options.threads or usable_cores(), [max(round(n * scale), 1) for n in LENGTHS]
-    kernels, costs = CpuKernels(precision, threads), []
+    kernels, costs = CpuKernels(numerics_of(precision), threads), []
     for kind in KINDS:
         log.info("Timing %s", kind)
         model = random_model(usual_fields("isobatch_stack", 1, WIDTH) | LAYER | {"mixers": [kind]}, kernels)
         capacity = capacity_for(model, replace(options, kv_tokens=max(lengths[-1] + DECODES + 1, 2048)))
-        engine = Engine(
-            model, capacity, options.step_tokens or best_step_tokens(model), 1, LinearCost(0, 0, 0, 0)
-        )
+        engine = Engine(model, EngineConfig(capacity, options.step_tokens or best_step_tokens(model), 1))
         _time(engine, lengths[0])
         for length in lengths:
             prefill, decode, held = zip(*(_time(engine, length) for _ in range(repeat)), strict=True)
@@ -73,12 +70,11 @@ def _time(engine: Engine, length: int) -> tuple[float, float, int]:
     start = time.perf_counter()
     while not engine.step():
         pass
-    middle, each, (sequence,) = time.perf_counter(), footprint(engine.model), engine.scheduler.running
+    middle, each, (sequence,) = time.perf_counter(), engine.model.footprint, engine.sequences
     held = (
         pages_for(length) * each.page_bytes
         + len(sequence.window_pages) * each.window_page_bytes
         + each.slot_bytes
     )
-    while engine.busy:
-        engine.step()
+    list(engine.run([]))
     return middle - start, (time.perf_counter() - middle) / DECODES, held

@@ -14,8 +14,9 @@ from isobatch.experts.interface import Placement
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import Kernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.models.common import TextConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.registry import FAMILIES
 
 END = "<|end|>"
@@ -63,7 +64,7 @@ def granite_fields(size: float = 1.0) -> Fields:
 
 def random_model(
     fields: Fields, kernels: Kernels, tensors: RandomTensors | None = None, place: Placement = ResidentExperts
-) -> Decoder:
+) -> Model:
     family = FAMILIES[fields["model_type"]]
     assert issubclass(family, TextConfig)
     config = convert(fields, family, "The config", family.adapt)
@@ -75,7 +76,10 @@ def write_random_model(folder: Path, fields: Fields, seed: int = 0) -> int:
     try:
         if folder.exists() and any(folder.iterdir()):
             raise SetupError(f"{folder} is not empty.")
-        if random_model(fields, CpuKernels("bf16", 1), tensors := RandomTensors(seed)).vocab < VOCAB:
+        if (
+            random_model(fields, CpuKernels(numerics_of("bf16"), 1), tensors := RandomTensors(seed)).vocab
+            < VOCAB
+        ):
             raise SetupError(f"vocab_size must be at least {VOCAB}, for the bytes and an end token.")
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors.made, folder / "model.safetensors", {"format": "pt"})

@@ -10,14 +10,14 @@ def info(as_json: options.Json = False) -> None:
     from importlib.metadata import version
 
     from isobatch import machine
-    from isobatch.kernels.cpu import NUMERICS_VERSION
+    from isobatch.kernels.numerics import latest_version
     from isobatch.kernels.variants import choose_variant, usable_variants
     from isobatch.loading.devices import UNPROVEN, obstacle
     from isobatch.models.registry import FAMILIES
 
     facts = {
         "version": version("isobatch"),
-        "numerics_version": NUMERICS_VERSION,
+        "numerics_version": latest_version(),
         "isa": choose_variant(),
         "available_isas": list(usable_variants()),
         "device": "cpu",
@@ -30,7 +30,7 @@ def info(as_json: options.Json = False) -> None:
     if as_json:
         print(json.dumps(facts, indent=2))
         return
-    print(f"isobatch {facts['version']}, numerics version {NUMERICS_VERSION}")
+    print(f"isobatch {facts['version']}, numerics version {latest_version()}")
     print(f"kernels  {facts['isa']} (this CPU runs {', '.join(usable_variants())})")
     print(f"device   {facts['device']}, since {facts['why_no_gpu']}")
     print(f"threads  {facts['threads']}")

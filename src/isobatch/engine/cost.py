@@ -7,10 +7,9 @@ from typing import Annotated, Literal, Protocol
 
 import msgspec
 
-from isobatch.loading.sizing import footprint
-from isobatch.models.registry import Model
+from isobatch.models.model import Model
 
-# Guesses that suit the CPUs of the last ten years to within a small factor.
+# Estimates that suit the CPUs of the last ten years to within a small factor.
 SHARE_OF_PEAK = 0.7
 BYTES_PER_SECOND = 30e9
 CORE_BYTES_PER_SECOND = 12e9
@@ -109,4 +108,4 @@ def tokens_in_fetch(model: Model, weight_bytes: int, core_rate: float) -> int:
 
 def state_seconds(model: Model) -> float:
     """To read and write one sequence's recurrent state. Most sequences of a step have one output."""
-    return 2 * footprint(model).slot_bytes / BYTES_PER_SECOND
+    return 2 * model.footprint.slot_bytes / BYTES_PER_SECOND

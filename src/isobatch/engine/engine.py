@@ -1,23 +1,22 @@
-"""The loop: schedule, run, update."""
+"""The engine: schedule, run, update."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from blake3 import blake3
 
-from isobatch.engine.cost import StepCost
+from isobatch.engine.config import EngineConfig
+from isobatch.engine.feeding import drain
 from isobatch.engine.plan import Plan
 from isobatch.engine.request import Finish, Request, Update
-from isobatch.engine.runner import Runner
+from isobatch.engine.runner import Runner, allocate
 from isobatch.engine.sampling import Sampled, read_logits
 from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
 from isobatch.kernels.interface import Array, Floats
-from isobatch.loading.sizing import expert_shape
-from isobatch.models.encoder import Encoder
-from isobatch.models.registry import Model
-from isobatch.step import PAGE_TOKENS, Capacity, Ints, Step
+from isobatch.models.model import Model
+from isobatch.step import PAGE_TOKENS, Ints, Step
 
 
 @dataclass
@@ -26,93 +25,144 @@ class Counters:
 
     steps: int = 0
     tokens: int = 0
-    """Tokens that passed through the model, recomputed and guessed ones included."""
+    """Tokens that passed through the model, recomputed and draft ones included."""
     prompt_tokens: int = 0
     """The part of `tokens` that belongs to prompts."""
     cached_tokens: int = 0
+    preemptions: int = 0
     modelled_seconds: float = 0.0
+
+
+class Occupancy(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
 
 
 class Engine:
     """Runs requests to their end. It is for one thread at a time."""
 
-    def __init__(
-        self, model: Model, capacity: Capacity, step_tokens: int, max_running: int, cost: StepCost
-    ) -> None:
-        self.model = model
-        self.cost = cost
-        self.counters = Counters()
-        self.counts_load = False
-        """Whether updates say which experts a request used."""
-        self.cpu_share = 0.0
-        """Beside a GPU, the share of requests whose answers attend on the CPU."""
-        self.scheduler = Scheduler(capacity, step_tokens, max_running)
-        self.runner = Runner(model, capacity)
+    def __init__(self, model: Model, config: EngineConfig, states: list[Any] | None = None) -> None:
+        self.model, self.config, self.counters = model, config, Counters()
+        states = states or allocate(model, config.capacity)
+        self.runner = Runner(model, states, config.attention_tokens, config.graphs)
         self._sequences: dict[Hashable, Sequence] = {}
         self._refused: dict[Hashable, Update] = {}
+        self.clear()
+
+    def variant(self, **changes: Any) -> "Engine":
+        """An engine with another config. It takes over this one's memory, so this one is left empty."""
+        self.clear()
+        return Engine(self.model, replace(self.config, **changes), self.runner.states)
 
     @property
     def kv_tokens(self) -> int:
         """The most that one request can hold."""
-        return self.scheduler.pool.limit * PAGE_TOKENS
+        return self._scheduler.pool.limit * PAGE_TOKENS
+
+    @property
+    def max_running(self) -> int:
+        return self._scheduler.max_running
 
     @property
     def load_bytes(self) -> int:
         """Of an update's `load`."""
-        layers, experts, _ = expert_shape(self.model)
-        return 4 * layers * experts * self.counts_load
+        layers, experts, _ = self.model.expert_shape
+        return 4 * layers * experts * self.config.counts_load
+
+    @property
+    def touched_bytes(self) -> int:
+        """Of the pools' memory, since the last `clear`."""
+        cache, each = self._scheduler.cache, self.model.footprint
+        windows, slots = (kind.pool.touched if kind else 0 for kind in (cache.windows, cache.slots))
+        return (
+            cache.pages.touched * each.page_bytes + windows * each.window_page_bytes + slots * each.slot_bytes
+        )
+
+    @property
+    def occupancy(self) -> Occupancy:
+        running, pool = len(self._scheduler.running), self._scheduler.pool
+        return Occupancy(running, len(self._sequences) - running, pool.total - pool.available)
+
+    @property
+    def sequences(self) -> Collection[Sequence]:
+        """For reading only. Those that run have pages."""
+        return self._sequences.values()
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences or self._refused)
 
+    @property
+    def wants_more(self) -> bool:
+        return self._scheduler.wants_more()
+
     def add(self, request: Request) -> None:
         """The request's tokens must be in the vocabulary, and its id must not be in use."""
         if not request.prompt or request.id in self._sequences:
             raise ValueError("a request needs a prompt and an id of its own")
-        if request.causal == isinstance(self.model, Encoder):
-            raise ValueError("an encoder takes the requests that are not causal, and no others")
-        sequence = Sequence(request, list(request.prompt))
-        if self.cpu_share and _lot_of(request) < self.cpu_share:
-            sequence.cpu_from = len(request.prompt)
+        if self.config.rekey:
+            request = replace(request, key=self.config.rekey(request))
+        sequence = Sequence(request, list(request.prompt), self.model.causal)
         if len(request.prompt) > self.kv_tokens:
             self._refused[request.id] = _update(sequence, Sampled(None, None), "out_of_pages")
         else:
             self._sequences[request.id] = sequence
-            self.scheduler.add(sequence)
+            self._scheduler.add(sequence)
 
     def abort(self, request_id: Hashable) -> None:
         """Ends a request with no further update. One that has ended already is passed over."""
         self._refused.pop(request_id, None)
         if sequence := self._sequences.pop(request_id, None):
-            self.scheduler.remove(sequence)
+            self._scheduler.remove(sequence)
 
     def clear(self) -> None:
         """Forgets every request and every cached prefix."""
-        old = self.scheduler
-        self.scheduler = Scheduler(old.cache.capacity, old.step_tokens, old.max_running, old.target)
-        self.scheduler.speculation = old.speculation
+        config = self.config
+        self._scheduler = Scheduler(
+            config.capacity, config.step_tokens, config.max_running, config.latency_target, config.speculation
+        )
         self._sequences.clear()
         self._refused.clear()
+
+    def run(self, requests: Iterable[Request]) -> Iterator[Update]:
+        return drain(self, requests, self.add)
 
     def step(self) -> list[Update]:
         """One pass through the model. If it raises, the engine is left empty and usable."""
         updates = list(self._refused.values())
         self._refused.clear()
-        run = self._encode if isinstance(self.model, Encoder) else self._decode
+        if not self._sequences:
+            return updates
         try:
-            return updates + (run(self.scheduler.schedule()) if self._sequences else [])
+            plan = self._scheduler.schedule()
+            places = plan.outputs()
+            samples = self.execute(plan.step(), places)
+            self.count(plan, len(places) if self.model.head.task == "generate" else 0)
+            self._scheduler.update(plan)
+            return updates + list(self._accept(places, samples))
         except BaseException:
             self.clear()  # The prefix tree names pages that the step never filled.
             raise
 
-    def embed(self, step: Step) -> Floats:
-        """The model's part of an encoder's step."""
-        (pooled,) = self.runner.run(step)
-        return self.model.kernels.floats(pooled)
+    def prefill(self, requests: Iterable[Request]) -> Iterator[tuple[Step, list[tuple[Sequence, int]]]]:
+        """For audits, which run each step themselves. Gives the steps of the prompts, with their outputs."""
+        for request in requests:
+            self.add(request)
+        while self._sequences:
+            plan = self._scheduler.schedule()
+            yield plan.step(), plan.outputs()
+            self._scheduler.update(plan)
+            for sequence, _ in plan.chunks:
+                if not sequence.gap:
+                    self.abort(sequence.request.id)
 
-    def read(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Sampled]:
-        """The model's part of a decoder's step. `places` are the plan's outputs."""
+    def execute(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Sampled]:
+        """The model's part of a step. `places` has the sequence and position of each of `step.outputs`."""
+        kernels = self.model.kernels
+        if self.model.head.task == "embed":
+            (pooled,) = self.runner.run(step)
+            return [Sampled(None, None, vector=vector.copy()) for vector in kernels.floats(pooled)]
         samples: list[Sampled] = []
         routes: list[Ints] = []
         wanted = {layer for sequence, _ in places for layer in sequence.request.hidden}
@@ -120,11 +170,13 @@ class Engine:
 
         def keep(layer: int, x: Array) -> None:
             if layer in wanted:
-                hidden[layer] = self.model.kernels.floats(self.runner.outputs_in(step, layer, x))
+                hidden[layer] = kernels.floats(self.runner.outputs_in(step, layer, x))
 
-        for logits in self.runner.run(step, routes if self.counts_load else None, keep if wanted else None):
+        for logits in self.runner.run(
+            step, routes if self.config.counts_load else None, keep if wanted else None
+        ):
             done = len(samples)
-            samples += read_logits(self.model.kernels, logits, places[done : done + len(logits)])
+            samples += read_logits(kernels, logits, places[done : done + len(logits)])
         if routes:
             each = zip(samples, np.stack(routes, axis=1), strict=True)
             samples = [sampled._replace(experts=experts) for sampled, experts in each]
@@ -133,41 +185,35 @@ class Engine:
                 sequence.hidden.append(np.stack([hidden[layer][row] for layer in layers]))
         return samples
 
-    def _encode(self, plan: Plan) -> list[Update]:
-        vectors = self.embed(plan.step())
-        self._count(plan, 0)
-        self.scheduler.update(plan)
-        updates = []
-        for (sequence, _), vector in zip(plan.chunks, vectors, strict=True):
-            finite = np.isfinite(vector).all()
-            id = sequence.request.id
-            updates.append(
-                Update(id, None, None, "complete" if finite else "not_finite", (), 0, vector.copy())
-            )
-            self.abort(id)
-        return updates
+    def count(self, plan: Plan, outputs: int) -> None:
+        counters = self.counters
+        counters.steps += 1
+        counters.tokens += plan.tokens
+        counters.cached_tokens += plan.cached
+        counters.preemptions += plan.preemptions
+        counters.modelled_seconds += self.config.cost.seconds(plan.tokens, plan.keys, outputs)
+        for sequence, count in plan.chunks:
+            counters.prompt_tokens += max(0, min(count, len(sequence.request.prompt) - sequence.computed))
 
-    def _decode(self, plan: Plan) -> list[Update]:
-        places, updates = plan.outputs(), []
-        samples = self.read(plan.step(), places)
-        self._count(plan, len(places))
-        self.scheduler.update(plan)
+    def _accept(self, places: list[tuple[Sequence, int]], samples: list[Sampled]) -> Iterator[Update]:
         for (sequence, at), sampled in zip(places, samples, strict=True):
             if sequence.request.id not in self._sequences or at >= sequence.computed:
-                continue  # It has ended, or this row follows a wrong guess.
+                continue  # It has ended, or this row follows a rejected draft token.
             if sampled.score and at + 1 < len(sequence.tokens):
                 sequence.prompt_scores.append(sampled.score)
                 continue
-            update = self._advance(sequence, sampled)
-            updates.append(update)
+            yield (update := self._advance(sequence, sampled))
             if update.finish:
                 self.abort(update.id)
             else:
                 sequence.check_draft()
-        return updates
 
     def _advance(self, sequence: Sequence, sampled: Sampled) -> Update:
         request = sequence.request
+        if sampled.vector is not None:
+            return _update(
+                sequence, sampled, "complete" if np.isfinite(sampled.vector).all() else "not_finite"
+            )
         if sampled.experts is not None:
             self._count_load(sequence, sampled.experts)
         finish = request.constraint.advance(sampled.token) if request.constraint else None
@@ -188,24 +234,9 @@ class Engine:
 
     def _count_load(self, sequence: Sequence, experts: Ints) -> None:
         """Into a new array, since a stop string may end the answer at an earlier update of the same step."""
-        shape = expert_shape(self.model)[:2]
+        shape = self.model.expert_shape[:2]
         sequence.load = np.zeros(shape, np.int32) if sequence.load is None else sequence.load.copy()
         sequence.load[np.arange(len(experts))[:, None], experts] += 1
-
-    def _count(self, plan: Plan, outputs: int) -> None:
-        self.counters.steps += 1
-        self.counters.tokens += plan.tokens
-        self.counters.cached_tokens += plan.cached
-        self.counters.modelled_seconds += self.cost.seconds(plan.tokens, plan.keys, outputs)
-        for sequence, count in plan.chunks:
-            self.counters.prompt_tokens += max(
-                0, min(count, len(sequence.request.prompt) - sequence.computed)
-            )
-
-
-def _lot_of(request: Request) -> float:
-    """From 0 to 1. It follows the prompt, since a choice by load would let neighbours change a row's bits."""
-    return int.from_bytes(blake3(np.array(request.prompt, "<i4").tobytes()).digest(4), "little") / 2**32
 
 
 def _update(sequence: Sequence, sampled: Sampled, finish: Finish | None) -> Update:
@@ -217,6 +248,6 @@ def _update(sequence: Sequence, sampled: Sampled, finish: Finish | None) -> Upda
         finish,
         sequence.prompt_scores,
         cached,
-        np.stack(sequence.hidden) if finish and sequence.hidden else None,
+        np.stack(sequence.hidden) if finish and sequence.hidden else sampled.vector,
         sequence.load,
     )

@@ -5,7 +5,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from isobatch.engine.scheduler.latency_target import LatencyTarget, keys_of, largest
+from isobatch.engine.latency_target import LatencyTarget, keys_of, largest
 from isobatch.engine.sequence import Sequence
 from isobatch.step import Step
 
@@ -21,6 +21,7 @@ class Plan:
     tokens: int = 0
     keys: int = 0
     cached: int = 0
+    preemptions: int = 0
     chunks: list[tuple[Sequence, int]] = field(default_factory=list)
     """Each sequence with its count of tokens. A count of 0 marks a twin of the sequence before it."""
     copies: list[tuple[int, int, int]] = field(default_factory=list)
@@ -85,8 +86,9 @@ class Plan:
         if not self.chunks or sequence.first_output < len(sequence.tokens) - 1:
             return False
         last, count = self.chunks[-1]
-        same = last.request.tenant == sequence.request.tenant and last.tokens == sequence.tokens
-        return same and count == last.gap and len(last.tokens) <= min(last.cpu_from, sequence.cpu_from)
+        if count != last.gap or last.tokens != sequence.tokens or last.request.key != sequence.request.key:
+            return False
+        return last.shareable(sequence.shareable(len(last.tokens))) == len(last.tokens)
 
     def outputs(self) -> list[tuple[Sequence, int]]:
         """The sequence and position of each row in `Step.outputs`."""
@@ -101,20 +103,16 @@ class Plan:
             outputs.extend(len(tokens) + at - start for at in _wanted(sequence, count))
             tokens.extend(sequence.between(start, start + count))
             positions.extend(range(start, start + count))
-        on_cpu = []
-        if any(sequence.computed + count > sequence.cpu_from for sequence, count in self.chunks):
-            on_cpu = [s.computed + i >= s.cpu_from for s, count in self.chunks for i in range(count)]
-        tables = [sequence.pages for sequence, count in self.chunks if count]
-        window_pages = chain.from_iterable(
-            _window_table(s) for s, count in self.chunks if count and s.window_pages
-        )
+        members = [sequence for sequence, count in self.chunks if count]
+        tables = [sequence.pages for sequence in members]
+        window_pages = chain.from_iterable(_window_table(s) for s in members if s.window_pages)
         return Step(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
             starts=np.array([0, *accumulate(count for _, count in self.chunks if count)], np.int32),
             pages=np.fromiter(chain.from_iterable(tables), np.int32),
             page_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
-            causal=np.array([s.request.causal for s, count in self.chunks if count], np.bool_),
+            causal=np.array([sequence.causal for sequence in members], np.bool_),
             copies=np.array(self.copies, np.int32).reshape(-1, 3),
             outputs=np.array(outputs, np.int32),
             window_pages=np.fromiter(window_pages, np.int32),
@@ -122,7 +120,7 @@ class Plan:
             runs=np.array(self.runs, np.int32).reshape(-1, 3),
             copy_rows=tuple(self.copy_rows),
             window_copy_rows=tuple(self.window_copy_rows),
-            on_cpu=np.array(on_cpu, np.bool_),
+            keys=tuple(sequence.request.key for sequence in members),
         )
 
 

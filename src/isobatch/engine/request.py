@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from isobatch.step import SharingKey
+
 # "stop" is a stop token. "complete" is the end of a constraint, or of work that draws no token.
 Finish = Literal["stop", "length", "complete", "not_finite", "out_of_pages", "stuck"]
 
@@ -15,7 +17,7 @@ class Constraint(Protocol):
     """Limits which token may come next. Each request has its own, since it follows the tokens drawn."""
 
     def allowed(self) -> bytes:
-        """A bit for each token, as a `SamplingParams` takes them."""
+        """A bit for each token, as `SamplingParams` takes them."""
 
     def advance(self, token: int | None) -> Finish | None:
         """Takes the token that was drawn, or None if none could be."""
@@ -54,16 +56,18 @@ class Request:
     hidden: Sequence[int] = ()
     """Layers whose output is wanted at each position that has logits. It comes as the update's `vector`."""
     constraint: Constraint | None = None
-    causal: bool = True
-    """False for an encoder's text, which runs whole in one step, shares nothing and gives a vector."""
-    tenant: str = ""
-    """Requests share cached prefixes only within a tenant."""
+    key: SharingKey = field(default_factory=SharingKey)
     background: bool = False
     """Whether it takes only the time and memory that other requests leave."""
     planned: bool = False
     """Whether requests that share its prefix are added next to it. If so its pages need not outlive them."""
     follows: bool = False
     """Whether it carries on from a request that has just ended. It then goes first, while that is cached."""
+
+    @property
+    def tenant(self) -> str:
+        """Whom fairness and memory limits count it against. A tenant may have many keys."""
+        return self.key.tenant
 
 
 class Score(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from isobatch.engine.request import Score
 from isobatch.engine.sequence import Sequence
-from isobatch.kernels.interface import Array, Kernels, SamplingParams
+from isobatch.kernels.interface import Array, Floats, Kernels, SamplingParams
 from isobatch.step import Ints
 
 # To hand one entry of `logit_bias` to the kernel.
@@ -23,6 +23,8 @@ class Sampled(NamedTuple):
     score: Score | None
     experts: Ints | None = None
     """[MoE layers, top_k]: those that the position took, if the engine counts them."""
+    vector: Floats | None = None
+    """A pooling head's result, in place of a token."""
 
 
 def read_logits(kernels: Kernels, logits: Array, places: list[tuple[Sequence, int]]) -> list[Sampled]:

@@ -1,6 +1,6 @@
 """A request while the engine holds it."""
 
-import sys
+from collections import abc
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,12 +12,12 @@ from isobatch.step import Ints
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It has tokens known and tokens computed. Each step spends a budget on closing the gap."""
+    """Its state exists for the first `computed` of its `tokens`. Prefill and decode both close that gap."""
 
     request: Request
     tokens: list[int]
-    cpu_from: int = sys.maxsize
-    """Beside a GPU, its rows attend on the CPU from here on. They round otherwise, so they are not shared."""
+    causal: bool = True
+    """As `Model.causal`."""
     computed: int = 0
     started: int = 0
     turn: int = 0
@@ -25,7 +25,7 @@ class Sequence:
     overhead: float = 0.0
     """Seconds that its latest draw took to prepare, which a hard grammar makes long."""
     draft: list[int] = field(default_factory=list)
-    """Guesses at the tokens after `tokens`, for the step at hand."""
+    """Draft tokens after `tokens`, for the step at hand."""
     text: str = ""
     """A character for each token, since searching a string is quick."""
     pages: list[int] = field(default_factory=list)
@@ -46,11 +46,15 @@ class Sequence:
     """
 
     def between(self, first: int, end: int) -> list[int]:
-        """Its tokens at those positions, known or guessed."""
+        """Its tokens at those positions, known or drafted."""
         return self.tokens[first:end] + self.draft[: max(end - len(self.tokens), 0)]
 
+    def shareable(self, tokens: int) -> int:
+        """How many of its first `tokens` may come from the cache, or go into it."""
+        return self.request.key.shared(tokens) if self.causal else 0
+
     def check_draft(self) -> None:
-        """After a draw. If the next guess was that token, its row counts. If not, no later one does."""
+        """After sampling. If the next draft token was right, its row counts. If not, no later one does."""
         right = self.draft[:1] == self.tokens[-1:]
         self.computed, self.draft = self.computed + right, self.draft[1:] if right else []
 
@@ -72,3 +76,12 @@ class Sequence:
         if self.request.score_prompt and not self.generated:
             return self.request.score_from - 1 + len(self.prompt_scores)
         return len(self.tokens) - 1
+
+
+def shared_length(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
+    """How far two sequences of one type agree. Comparing slices is much faster than a loop over items."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low

@@ -1,7 +1,7 @@
-"""Guessing a sequence's next tokens from its own text, so that one step can yield several.
+"""Speculative decoding by prompt lookup: draft tokens come from the sequence's own text.
 
-A guess is computed like any known token, and kept only if the draw at its position gives that very token.
-Draws are keyed by position and the kernels do not depend on the step, so no guess can change a bit.
+A draft token is computed like any known token, and accepted only if sampling at its position gives that very
+token. Sampling is keyed by position and the kernels do not depend on the step, so no draft can change a bit.
 """
 
 import sys
@@ -15,9 +15,12 @@ USUAL_DRAFT = 4
 
 class Speculation(NamedTuple):
     each: int = 0
-    """The most tokens guessed for one sequence in a step."""
+    """The most draft tokens for one sequence in a step."""
     step_tokens: int = sys.maxsize
-    """Guesses fill a step only up to this size."""
+    """Drafts fill a step only up to this size."""
+
+
+NO_SPECULATION = Speculation()
 
 
 def propose(sequence: Sequence, most: int) -> list[int]:
@@ -33,5 +36,5 @@ def propose(sequence: Sequence, most: int) -> list[int]:
         if (found := text.rfind(text[-length:], 0, after)) < 0:
             break
         matched, after = length, found + length
-    # A copy near the end continues into the guess itself, as a loop does.
+    # A copy near the end continues into the draft itself, as a loop does.
     return [tokens[after + i % (len(tokens) - after)] for i in range((matched + 1) // 2)]

@@ -1,14 +1,14 @@
-"""Who answers a job's rows: an engine in this process, or workers elsewhere."""
+"""An executor runs a job's rows. This one has its engine in this process, and `cluster` has the others."""
 
 import time
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from isobatch.engine.feeding import turns
 from isobatch.jobs.forecast import Forecast, RowRate
 from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.packing.pack_processor import PackProcessor, row_processor_for
 from isobatch.jobs.progress import REFRESH_SECONDS, Progress
-from isobatch.jobs.row_processor import RowProcessor
 from isobatch.jobs.rows import Task
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
@@ -49,10 +49,10 @@ class Executor(Protocol):
 
 
 def work_so_far(service: Service, before: WorkDone = WorkDone()) -> WorkDone:  # noqa: B008
-    engine, read = service.engine, service.offload.stream.bytes_read if service.offload else 0
+    engine, read = service.engine, service.loaded.offload.stream.bytes_read if service.loaded.offload else 0
     return WorkDone(
         engine.counters.prompt_tokens - before.prompt_tokens,
-        engine.scheduler.preemptions - before.preemptions,
+        engine.counters.preemptions - before.preemptions,
         read - before.expert_bytes_read,
     )
 
@@ -68,8 +68,8 @@ class LocalExecutor:
             service.revision,
             service.identity,
             engine.model.kernels.isa,
-            service.threads,
-            engine.scheduler.step_tokens,
+            service.loaded.threads,
+            engine.config.step_tokens,
             engine.kv_tokens,
         )
 
@@ -78,22 +78,15 @@ class LocalExecutor:
         row_processor, reported = row_processor_for(service, task), float("-inf")
         forecast, rate = Forecast(service.engine, ledger), RowRate(ledger)
         with service.cleared_on_error():
-            while self._feed(ledger, row_processor):
+            ledger.scan(SCAN_SECONDS)
+            for results in turns(row_processor, ledger.waiting(), row_processor.submit, FEED_SECONDS):
                 if progress and time.monotonic() > reported + REFRESH_SECONDS:
                     # The engine does not hold a pack's later rounds, so only finished rows tell the pace.
                     packs = isinstance(row_processor, PackProcessor)
                     progress.status = rate.status() if packs else forecast.status(len(row_processor.open))
                     reported = time.monotonic()
-                for line, record in row_processor.step():
+                for line, record in results:
                     ledger.write(line, record)
                 ledger.sync()
+                ledger.scan(SCAN_SECONDS)
         return work_so_far(service, before)
-
-    def _feed(self, ledger: Ledger, row_processor: RowProcessor) -> bool:
-        """Says whether there may be anything left to do."""
-        if not ledger.scanned:
-            ledger.scan(SCAN_SECONDS)
-        before = ledger.tally.rows
-        for line, record in row_processor.feed(ledger.waiting(), FEED_SECONDS):
-            ledger.write(line, record)
-        return row_processor.busy or ledger.tally.rows > before or not ledger.scanned

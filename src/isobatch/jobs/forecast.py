@@ -4,12 +4,12 @@ import time
 from dataclasses import replace
 
 from isobatch.engine.engine import Engine
-from isobatch.engine.scheduler.latency_target import FETCH_TOKENS
+from isobatch.engine.latency_target import FETCH_TOKENS
 from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.progress import Status
 
 # Assumed of an answer until some have ended.
-GUESSED_ANSWER_TOKENS = 128
+ASSUMED_ANSWER_TOKENS = 128
 
 
 class Forecast:
@@ -36,28 +36,25 @@ class Forecast:
 
     def _held_seconds(self) -> float:
         """The modelled time that the sequences in the engine still need."""
-        scheduler, counters, tally = self._engine.scheduler, self._engine.counters, self._ledger.tally
+        counters, tally = self._engine.counters, self._ledger.tally
         computed = counters.prompt_tokens - self.before.prompt_tokens
         cached = counters.cached_tokens - self.before.cached_tokens
         missed = (computed + 1) / (computed + cached + 1)
         usual = max(
-            tally.completion_tokens / tally.succeeded if tally.succeeded else 0, GUESSED_ANSWER_TOKENS
+            tally.completion_tokens / tally.succeeded if tally.succeeded else 0, ASSUMED_ANSWER_TOKENS
         )
         tokens = keys = outputs = longest = 0.0
-        for sequences, share in ((scheduler.running, 1.0), (scheduler.waiting, missed)):
-            for sequence in sequences:
-                answer = (
-                    min(sequence.request.max_tokens, max(usual, 1.25 * sequence.generated))
-                    - sequence.generated
-                )
-                work = (sequence.gap - 1) * share + answer
-                tokens += work
-                keys += work * (len(sequence.tokens) + answer / 2 - sequence.gap * share / 2)
-                keys += FETCH_TOKENS * answer * (len(sequence.tokens) + answer / 2)
-                outputs += answer
-                longest = max(longest, answer)
-        steps = max(tokens / scheduler.step_tokens, longest, 1)
-        return steps * self._engine.cost.seconds(tokens / steps, keys / steps, outputs / steps)
+        for sequence in self._engine.sequences:
+            share, done = 1.0 if sequence.pages else missed, sequence.generated
+            answer = min(sequence.request.max_tokens, max(usual, 1.25 * done)) - done
+            work = (sequence.gap - 1) * share + answer
+            tokens += work
+            keys += work * (len(sequence.tokens) + answer / 2 - sequence.gap * share / 2)
+            keys += FETCH_TOKENS * answer * (len(sequence.tokens) + answer / 2)
+            outputs += answer
+            longest = max(longest, answer)
+        steps = max(tokens / self._engine.config.step_tokens, longest, 1)
+        return steps * self._engine.config.cost.seconds(tokens / steps, keys / steps, outputs / steps)
 
 
 class RowRate:

@@ -30,8 +30,9 @@ from isobatch.jobs.progress import Progress
 from isobatch.jobs.rows import Task
 from isobatch.jobs.summary import Summary
 from isobatch.protocol.conventions import CURRENT, Conventions
+from isobatch.protocol.hashing import hash_of
 from isobatch.protocol.prompts import TOO_LONG
-from isobatch.protocol.service import OUT_OF_PAGES, hash_of
+from isobatch.protocol.service import OUT_OF_PAGES
 
 log = logging.getLogger(__name__)
 

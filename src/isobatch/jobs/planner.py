@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from isobatch.engine.cache.prefix_tree import shared_length
+from isobatch.engine.sequence import shared_length
 
 SCHEMA = """
 CREATE TABLE prompts (line INTEGER PRIMARY KEY, text BLOB, answer INTEGER);

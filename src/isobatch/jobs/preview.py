@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from isobatch.checkpoint.files import ModelFiles
-from isobatch.engine.cache.prefix_tree import shared_length
+from isobatch.engine.sequence import shared_length
 from isobatch.errors import RequestError
 from isobatch.jobs.inputs.table_file import TableTask, wrong_kind
 from isobatch.jobs.job import Job
 from isobatch.jobs.journal.index import Index
 from isobatch.jobs.journal.ledger import REPORTED_FAILURES
 from isobatch.jobs.packing.pack import Reply, packed_prompt_of
-from isobatch.jobs.packing.rows import cells_of
+from isobatch.jobs.packing.rows import cells_of, index_in_pack
 from isobatch.jobs.planner import Planner
 from isobatch.jobs.rows import Row, Task
 from isobatch.models.registry import read_config
@@ -81,12 +81,16 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
 def _prompts(task: Task, row: Row, processor: Processor, guides: Guides) -> list[list[int]]:
     """A pack's first round counts for its first row. The rows of one that is too long count singly."""
     if isinstance(task, TableTask) and row.pack:
-        (frame, item), cells, slot = packed_prompt_of(task.spec), cells_of(row.pack), int(row.data)
+        (packed_prompt, item), cells, index = (
+            packed_prompt_of(task.spec),
+            cells_of(row.pack),
+            index_in_pack(row),
+        )
         with suppress(RequestError):
             if len(cells) > 1:
-                prompt = Reply(frame, [item.fill(each) for each in cells], processor).prompt
-                return [] if slot else [prompt]
-        body, _ = task.request_of(cells[slot], processor)
+                prompt = Reply(packed_prompt, [item.fill(each) for each in cells], processor).prompt
+                return [] if index else [prompt]
+        body, _ = task.request_of(cells[index], processor)
     else:
         body, _ = task.request(row, processor)
     prompts = prompts_of(body, processor)

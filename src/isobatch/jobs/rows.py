@@ -1,10 +1,9 @@
-"""What a job needs of its input, whether that is a Batch file or a table."""
+"""What a job needs of its input, which need not be a file."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from isobatch.errors import RequestError
-from isobatch.files.shard import Shard
 from isobatch.protocol.bodies import Body
 from isobatch.protocol.conventions import Conventions
 from isobatch.protocol.processor import Processor
@@ -32,13 +31,18 @@ class Row(NamedTuple):
 
 class Source(Protocol):
     name: str
-    shards: list[Shard]
     is_table: bool
     """A table's rows have no ids. Each goes by its key, and equal ones are numbered."""
     constrained: bool
     """Whether a row read so far needs a grammar."""
 
     def rows(self) -> Iterator[Row]: ...
+
+    def share_read(self) -> float:
+        """How far the open pass over `rows` has got, from 0 to 1."""
+
+    def changed(self) -> bool:
+        """Whether `rows` might now give others than at the start."""
 
     def trusts(self, record: bytes) -> bool:
         """Whether a resume may keep this line of its journal, which `read_outcome` takes."""

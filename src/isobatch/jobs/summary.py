@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from isobatch.jobs.journal.records import Outcome
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,31 +9,28 @@ import numpy as np
 from isobatch.kernels import _native, host
 from isobatch.kernels._native import STATE_COLUMNS, Format
 from isobatch.kernels.expert_form import ExpertForm
-from isobatch.kernels.interface import ActivationKind, Floats, GatedWeights, Precision, Recurrence, Weights
+from isobatch.kernels.interface import ActivationKind, Floats, GatedWeights, Recurrence, Weights
 from isobatch.kernels.memory import staggered, zeroed
+from isobatch.kernels.numerics import Numerics
 from isobatch.kernels.packing import Packer
 from isobatch.kernels.variants import choose_variant
 from isobatch.step import Ints, Step
 
-NUMERICS_VERSION = 1
 # Memory and the vector units keep a matrix unit busy for about this much of the time.
 MATRIX_UNIT_SHARE = 0.3
 
 
 class CpuKernels(_native.Cpu):
     device = "cpu"
-    numerics_version = NUMERICS_VERSION
     max_head_dim = _native.MAX_HEAD_DIM
     take, put, reshape = staticmethod(host.take), staticmethod(host.put), staticmethod(host.reshape)
     split, join = staticmethod(host.split), staticmethod(host.join)
 
-    def __init__(self, precision: Precision, threads: int, isa: str | None = None) -> None:
+    def __init__(self, numerics: Numerics, threads: int, isa: str | None = None) -> None:
         self.isa = isa or choose_variant()
-        self.precision = precision
+        self.numerics = numerics
         super().__init__(self.isa, threads)
-        self._format = Format[precision]
-        # Keys, values and embeddings are never quantised.
-        self._float_format = Format.f32 if precision == "f32" else Format.bf16
+        self._format, self._kv_format = Format[numerics.weights], Format[numerics.kv]
         self._caches = itertools.count()
         self.packer = Packer(_native.Cpu(self.isa, 1))
 
@@ -50,10 +47,10 @@ class CpuKernels(_native.Cpu):
         return self.packer.matrix(Format.f32 if exact else self._format, parts)
 
     def table(self, weights: Weights, tied: bool) -> tuple[_native.Matrix, _native.Matrix | None]:
-        table = self.packer.matrix(self._float_format, [weights])
+        table = self.packer.matrix(Format[self.numerics.embeddings], [weights])
         if not tied:
             return table, None
-        return table, table if self._format == self._float_format else self.matrix(weights)
+        return table, table if self.numerics.weights == self.numerics.embeddings else self.matrix(weights)
 
     def matrix_set(self, matrices: Sequence[_native.Matrix]) -> _native.MatrixSet:
         return _native.MatrixSet(list(matrices))
@@ -62,11 +59,11 @@ class CpuKernels(_native.Cpu):
         return self.packer.expert_set(self._format, experts)
 
     def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
-        return _native.page_bytes(self._float_format, heads, head_dim, value_dim)
+        return _native.page_bytes(self._kv_format, heads, head_dim, value_dim)
 
     def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> _native.Pages:
         memory = staggered(count * self.page_bytes(heads, head_dim, value_dim), next(self._caches))
-        return _native.Pages(memory, self._float_format, count, heads, head_dim, value_dim)
+        return _native.Pages(memory, self._kv_format, count, heads, head_dim, value_dim)
 
     def state_floats(self, shape: Recurrence) -> int:
         return shape.heads * shape.key_dim * (shape.value_dim + -shape.value_dim % STATE_COLUMNS)
@@ -103,14 +100,14 @@ class CpuKernels(_native.Cpu):
         return super().experts(x, choices, experts)
 
     def expert_inputs(self, x: Floats) -> _native.ExpertInputs:  # type: ignore[override]
-        return super().expert_inputs(x, self._format)
+        return super().expert_inputs(x, Format[self.numerics.activations])
 
     def expert_form(self, like: GatedWeights) -> ExpertForm:
         return ExpertForm(self.packer, self._format, like)
 
     def usable_rate(self) -> float:
         """A quick figure for the peak, as far as products can be fed at it."""
-        on_unit = self.isa == "amx" and self.precision == "int8"
+        on_unit = self.isa == "amx" and self.numerics.weights == "int8"
         return self.peak_rate(seconds=0.002, trials=3) * (MATRIX_UNIT_SHARE if on_unit else 1)
 
     def peak_rate(self, seconds: float, trials: int) -> float:

@@ -9,11 +9,13 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from isobatch.kernels.numerics import Numerics, splitmix64
 from isobatch.step import Ints, Step
 
-Precision = Literal["f32", "bf16", "int8"]
 ActivationKind = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh", "clamped"]
 Floats = NDArray[np.float32]
+# Added to the denominators of an associative memory.
+MEMORY_EPS = 1e-5
 
 # Opaque to callers. Each is made by a device's kernels and only ever handed back to them.
 Array: TypeAlias = Any
@@ -109,12 +111,16 @@ class SamplingParams(NamedTuple):
     allowed: bytes = b""
     """A bit for each token that may be drawn, lowest first, in whole 32-bit words. Empty allows all."""
 
+    @property
+    def random(self) -> int:
+        """The 64 bits that choose the token."""
+        return splitmix64(splitmix64(splitmix64(self.seed) + self.choice) + self.position)
+
 
 class Kernels(Protocol):
     device: str
     isa: str
-    precision: Precision
-    numerics_version: int
+    numerics: Numerics
     max_head_dim: int
 
     def vector(self, values: Floats) -> Array: ...

@@ -2,6 +2,7 @@
 
 import decimal
 import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -10,6 +11,7 @@ import numpy as np
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Array, Floats, Kernels
 from isobatch.layers.interface import Context
+from isobatch.step import Step
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=3e38)]
 Base = Annotated[float, msgspec.Meta(ge=1, le=1e20)]
@@ -60,18 +62,30 @@ class RotaryConfig(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
 class Rotary:
     """One is shared by all the layers that use the same frequencies."""
 
-    def __init__(self, kernels: Kernels, config: RotaryConfig, base: float, size: int) -> None:
+    def __init__(
+        self, kernels: Kernels, config: RotaryConfig, base: float, size: int, sections: Sequence[int] = ()
+    ) -> None:
+        """`sections` says how many frequencies follow each axis of `Step.coordinates`."""
         if size < 2 or size % 2:
             raise SetupError(f"config.json implies a rotary head_dim of {size}, which must be even.")
         self._kernels, self._amplitude, base = kernels, config.amplitude, config.rope_theta or base
         self._frequencies = _stretch(kernels.rotary_frequencies(base, size), config, base)
+        self._sections = np.split(self._frequencies, np.cumsum(sections[:-1], dtype=int))
 
     def rotate(self, x: Array, heads: int, head_dim: int, context: Context) -> None:
         if self not in context.shared:
-            context.shared[self] = self._kernels.rotary_table(context.step.positions, self._frequencies)
+            context.shared[self] = self._table(context.step)
             if self._amplitude != 1:
                 self._kernels.divide(context.shared[self], 1 / self._amplitude)
         self._kernels.rotate(x, context.shared[self], heads, head_dim)
+
+    def _table(self, step: Step) -> Array:
+        kernels = self._kernels
+        if step.coordinates is None:
+            return kernels.rotary_table(step.positions, self._frequencies)
+        axes = zip(step.coordinates, self._sections, strict=True)
+        halves = [kernels.split(kernels.rotary_table(at, part), len(part), len(part)) for at, part in axes]
+        return kernels.join(*(cosines for cosines, _ in halves), *(sines for _, sines in halves))
 
 
 def _stretch(frequencies: Floats, config: RotaryConfig, base: float) -> Floats:

@@ -3,14 +3,12 @@
 import functools
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
 
-from isobatch.errors import SetupError, excerpt, first_line, need_extra
-from isobatch.kernels.interface import Precision
+from isobatch.errors import SetupError, first_line, need_extra
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
 
 log = logging.getLogger(__name__)
@@ -34,16 +32,6 @@ def chosen(options: EngineOptions) -> EngineOptions:
     if has_driver():
         log.info("Using the CPU, since %s.", UNPROVEN)
     return replace(options, device="cpu")
-
-
-def as_begun(options: EngineOptions, parts: Mapping[str, Any]) -> EngineOptions:
-    """For `auto`, a job stays on the device that the parts of its fingerprint name."""
-    if options.device != "auto" or "device" not in parts:
-        return options
-    if not str(parts["device"]).startswith("cuda"):
-        return replace(options, device="cpu")
-    need_gpu(f"This job's device, {excerpt(parts['device'])},", options.precision)
-    return replace(options, device="cuda", cpu_attention=parts.get("cpu_attention"))
 
 
 def need_gpu(what: str, precision: str) -> None:
@@ -92,4 +80,4 @@ def _failed_check(precision: str) -> str | None:
     from isobatch.loading.gpu_check import fault_of
 
     log.info("Checking the GPU. The first time, its kernels are compiled.")
-    return fault_of(GpuKernels(cast(Precision, precision)))
+    return fault_of(GpuKernels(numerics_of(precision)))

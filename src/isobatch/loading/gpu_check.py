@@ -1,10 +1,12 @@
 """The check that a GPU passes before it is trusted: a small MoE, beside the CPU and beside itself."""
 
+from functools import partial
+
 import msgspec
 import numpy as np
 
 from isobatch.checkpoint.random import RandomTensors
-from isobatch.engine.cost import LinearCost
+from isobatch.engine.config import EngineConfig
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.experts.resident import ResidentExperts
@@ -38,11 +40,11 @@ def fault_of(kernels: GpuKernels) -> str | None:
     requests = [Request(i, prompt, 3, logprobs=0, score_prompt=True) for i, prompt in enumerate(prompts)]
     engine = _engine(kernels)
     alone = [scores_of(engine, [request])[0] for request in requests]
-    engine.scheduler.step_tokens, engine.runner.replay = CHUNK, Replay(kernels.gpu, engine.runner.through)
+    engine = engine.variant(step_tokens=CHUNK, graphs=partial(Replay, kernels.gpu))
     if scores_of(engine, requests) != alone:
         return "the GPU's results followed the batch in the start-up check"
-    expected = scores_of(_engine(CpuKernels(kernels.precision, 1)), requests)
-    if not distance(requests, alone, expected) < TOLERANCES[kernels.precision]:
+    expected = scores_of(_engine(CpuKernels(kernels.numerics, 1)), requests)
+    if not distance(requests, alone, expected) < TOLERANCES[kernels.numerics.precision]:
         return "the GPU's results were too far from the CPU's in the start-up check"
     return None
 
@@ -51,12 +53,9 @@ def scores_of(engine: Engine, requests: list[Request]) -> list[list[float]]:
     """From an empty cache, each request's log probabilities: any of its prompt, and then its answer's."""
     found: dict[object, list[float]] = {}
     engine.clear()
-    for request in requests:
-        engine.add(request)
-    while engine.busy:
-        for update in engine.step():
-            scores = found.setdefault(update.id, [score.logprob for score in update.prompt_scores])
-            scores.append(update.score.logprob if update.score else float("nan"))
+    for update in engine.run(requests):
+        scores = found.setdefault(update.id, [score.logprob for score in update.prompt_scores])
+        scores.append(update.score.logprob if update.score else float("nan"))
     return [found[request.id] for request in requests]
 
 
@@ -69,4 +68,4 @@ def distance(requests: list[Request], ours: list[list[float]], theirs: list[list
 
 def _engine(kernels: Kernels) -> Engine:
     model = msgspec.convert(FIELDS, FAMILIES["granitemoe"]).build(RandomTensors(), kernels, ResidentExperts)
-    return Engine(model, Capacity(32), 256, len(LENGTHS), LinearCost(0, 0, 0, 0))
+    return Engine(model, EngineConfig(Capacity(32), 256, len(LENGTHS)))

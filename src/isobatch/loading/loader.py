@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import cast
 
 from isobatch import machine
 from isobatch.checkpoint.expert_file import CannotPack
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.packed_cache import CacheEntry, PackedCache
 from isobatch.checkpoint.tensors import Tensors
+from isobatch.engine.config import EngineConfig
 from isobatch.engine.cost import FittedCost, OffloadedCost, StepCost, rough_cost, tokens_in_fetch
 from isobatch.engine.engine import Engine
 from isobatch.engine.speculative import USUAL_DRAFT, Speculation
@@ -23,13 +23,15 @@ from isobatch.experts.offloaded import Offload
 from isobatch.experts.parallel import ExpertParallelGroup
 from isobatch.experts.resident import ResidentExperts, ResidentShare
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import GatedWeights, Kernels, Precision
+from isobatch.kernels.interface import GatedWeights, Kernels
 from isobatch.kernels.memory import Arena
 from isobatch.loading import sizing
+from isobatch.loading.numerics import numerics_for
 from isobatch.loading.options import EngineOptions
 from isobatch.loading.placement import RankInfo, place
-from isobatch.loading.saved import path_for, read_saved
-from isobatch.models.registry import Config, Model
+from isobatch.loading.saved import cost_path_for, path_for, read_saved
+from isobatch.models.common import ModelConfig
+from isobatch.models.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,8 @@ SPARE_KV_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class Loaded:
-    engine: Engine
+    """What front ends need to know of how an engine was loaded."""
+
     threads: int
     weights_digest: str
     weight_bytes: int
@@ -52,15 +55,9 @@ class Loaded:
 
 
 def load_engine(
-    files: ModelFiles, config: Config, options: EngineOptions, rank_info: RankInfo | None = None
-) -> Loaded:
-    loaded = _load_anywhere(files, config, options, rank_info or RankInfo.here())
-    if options.draft_tokens is not None:
-        loaded.engine.scheduler.speculation = Speculation(options.draft_tokens)
-    return loaded
-
-
-def _load_anywhere(files: ModelFiles, config: Config, options: EngineOptions, rank_info: RankInfo) -> Loaded:
+    files: ModelFiles, config: ModelConfig, options: EngineOptions, rank_info: RankInfo | None = None
+) -> tuple[Engine, Loaded]:
+    rank_info = rank_info or RankInfo.here()
     assert rank_info.ranks == options.ranks
     if options.device == "cuda":
         return _load_on_gpu(files, config, options)
@@ -73,65 +70,60 @@ def _load_anywhere(files: ModelFiles, config: Config, options: EngineOptions, ra
     return _load(files, config, replace(options, expert_memory=UNLIMITED), rank_info)
 
 
-def _load_on_gpu(files: ModelFiles, config: Config, options: EngineOptions) -> Loaded:
+def _load_on_gpu(files: ModelFiles, config: ModelConfig, options: EngineOptions) -> tuple[Engine, Loaded]:
     from isobatch.loading.gpu_loader import load_on_gpu
 
     tensors, threads = Tensors(files.name, files.weight_files()), options.threads or machine.usable_cores()
-    precision = precision_of(tensors, options)
-    engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, precision, options, threads)
-    return Loaded(engine, threads, digest, weight_bytes, path_for("costs", "cuda"))
+    numerics = numerics_for(tensors, options)
+    engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, numerics, options, threads)
+    return engine, Loaded(threads, digest, weight_bytes, path_for("costs", "cuda"))
 
 
-def _load(files: ModelFiles, config: Config, options: EngineOptions, rank_info: RankInfo) -> Loaded:
+def _load(
+    files: ModelFiles, config: ModelConfig, options: EngineOptions, rank_info: RankInfo
+) -> tuple[Engine, Loaded]:
     tensors = Tensors(files.name, files.weight_files())
-    precision = precision_of(tensors, options)
-    weight_bytes, budget = place(files.name, config, tensors, precision, options, rank_info)
-    threads = options.threads or machine.usable_cores()
-    kernels = CpuKernels(precision, threads)
+    numerics = numerics_for(tensors, options)
+    weight_bytes, budget = place(files.name, config, tensors, numerics, options, rank_info)
+    threads, free = options.threads or machine.usable_cores(), rank_info.free - weight_bytes
+    kernels = CpuKernels(numerics, threads)
     offload = Offload(kernels, budget, rank_info.rank, rank_info.ranks) if budget else None
     group = ExpertParallelGroup(kernels, options.expert_overlap) if rank_info.ranks > 1 else None
     with ThreadPoolExecutor(loaders := min(threads, LOADING_THREADS)) as executor:
         # Only quantising is worth a copy on disk. The other precisions pack as fast as the file is read.
-        if precision == "int8" and not (offload or group):
+        if numerics.weights == "int8" and not (offload or group):
             model, digest = _build_cached(config, tensors, kernels, executor)
         else:
             model = _build(config, tensors, kernels, executor, _placement(kernels, rank_info, offload, group))
             if offload:
-                entry = CacheEntry(tensors.files, f"{precision}-experts", _recipe(config, kernels))
+                entry = CacheEntry(tensors.files, f"{numerics.label}-experts", _recipe(config, kernels))
                 digest = offload.open(entry, partial(tensors.digest, executor), loaders)
             else:
                 digest = tensors.digest(executor)
-    cost_path = path_for("costs", type(config).__name__, model.works, model.vocab, precision, threads)
-    fitted = None if group else read_saved(cost_path, FittedCost)
+    cost_path = cost_path_for(config, model, threads)
     peak = kernels.usable_rate()
-    cost = fitted or rough_cost(model, peak)
+    cost = (None if group else read_saved(cost_path, FittedCost)) or rough_cost(model, peak)
     if offload:
-        engine = _offloaded_engine(model, options, cost, rank_info.free - weight_bytes, offload)
+        sized = _offloaded_config(model, options, cost, free, offload)
     else:
-        room = sizing.usual_room(rank_info.free - weight_bytes) if group else None
         step_tokens = min(
             options.step_tokens or sizing.best_step_tokens(model), sizing.most_step_tokens(model)
         )
-        capacity = sizing.capacity_for(model, options, room)
-        engine = Engine(model, capacity, step_tokens, options.max_running or sys.maxsize, cost)
-        free_tokens = tokens_in_fetch(model, weight_bytes, peak / threads)
-        engine.scheduler.speculation = Speculation(USUAL_DRAFT, free_tokens)
+        capacity = sizing.capacity_for(model, options, sizing.usual_room(free) if group else None)
+        speculation = Speculation(USUAL_DRAFT, tokens_in_fetch(model, weight_bytes, peak / threads))
+        sized = EngineConfig(capacity, step_tokens, cost=cost, speculation=speculation)
+    speculation = sized.speculation if options.draft_tokens is None else Speculation(options.draft_tokens)
+    sized = replace(sized, max_running=options.max_running or sys.maxsize, speculation=speculation)
     held = weight_bytes if offload else sum(map(len, kernels.packer.arena.blocks))
-    return Loaded(engine, threads, digest, held, cost_path, offload, group)
+    return Engine(model, sized), Loaded(threads, digest, held, cost_path, offload, group)
 
 
-def precision_of(tensors: Tensors, options: EngineOptions) -> Precision:
-    stored = tensors.parameters()
-    usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
-    return cast(Precision, usual if options.precision == "auto" else options.precision)
-
-
-def _offloaded_engine(
+def _offloaded_config(
     model: Model, options: EngineOptions, cost: StepCost, free: int, offload: Offload
-) -> Engine:
+) -> EngineConfig:
     workspace = max(sizing.WORKSPACE_BYTES, min(offload.budget, free - sizing.RESERVE_BYTES) // 2)
     most_tokens = min(options.step_tokens or sys.maxsize, sizing.most_step_tokens(model, workspace))
-    layers, experts, top_k = sizing.expert_shape(model)
+    layers, experts, top_k = model.expert_shape
     line = cost.line(most_tokens) if isinstance(cost, FittedCost) else None
     plan = offload.start(top_k, sum(work.weights for work in model.works) / layers, most_tokens, line)
     step_tokens = most_tokens if options.step_tokens else plan.step_tokens
@@ -140,15 +132,8 @@ def _offloaded_engine(
         capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, SPARE_KV_TOKENS)
     else:
         capacity = sizing.capacity_for(model, options, sizing.usual_room(free))
-    engine = Engine(
-        model,
-        capacity,
-        step_tokens,
-        options.max_running or sys.maxsize,
-        OffloadedCost(cost, offload.read_seconds, top_k / experts),
-    )
-    engine.runner.attention_tokens = plan.attention_tokens
-    return engine
+    cost = OffloadedCost(cost, offload.read_seconds, top_k / experts)
+    return EngineConfig(capacity, step_tokens, cost=cost, attention_tokens=plan.attention_tokens)
 
 
 def _placement(
@@ -165,7 +150,7 @@ def _placement(
 
 
 def _build(
-    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor, placement: Placement
+    config: ModelConfig, tensors: Tensors, kernels: CpuKernels, executor: Executor, placement: Placement
 ) -> Model:
     with kernels.packer.in_background(executor):
         model = config.build(tensors, kernels, placement)
@@ -174,9 +159,9 @@ def _build(
 
 
 def _build_cached(
-    config: Config, tensors: Tensors, kernels: CpuKernels, executor: Executor
+    config: ModelConfig, tensors: Tensors, kernels: CpuKernels, executor: Executor
 ) -> tuple[Model, str]:
-    cache = PackedCache(tensors.files, kernels.precision, _recipe(config, kernels), executor)
+    cache = PackedCache(tensors.files, kernels.numerics.label, _recipe(config, kernels), executor)
     if not (packed := cache.read()):
         with cache.building() as writable:
             if not (packed := cache.read()):  # Another process may have built it meanwhile.
@@ -189,5 +174,5 @@ def _build_cached(
     return config.build(tensors, kernels, ResidentExperts), packed.weights_digest
 
 
-def _recipe(config: Config, kernels: CpuKernels) -> object:
-    return [version("isobatch"), kernels.numerics_version, type(config).__name__, config]
+def _recipe(config: ModelConfig, kernels: CpuKernels) -> object:
+    return [version("isobatch"), kernels.numerics.version, type(config).__name__, config]

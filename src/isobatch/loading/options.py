@@ -1,4 +1,4 @@
-"""The engine's settings. Only `precision`, `device` and `cpu_attention` can change a result."""
+"""The engine's settings. Only the precision, the numerics version and the device's can change a result."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from isobatch.errors import SetupError, amount_of, count_of, excerpt
 PRECISIONS = ("auto", "f32", "bf16", "int8")
 DEVICES = ("auto", "cpu", "cuda")
 OVERLAPS = ("auto", "on", "off")
-# Guesses stay within the pages that a sequence holds, so more would seldom fit.
+# Draft tokens stay within the pages that a sequence holds, so more would seldom fit.
 MOST_DRAFT_TOKENS = 15
 LIMITS = {
     "threads": 1024,
@@ -34,8 +34,10 @@ class EngineOptions:
     expert_ranks: int | None = None
     expert_overlap: str = "auto"
     cpu_attention: float | None = None
+    # The rest are no options of the user's.
     multi_tenant: bool = False
-    """A server with tenants sets it. It is no option of the user's."""
+    numerics_version: int | None = None
+    """That of stored work which resumes. None is the latest."""
 
     def __post_init__(self) -> None:
         for name, known in (("precision", PRECISIONS), ("device", DEVICES), ("expert_overlap", OVERLAPS)):

@@ -11,11 +11,12 @@ from isobatch.experts.interface import Experts, share_of
 from isobatch.experts.planner import LEAST_BUFFER
 from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.interface import GatedWeights, Kernels, Precision
+from isobatch.kernels.interface import GatedWeights, Kernels
 from isobatch.kernels.memory import EmptyArena
+from isobatch.kernels.numerics import Numerics
 from isobatch.loading.options import EngineOptions
-from isobatch.loading.sizing import RESERVE_BYTES, footprint
-from isobatch.models.registry import Config
+from isobatch.loading.sizing import RESERVE_BYTES
+from isobatch.models.common import ModelConfig
 from isobatch.step import pages_for
 
 log = logging.getLogger(__name__)
@@ -60,16 +61,16 @@ class Placing(NamedTuple):
     """For the experts, if they are to stay on disk."""
 
 
-def survey(config: Config, tensors: Tensors, precision: Precision) -> Survey:
+def survey(config: ModelConfig, tensors: Tensors, numerics: Numerics) -> Survey:
     """Builds the model without packing it."""
-    kernels, found = CpuKernels(precision, 1), list[Sequence[GatedWeights]]()
+    kernels, found = CpuKernels(numerics, 1), list[Sequence[GatedWeights]]()
     kernels.packer.arena = EmptyArena()
 
     def note(_: Kernels, weights: Sequence[GatedWeights]) -> Experts:
         found.append(weights)
         return ResidentExperts.__new__(ResidentExperts)  # It never runs.
 
-    page_bytes = footprint(config.build(tensors, kernels, note)).page_bytes
+    page_bytes = config.build(tensors, kernels, note).footprint.page_bytes
     tensors.check_all_taken()
     dense = sum(map(len, kernels.packer.arena.blocks))
     if not found:
@@ -83,33 +84,38 @@ def check_ranks(name: str, model: Survey, ranks: int) -> None:
         raise SetupError(f"--expert-ranks is {ranks}, but {name} has {has}.")
 
 
-def place(
-    name: str,
-    config: Config,
-    tensors: Tensors,
-    precision: Precision,
-    options: EngineOptions,
-    rank_info: RankInfo,
-) -> Placing:
-    budget, whole = options.expert_bytes(), tensors.parameters().total() * BYTES_PER_WEIGHT[precision]
-    if budget is None and rank_info.ranks == 1 and rank_info.fits(whole):
-        return Placing(whole)
-    model = survey(config, tensors, precision)
-    share = model.expert_bytes * model.layers * len(share_of(model.experts, rank_info.rank, rank_info.ranks))
-    if budget is None:
-        budget = _budget_for(model, share, rank_info, options.kv_tokens or 0)
-    elif not share:
+def check_budget(name: str, model: Survey, budget: int) -> None:
+    if not model.experts:
         log.warning("%s has no experts, so --expert-memory changes nothing.", name)
     elif budget < model.expert_bytes:
         raise SetupError(
             f"--expert-memory is {budget:,} bytes, and one expert of {name} takes {model.expert_bytes:,}."
         )
+
+
+def place(
+    name: str,
+    config: ModelConfig,
+    tensors: Tensors,
+    numerics: Numerics,
+    options: EngineOptions,
+    rank_info: RankInfo,
+) -> Placing:
+    budget, whole = options.expert_bytes(), tensors.parameters().total() * BYTES_PER_WEIGHT[numerics.weights]
+    if budget is None and rank_info.ranks == 1 and rank_info.fits(whole):
+        return Placing(whole)
+    model = survey(config, tensors, numerics)
+    share = model.expert_bytes * model.layers * len(share_of(model.experts, rank_info.rank, rank_info.ranks))
+    if budget is None:
+        budget = _budget_for(model, share, rank_info, options.kv_tokens or 0)
+    else:
+        check_budget(name, model, budget)
     needed = model.dense_bytes + min(budget, share)
     if needed > rank_info.total:
         kept = f", with {gigabytes(budget)} of its experts in memory" if budget < share else ""
         each = f" for each of {rank_info.ranks} ranks" if rank_info.ranks > 1 else ""
         raise SetupError(
-            f"{name} needs {gigabytes(needed)} in {precision}{kept}, "
+            f"{name} needs {gigabytes(needed)} in {numerics.precision}{kept}, "
             f"and this machine has {gigabytes(rank_info.total)}{each}."
         )
     if options.expert_memory is None and budget < share:

@@ -1,6 +1,7 @@
 """What was measured of a model on this machine, kept in the cache folder. Losing it costs only time."""
 
 import logging
+from collections import namedtuple
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,10 +12,14 @@ from isobatch import machine
 from isobatch.checkpoint.packed_cache import cache_folder
 from isobatch.durable import replacing
 from isobatch.kernels.variants import choose_variant
+from isobatch.models.common import ModelConfig
+from isobatch.models.model import Model
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 MOST_BYTES = 1 << 20
+# A `LayerWork` as the names of saved costs spell it.
+_StoredWork = namedtuple("Work", "weights stored per_key floats experts slots")  # type: ignore[name-match]
 
 
 def path_for(kind: str, *key: object) -> Path:
@@ -22,6 +27,11 @@ def path_for(kind: str, *key: object) -> Path:
     parts = [machine.cpu_name(), machine.usable_cores(), choose_variant(), *key]
     name = blake3(repr(parts).encode(errors="backslashreplace")).hexdigest(12)
     return cache_folder() / kind / f"{name}.json"
+
+
+def cost_path_for(config: ModelConfig, model: Model, threads: int) -> Path:
+    works = [_StoredWork(*work) for work in model.works]
+    return path_for("costs", type(config).__name__, works, model.vocab, model.kernels.numerics.label, threads)
 
 
 def read_saved(path: Path, kind: type[T]) -> T | None:

@@ -2,9 +2,8 @@
 
 from isobatch import machine
 from isobatch.errors import SetupError, gigabytes
-from isobatch.layers.interface import Footprint
 from isobatch.loading.options import EngineOptions
-from isobatch.models.registry import Model
+from isobatch.models.model import Model
 from isobatch.step import Capacity, pages_for, window_pages_for
 
 # What a step's intermediate arrays may take, which bounds its tokens.
@@ -23,13 +22,9 @@ LEAST_SLOTS, SPARE_SLOTS = 3, 8
 RESERVE_BYTES = 500 << 20
 
 
-def footprint(model: Model) -> Footprint:
-    return Footprint.of(state.footprint for state in model.states)
-
-
 def best_step_tokens(model: Model) -> int:
     """Enough to give each expert the rows that hide fetching it. More pushes activations out of cache."""
-    _, experts, top_k = expert_shape(model)
+    _, experts, top_k = model.expert_shape
     return max(512, ROWS_PER_EXPERT * round(experts / max(top_k, 1)))
 
 
@@ -39,12 +34,6 @@ def most_step_tokens(model: Model, workspace: int = WORKSPACE_BYTES) -> int:
 
 def token_workspace(model: Model) -> int:
     return 4 * (max(work.floats for work in model.works) + 4 * model.width)
-
-
-def expert_shape(model: Model) -> tuple[int, int, int]:
-    """The layers that have experts, the experts in each, and how many of them a token takes."""
-    routed = [work for work in model.works if work.experts]
-    return (len(routed), routed[0].experts, routed[0].top_k) if routed else (0, 0, 0)
 
 
 def usual_room(free: int) -> int:
@@ -63,7 +52,7 @@ def capacity_for(
 
     They may never take more than `total`, which is this machine's memory if it is not given.
     """
-    each, slots = footprint(model), 0
+    each, slots = model.footprint, 0
     room = usual_room(machine.available_memory()) if room is None else room
     if each.slot_bytes:
         wanted = (options.max_running or RECURRENT_SEQUENCES) * 5 // 4 + SPARE_SLOTS
@@ -87,7 +76,7 @@ def capacity_for(
             fitting(tokens, room // 2 if each.page_bytes else room, each.window_page_bytes),
         )
     if each.page_bytes:
-        # No more frames are needed than there are pages.
+        # No more window pages are needed than there are pages.
         left = max(
             room - window_pages * each.window_page_bytes,
             room * each.page_bytes // (each.page_bytes + each.window_page_bytes),

@@ -1,6 +1,5 @@
 """Llama as an associative recurrent memory transformer. The format is our own: see docs/papers/mixers.md."""
 
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,26 +7,11 @@ import msgspec
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Kernels
-from isobatch.layers.interface import LayerState, LayerWork
 from isobatch.layers.memory import MemoryLayers, MemoryWeights
 from isobatch.models.common import Count, DecoderConfig, Length
-from isobatch.models.decoder import Decoder
+from isobatch.models.heads import LmHead
+from isobatch.models.model import Embedding, Model
 from isobatch.models.parts import Parts, embedding_and_head
-
-
-@dataclass(frozen=True, kw_only=True)
-class MemoryDecoder(Decoder):
-    """`stack` stands for all the layers, so that the runner can group them."""
-
-    stack: MemoryLayers
-
-    @property
-    def states(self) -> list[LayerState]:
-        return [self.stack]
-
-    @property
-    def works(self) -> list[LayerWork]:
-        return [self.stack.work] * self.stack.depth
 
 
 class Armt(DecoderConfig, kw_only=True):
@@ -37,7 +21,7 @@ class Armt(DecoderConfig, kw_only=True):
     memory_key_size: Annotated[int, msgspec.Meta(ge=2, le=4096)]
     max_position_embeddings: Length = 1 << 20
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
         width, key = self.hidden_size, self.memory_key_size
 
@@ -65,14 +49,7 @@ class Armt(DecoderConfig, kw_only=True):
             parts.rotary,
             self.rms_norm_eps,
         )
-        return MemoryDecoder(
-            kernels,
-            embedding,
-            [],
-            parts.norm("model.norm"),
-            head(),
-            width,
-            self.vocab_size,
-            self.context,
-            stack=stack,
+        lm_head = LmHead(kernels, parts.norm("model.norm"), head(), self.vocab_size)
+        return Model(
+            kernels, Embedding(embedding), [], lm_head, width, self.vocab_size, self.context, stack=stack
         )

@@ -1,11 +1,13 @@
 """BERT (Devlin et al., 2019) as a sentence encoder, such as all-MiniLM-L6-v2."""
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
 import msgspec
 
+from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
+from isobatch.errors import SetupError
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Kernels, Matrix
 from isobatch.layers.attention import Attention
@@ -13,15 +15,16 @@ from isobatch.layers.block import PostNormBlock
 from isobatch.layers.feed_forward import Mlp
 from isobatch.layers.norm import LayerNorm
 from isobatch.layers.rotary import Positive
-from isobatch.models.common import Count
-from isobatch.models.encoder import Encoder
-from isobatch.models.sentence import SentenceConfig
+from isobatch.models.common import Count, ModelConfig
+from isobatch.models.heads import PoolingHead
+from isobatch.models.model import Embedding, Model
+from isobatch.models.sentence import SentenceConfig, read_sentence_config
 
 
-class Bert(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """As in `DecoderConfig`, names and defaults are part of the fingerprint."""
+class Bert(ModelConfig, kw_only=True):
+    ARCHITECTURE: ClassVar = "BertModel"
+    TASK: ClassVar = "embed"
 
-    vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
@@ -41,11 +44,21 @@ class Bert(msgspec.Struct, kw_only=True, omit_defaults=True):
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size is not a multiple of num_attention_heads")
 
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        if files.json("config.json").get("is_causal"):
+            raise SetupError(f"config.json of {files.name} is not supported: it sets is_causal.")
+        return msgspec.structs.replace(files.parse("config.json", cls), sentence=read_sentence_config(files))
+
+    @property
+    def lower_case(self) -> bool:
+        return self.sentence.lower_case
+
     @property
     def context(self) -> int:
         return min(self.max_position_embeddings, self.sentence.max_tokens or self.max_position_embeddings)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Encoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         width, inner = self.hidden_size, self.intermediate_size
         head_dim = width // self.num_attention_heads
 
@@ -70,15 +83,12 @@ class Bert(msgspec.Struct, kw_only=True, omit_defaults=True):
             )
 
         tensors.pass_over("pooler.")  # It served BERT's pre-training, and is no part of an embedding.
-        return Encoder(
-            kernels,
+        embedding = Embedding(
             table("word", self.vocab_size),
-            table("token_type", self.type_vocab_size),
-            table("position", self.max_position_embeddings),
-            norm("embeddings"),
-            [block(f"encoder.layer.{i}") for i in range(self.num_hidden_layers)],
-            self.sentence,
-            width,
-            self.vocab_size,
-            self.context,
+            segments=table("token_type", self.type_vocab_size),
+            positions=table("position", self.max_position_embeddings),
+            norm=norm("embeddings"),
         )
+        layers = [block(f"encoder.layer.{i}") for i in range(self.num_hidden_layers)]
+        head = PoolingHead(kernels, self.sentence)
+        return Model(kernels, embedding, layers, head, width, self.vocab_size, self.context, causal=False)

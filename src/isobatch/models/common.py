@@ -1,17 +1,18 @@
-"""The config fields that most families took over from Llama."""
+"""The base classes of configs, and the fields that most families took over from Llama."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import msgspec
 
 from isobatch.checkpoint.dequantise import Quantisation
-from isobatch.checkpoint.files import Fields
+from isobatch.checkpoint.files import Fields, ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.experts.interface import Placement
 from isobatch.kernels.interface import Kernels
 from isobatch.layers.rotary import Base, Positive, RotaryConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.heads import ModelTask
+from isobatch.models.model import Model
 
 MAX_CONTEXT = 1 << 24
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 23)]
@@ -22,22 +23,46 @@ AttentionKind = Literal["full_attention", "sliding_attention"]
 REFUSED_FOR_ALL = ("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "num_kv_shared_layers")
 
 
-class TextConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
+class ModelConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Defaults are those of transformers. Like it, we pass over keys that the family does not define.
 
-    The fingerprint hashes the fields that differ from their defaults. Renaming one, or changing a default,
-    would stop stored jobs from resuming.
+    The fingerprint hashes the fields that differ from their defaults, so a test pins their names and those.
     """
 
     ARCHITECTURE: ClassVar[str | None] = None
     """The class in transformers, if it is not this class's name and ForCausalLM."""
+    TASK: ClassVar[ModelTask] = "generate"
+    """That of the head which `build` gives."""
+
+    vocab_size: Count
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        raise NotImplementedError
+
+    @property
+    def lower_case(self) -> bool:
+        return False
+
+    @property
+    def context(self) -> int:
+        raise NotImplementedError
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
+        raise NotImplementedError
+
+
+class TextConfig(ModelConfig, kw_only=True):
     REFUSED: ClassVar[tuple[str, ...]] = ()
     """Keys that would change the mathematics if they were set."""
     NULL_IS_ZERO: ClassVar[tuple[str, ...]] = ("sliding_window", "q_lora_rank")
 
-    vocab_size: Count
     tie_word_embeddings: bool = False
     quantization_config: Quantisation | None = None
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        return files.parse("config.json", cls, adapt=cls.adapt)
 
     @classmethod
     def adapt(cls, fields: Fields) -> Fields:
@@ -57,13 +82,6 @@ class TextConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
         ):
             raise ValueError("it sets sliding_window, which this family does not have")
         return fields | {name: 0 for name in cls.NULL_IS_ZERO if fields.get(name, 0) is None}
-
-    @property
-    def context(self) -> int:
-        raise NotImplementedError
-
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
-        raise NotImplementedError
 
 
 class DecoderConfig(TextConfig, kw_only=True):

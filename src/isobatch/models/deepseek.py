@@ -20,7 +20,7 @@ from isobatch.models.common import (
     Whole,
     check_experts,
 )
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 # transformers gives the two inner norms this, whatever the config says.
@@ -62,7 +62,7 @@ class DeepseekV2(DecoderConfig, kw_only=True):
         groups = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
         return Routing(self.num_experts_per_tok, False, False, *groups, self.routed_scaling_factor)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
         rotary, scale = (
             parts.rotary_of(self.qk_rope_head_dim),
@@ -154,7 +154,7 @@ class DeepseekV3(DeepseekV2, kw_only=True):
     def routing(self) -> Routing:
         return super().routing._replace(sigmoid=True, normalise=self.norm_topk_prob)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         if self.num_nextn_predict_layers:  # A head that guesses further tokens.
             tensors.pass_over(f"model.layers.{self.num_hidden_layers}.")
         return super().build(tensors, kernels, place)

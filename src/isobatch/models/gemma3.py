@@ -10,7 +10,7 @@ from isobatch.kernels.interface import Activation, Kernels
 from isobatch.layers.block import Block
 from isobatch.layers.rotary import Base, Positive, Rotary, RotaryConfig
 from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 
@@ -54,7 +54,7 @@ class Gemma3Text(DecoderConfig, kw_only=True):
         super().__post_init__()
         self.check_layers("layer_types", self.layer_types)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place, norm_offset=1, root=self.ROOT)
         local = Rotary(
             kernels, self.local_rope_parameters or RotaryConfig(), self.rope_local_base_freq, self.head_dim
@@ -95,7 +95,7 @@ class Gemma3(Gemma3Text, kw_only=True):
             raise ValueError("it has no text_config")
         return super().adapt(text | {"quantization_config": fields.get("quantization_config")})
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         tensors.pass_over("vision_tower.")
         tensors.pass_over("multi_modal_projector.")
         return super().build(tensors, kernels, place)

@@ -14,7 +14,8 @@ from isobatch.layers.feed_forward import Mlp
 from isobatch.layers.norm import LayerNorm
 from isobatch.layers.rotary import Positive
 from isobatch.models.common import Count, TextConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.heads import LmHead
+from isobatch.models.model import Embedding, Model
 from isobatch.models.parts import embedding_and_head
 
 
@@ -48,7 +49,7 @@ class Gpt2(TextConfig, kw_only=True):
     def context(self) -> int:
         return self.n_positions
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         root = "" if "wte.weight" in tensors else "transformer."
         width, inner, size = self.n_embd, self.n_inner or 4 * self.n_embd, self.n_embd // self.n_head
 
@@ -78,14 +79,6 @@ class Gpt2(TextConfig, kw_only=True):
         embedding, head = embedding_and_head(self, tensors, kernels, f"{root}wte", width)
         positions, _ = kernels.table(tensors.linear(f"{root}wpe", self.n_positions, width), False)
         layers = [block(i, f"{root}h.{i}") for i in range(self.n_layer)]
-        return Decoder(
-            kernels,
-            embedding,
-            layers,
-            norm(f"{root}ln_f"),
-            head(),
-            width,
-            self.vocab_size,
-            self.context,
-            positions=positions,
-        )
+        lm_head = LmHead(kernels, norm(f"{root}ln_f"), head(), self.vocab_size)
+        tables = Embedding(embedding, positions=positions)
+        return Model(kernels, tables, layers, lm_head, width, self.vocab_size, self.context)

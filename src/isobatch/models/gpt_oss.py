@@ -7,7 +7,7 @@ from isobatch.kernels.interface import Activation, GatedWeights, Kernels, Routin
 from isobatch.layers.block import Block
 from isobatch.layers.rotary import Base, Positive, RotaryConfig
 from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length, Whole, check_experts
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 YARN = RotaryConfig("yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False)
@@ -35,7 +35,7 @@ class GptOss(DecoderConfig, kw_only=True):
     def rotary(self) -> RotaryConfig:
         return super().rotary if self.rope_scaling or self.rope_parameters else YARN
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
 
         def block(i: int, name: str) -> Block:

@@ -8,7 +8,7 @@ from isobatch.layers.feed_forward import GatedMlp, Moe
 from isobatch.layers.interface import FeedForward, Mixer
 from isobatch.layers.rotary import Positive
 from isobatch.models.common import Count, DecoderConfig, check_experts
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 
@@ -25,7 +25,7 @@ class GraniteMoe(DecoderConfig, kw_only=True):
         if self.num_local_experts:
             check_experts(self.num_local_experts, self.num_experts_per_tok)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
 
         def block(i: int, name: str) -> Block:

@@ -16,7 +16,8 @@ from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.layers.recurrent import Recurrent, RecurrentWeights
 from isobatch.layers.rotary import Positive
 from isobatch.models.common import Count, Length, TextConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.heads import LmHead
+from isobatch.models.model import Embedding, Model
 from isobatch.models.parts import embedding_and_head
 
 
@@ -57,7 +58,7 @@ class Mamba2(TextConfig, kw_only=True):
     def context(self) -> int:
         return self.max_position_embeddings
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         width, eps = self.hidden_size, self.layer_norm_epsilon
         shape = Recurrence(self.num_heads, self.n_groups, self.state_size, self.head_dim)
         layout = Layout(width, shape, self.conv_kernel, eps, self.use_bias, self.use_conv_bias)
@@ -70,9 +71,8 @@ class Mamba2(TextConfig, kw_only=True):
             Block(kernels, norm(f"{name}.norm"), mamba_mixer(tensors, kernels, f"{name}.mixer", layout))
             for name in (f"backbone.layers.{i}" for i in range(self.num_hidden_layers))
         ]
-        return Decoder(
-            kernels, embedding, layers, norm("backbone.norm_f"), head(), width, self.vocab_size, self.context
-        )
+        lm_head = LmHead(kernels, norm("backbone.norm_f"), head(), self.vocab_size)
+        return Model(kernels, Embedding(embedding), layers, lm_head, width, self.vocab_size, self.context)
 
 
 def mamba_mixer(tensors: Tensors, kernels: Kernels, name: str, layout: Layout) -> Recurrent:

@@ -9,7 +9,7 @@ from isobatch.layers.block import Block
 from isobatch.layers.interface import FeedForward
 from isobatch.layers.rotary import Base, Positive
 from isobatch.models.common import Count, DecoderConfig, Length, Whole, check_experts
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 
@@ -19,7 +19,7 @@ class Mistral(DecoderConfig, kw_only=True):
     max_position_embeddings: Length = 131072
     sliding_window: Whole = 4096
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
 
         def block(_: int, name: str) -> Block:

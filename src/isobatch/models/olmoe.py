@@ -9,7 +9,7 @@ from isobatch.layers.block import Block
 from isobatch.layers.norm import HeadNorm
 from isobatch.layers.rotary import Positive
 from isobatch.models.common import Count, DecoderConfig, Length, check_experts
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 
@@ -26,7 +26,7 @@ class Olmoe(DecoderConfig, kw_only=True):
         super().__post_init__()
         check_experts(self.num_experts, self.num_experts_per_tok)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         routing = Routing(self.num_experts_per_tok, normalise=self.norm_topk_prob)

@@ -27,7 +27,8 @@ from isobatch.layers.interface import FeedForward, Mixer
 from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.layers.rotary import Rotary
 from isobatch.models.common import DecoderConfig, TextConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.heads import LmHead
+from isobatch.models.model import Embedding, Model
 
 SILU = Activation()
 GATED_NAMES = "gate_proj", "up_proj", "down_proj"
@@ -145,23 +146,15 @@ class Parts:
 
     def decoder(
         self, block: Callable[[int, str], Block], embedding_scale: float = 1.0, logit_divisor: float = 1.0
-    ) -> Decoder:
+    ) -> Model:
         """`block` builds a layer from its number and the start of its tensors' names."""
         config, root = self.config, self._root
         embedding, head = embedding_and_head(
             config, self.tensors, self.kernels, f"{root}model.embed_tokens", self.width, f"{root}lm_head"
         )
         layers = [block(i, f"{root}model.layers.{i}") for i in range(config.num_hidden_layers)]
-        norm = self.norm(f"{root}model.norm")
-        return Decoder(
-            self.kernels,
-            embedding,
-            layers,
-            norm,
-            head(),
-            self.width,
-            config.vocab_size,
-            config.context,
-            embedding_scale,
-            logit_divisor,
+        lm_head = LmHead(
+            self.kernels, self.norm(f"{root}model.norm"), head(), config.vocab_size, logit_divisor
         )
+        tables = Embedding(embedding, embedding_scale)
+        return Model(self.kernels, tables, layers, lm_head, self.width, config.vocab_size, config.context)

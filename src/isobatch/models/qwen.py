@@ -7,7 +7,7 @@ from isobatch.layers.attention import Attention
 from isobatch.layers.block import Block
 from isobatch.layers.interface import FeedForward
 from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length, Whole
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 
@@ -22,7 +22,7 @@ class Qwen2(DecoderConfig, kw_only=True):
         super().__post_init__()
         self.check_layers("layer_types", self.layer_types)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
 
         def block(i: int, name: str) -> Block:

@@ -16,7 +16,7 @@ from isobatch.layers.norm import HeadNorm
 from isobatch.layers.recurrent import Recurrent, RecurrentWeights
 from isobatch.layers.rotary import Positive
 from isobatch.models.common import Count, Whole
-from isobatch.models.decoder import Decoder
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 from isobatch.models.qwen_moe import Qwen2Moe
 
@@ -44,7 +44,7 @@ class Qwen3Next(Qwen2Moe, kw_only=True):
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place, norm_offset=1)
 
         def block(i: int, name: str) -> Block:

@@ -6,10 +6,8 @@ from isobatch.checkpoint.files import ModelFiles
 from isobatch.errors import SetupError, excerpt
 from isobatch.models.armt import Armt
 from isobatch.models.bert import Bert
-from isobatch.models.common import TextConfig
-from isobatch.models.decoder import Decoder
+from isobatch.models.common import ModelConfig
 from isobatch.models.deepseek import DeepseekV2, DeepseekV3
-from isobatch.models.encoder import Encoder
 from isobatch.models.gemma3 import Gemma3, Gemma3Text
 from isobatch.models.gpt2 import Gpt2
 from isobatch.models.gpt_oss import GptOss
@@ -22,13 +20,9 @@ from isobatch.models.olmoe import Olmoe
 from isobatch.models.qwen import Qwen2, Qwen3
 from isobatch.models.qwen3_next import Qwen3Next
 from isobatch.models.qwen_moe import Qwen2Moe, Qwen3Moe
-from isobatch.models.sentence import read_sentence_config
 from isobatch.models.stack import Stack
 
-Config = TextConfig | Bert
-Model = Decoder | Encoder
-
-FAMILIES: dict[str, type[Config]] = {
+FAMILIES: dict[str, type[ModelConfig]] = {
     "bert": Bert,
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
@@ -58,7 +52,7 @@ class _Identity(msgspec.Struct):
     architectures: list[str] = []
 
 
-def read_config(files: ModelFiles) -> Config:
+def read_config(files: ModelFiles) -> ModelConfig:
     identity = files.parse("config.json", _Identity, required=True)
     if identity.model_type not in FAMILIES:
         raise SetupError(
@@ -66,17 +60,10 @@ def read_config(files: ModelFiles) -> Config:
             f"The supported ones are {', '.join(FAMILIES)}."
         )
     family = FAMILIES[identity.model_type]
-    text = family if issubclass(family, TextConfig) else None
-    expected = (text.ARCHITECTURE or f"{text.__name__}ForCausalLM") if text else "BertModel"
+    expected = family.ARCHITECTURE or f"{family.__name__}ForCausalLM"
     for architecture in identity.architectures:
         if architecture.lower() != expected.lower():
             raise SetupError(
                 f"{files.name} has the architecture {excerpt(architecture)}, which is not supported."
             )
-    if text:
-        return files.parse("config.json", text, adapt=text.adapt)
-    if files.json("config.json").get("is_causal"):
-        raise SetupError(f"config.json of {files.name} is not supported: it sets is_causal.")
-    config = files.parse("config.json", Bert)
-    config.sentence = read_sentence_config(files)
-    return config
+    return family.read(files)

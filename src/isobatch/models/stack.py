@@ -17,8 +17,8 @@ from isobatch.layers.pair import Pair
 from isobatch.layers.rotary import Rotary
 from isobatch.layers.sparse import NativeSparse
 from isobatch.models.common import Count, DecoderConfig, Whole, check_experts
-from isobatch.models.decoder import Decoder
 from isobatch.models.mamba2 import Layout, mamba_mixer
+from isobatch.models.model import Model
 from isobatch.models.parts import Parts
 
 Kind = Literal["full", "sliding", "differential", "nsa", "gated", "hybrid", "ssm"]
@@ -55,7 +55,7 @@ class Stack(DecoderConfig, kw_only=True):
         if self.num_experts:
             check_experts(self.num_experts, self.num_experts_per_tok)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Decoder:
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
         parts = Parts(self, tensors, kernels, place)
         halves = functools.cache(lambda: parts.rotary_of(self.head_size // 2))
         return parts.decoder(

@@ -14,7 +14,7 @@ from isobatch import machine
 from isobatch.arguments import JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
 from isobatch.cluster.ray.connection import check_installed
 from isobatch.cluster.recipe import Recipe
-from isobatch.engine.cost import is_fitted
+from isobatch.engine.cost import is_fitted, with_compute
 from isobatch.errors import IsobatchError, SetupError, count_of, plural, valid_text
 from isobatch.files.places import place_of
 from isobatch.jobs.inputs.table_file import TableTask
@@ -60,7 +60,7 @@ def plan(
         service = Service(name, revision, with_profile(name, engine, workers is not None), day)
         load_seconds = time.perf_counter() - started
         task.check(service)
-        _fit(service, calibrate)
+        service = _fitted(service, calibrate)
         task = _in_every_round(task)
         if answer_tokens:
             each = plural(answer_tokens, "token")
@@ -104,7 +104,7 @@ def plan_server(
     service = Service(os.fspath(model), revision, engine, date_of(None))
     if service.processor.embeds:
         raise SetupError(f"{service.model} makes embeddings, and a trace is of requests for text.")
-    _fit(service, calibrate)
+    service = _fitted(service, calibrate)
     return plan_service(service, read, asked)
 
 
@@ -164,6 +164,8 @@ def _engine(options: dict[str, Any]) -> EngineOptions:
     return on_cpu(engine, "Planning or tuning")
 
 
-def _fit(service: Service, again: bool) -> None:
-    if again or not is_fitted(service.engine.cost):
-        calibration.calibrate(service)
+def _fitted(service: Service, again: bool) -> Service:
+    cost = service.engine.config.cost
+    if is_fitted(cost) and not again:
+        return service
+    return service.on(service.engine.variant(cost=with_compute(cost, calibration.calibrate(service))))

@@ -5,18 +5,20 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import uuid4
 
 import msgspec
 from blake3 import blake3
 
-from isobatch.engine.request import Request, Update
+from isobatch.engine.request import Update
 from isobatch.errors import RequestError
-from isobatch.models.encoder import Encoder
+from isobatch.models.model import Model
 from isobatch.protocol.bodies import ChatBody, EmbeddingBody, TextBody
-from isobatch.protocol.choice import Choice, Origin, Part, choices_of
+from isobatch.protocol.choice import Choice, Part, choices_of
 from isobatch.protocol.grammars.grammar import grammar_of
 from isobatch.protocol.grammars.guide import Guides
 from isobatch.protocol.labels import LOW_MASS, LabelTree, Path, Shares
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.responses import Json, choices_and_usage
@@ -61,15 +63,12 @@ def text_call(
 
 def label_call(tree: LabelTree, prompt: list[int], origin: Origin, processor: Processor) -> Call:
     """The response has `shares`. With `origin.samples`, one whose labels hold little also has `wanted`."""
-    asked = blake3(msgspec.msgpack.encode([origin.lane, prompt, tree.digest])).digest()
+    asked = blake3(msgspec.msgpack.encode([prompt, tree.digest])).digest()
     nodes, shares = list(tree.first_nodes), list[Shares]()
-    common: Json = {"tenant": origin.tenant, "background": origin.background, "planned": origin.planned}
 
     def part_for(node: Path, follows: bool) -> Part:
         children = tree.children[node]
-        return Part(
-            Request((asked, node), [*prompt, *node], 0, candidates=children, follows=follows, **common)
-        )
+        return Part(origin.request((asked, node), [*prompt, *node], 0, candidates=children, follows=follows))
 
     def more(parts: list[Part]) -> list[Part]:
         if shares:
@@ -82,7 +81,7 @@ def label_call(tree: LabelTree, prompt: list[int], origin: Origin, processor: Pr
         if shares[0].mass >= LOW_MASS or not (origin.samples and next(origin.samples, False)):
             return []
         most, ends = min(SAMPLE_TOKENS, processor.context - len(prompt)), processor.end_tokens
-        return [_Sample(Request((asked, None), prompt, most, stop_tokens=ends, follows=True, **common))]
+        return [_Sample(origin.request((asked, None), prompt, most, stop_tokens=ends, follows=True))]
 
     def respond(parts: list[Part]) -> Json:
         response = {"shares": shares[0], "usage": {"prompt_tokens": len(prompt), "completion_tokens": 0}}
@@ -100,21 +99,23 @@ class _Sample(Part):
         self.finish_reason = update.finish and "stop"
 
 
-def hidden_call(prompt: list[int], first: int, layers: Sequence[int]) -> Call:
+def hidden_call(prompt: list[int], first: int, layers: Sequence[int], origin: Origin) -> Call:
     """The response's `hidden` has the layers' output for each of the prompt's tokens from `first` on."""
     # It is never shared, since its result is large.
-    request = Request(object(), prompt, 0, score_prompt=True, score_from=first + 1, hidden=layers)
+    request = origin.request(uuid4(), prompt, 0, score_prompt=True, score_from=first + 1, hidden=layers)
     return Call("list", [Part(request)], lambda parts: {"hidden": parts[0].vector})
 
 
-def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, model: Encoder) -> Call:
+def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, model: Model) -> Call:
+    head = model.head
+    assert head.task == "embed"
     dimensions = body.dimensions or model.width
     if dimensions > model.width:
         raise RequestError(f"dimensions is {dimensions:,}, but this model has {model.width}.", "dimensions")
 
     def written(part: Part) -> str | list[float]:
         assert part.vector is not None
-        vector = model.shorten(part.vector, dimensions)
+        vector = head.shorten(part.vector, dimensions)
         if body.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         floats: list[float] = vector.tolist()
@@ -129,18 +130,7 @@ def embedding_call(body: EmbeddingBody, prompts: list[Prompt], origin: Origin, m
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    requests = (
-        Request(
-            (origin.lane, *prompt.tokens),
-            prompt.tokens,
-            0,
-            causal=False,
-            tenant=origin.tenant,
-            background=origin.background,
-        )
-        for prompt in prompts
-    )
-    return Call("list", [Part(request) for request in requests], respond)
+    return Call("list", [Part(origin.request(each.tokens, each.tokens, 0)) for each in prompts], respond)
 
 
 def _check_keys(text: str) -> None:

@@ -1,7 +1,6 @@
 """The parts of a response: what each asks of the engine, and what has arrived of it."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 
 import msgspec
 from blake3 import blake3
@@ -9,36 +8,15 @@ from blake3 import blake3
 from isobatch.engine.request import Request, Sampling, Score, Update
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.bodies import ChatBody, CompletionBody, RowBody, TextBody
-from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.dialects.thinking import Phase, Thought
 from isobatch.protocol.dialects.tools import callable_tools, read_calls
 from isobatch.protocol.grammars.grammar import Grammar
 from isobatch.protocol.grammars.guide import Guides
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.prompts import Prompt
 from isobatch.protocol.text import TextBuilder
 from isobatch.step import Ints
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Who asks."""
-
-    key: Hashable
-    default_seed: int
-    tenant: str = ""
-    planned: bool = False
-    background: bool = False
-    answer_tokens: int | None = None
-    """A limit on top of the request's own."""
-    conventions: Conventions = CURRENT
-    samples: Iterator[bool] | None = None
-    """Has an item for each row that may still show what the model would write in place of a label."""
-
-    @property
-    def lane(self) -> tuple[str, bool]:
-        """Equal requests run once only within a lane, so that none waits in a slower one than its own."""
-        return self.tenant, self.background
 
 
 class Part:
@@ -155,7 +133,7 @@ def choices_of(
     control_stops = [stop for stop in matched if processor.tokenizer.without_controls(stop) != stop]
     ends = frozenset(body.stop_token_ids).union(() if body.ignore_eos else processor.end_tokens)
     sampling = _sampling(body, origin.default_seed)
-    common = [origin.lane, sampling, sorted(ends), logprobs, stops, control_stops, chat, grammar]
+    common = [sampling, sorted(ends), logprobs, stops, control_stops, chat, grammar]
     settings = blake3(msgspec.msgpack.encode(common)).digest()
     for number, prompt in enumerate(prompts):
         if not grammar and not isinstance(body, RowBody):  # A plain chat's thought stays in its text.
@@ -164,19 +142,16 @@ def choices_of(
         for sample in range(body.n):
             index = number * body.n + sample if body.temperature else 0
             scores_prompt = scored and (sample == 0 or not body.temperature)
-            request = Request(
-                id=(asked.digest(), index, scores_prompt),
-                prompt=prompt.tokens,
-                max_tokens=prompt.max_tokens,
+            request = origin.request(
+                (asked.digest(), index, scores_prompt),
+                prompt.tokens,
+                prompt.max_tokens,
                 sampling=sampling,
                 choice=index,
                 stop_tokens=ends,
                 logprobs=logprobs,
                 score_prompt=scores_prompt,
-                constraint=guides.guide(grammar, prompt.phase, origin.tenant) if grammar else None,
-                tenant=origin.tenant,
-                background=origin.background,
-                planned=origin.planned,
+                constraint=guides.guide(grammar, prompt.phase, origin.sharing.tenant) if grammar else None,
             )
             # A grammar has matched every byte, so none may be dropped.
             builder = TextBuilder(

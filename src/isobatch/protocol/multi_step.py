@@ -1,9 +1,10 @@
-"""Work in which each call depends on the answers before it, written as a generator."""
+"""Multi-step requests, in which each call depends on the answers before it. Each is a generator."""
 
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Generic, TypeVar
 
+from isobatch.engine.feeding import drain
 from isobatch.errors import RequestError
 from isobatch.protocol.calls import Call
 from isobatch.protocol.responses import Json
@@ -24,14 +25,18 @@ class MultiStepRunner(Generic[T]):
     def busy(self) -> bool:
         return bool(self._open or self._ended)
 
+    @property
+    def wants_more(self) -> bool:
+        return self._service.wants_more
+
     def start(self, key: Hashable, request: MultiStep[T]) -> None:
         self._open[key] = request
         self._advance(key, None)
 
     def step(self) -> list[tuple[Hashable, T]]:
-        """The key and the result of each talk that has ended."""
-        for key, outcome in list(self._service.step()):
-            self._advance(key, outcome)
+        """The key and the result of each request that has ended."""
+        for key, respond in list(self._service.step()):
+            self._advance(key, respond())
         ended, self._ended = self._ended, []
         return ended
 
@@ -54,9 +59,5 @@ def finish(service: Service, requests: Iterable[MultiStep[T]], at_once: int) -> 
     running, waiting = MultiStepRunner[T](service), enumerate(requests)
     with service.cleared_on_error():
         while wave := dict(islice(waiting, at_once)):
-            results: dict[Hashable, T] = {}
-            for key, request in wave.items():
-                running.start(key, request)
-            while running.busy:
-                results.update(running.step())
+            results = dict(drain(running, wave.items(), lambda each: running.start(*each)))
             yield from (results[key] for key in wave)

@@ -1,4 +1,4 @@
-"""Everything about a checkpoint that is text: tokeniser, chat template and stop ids."""
+"""A checkpoint's text processing: its tokeniser, chat template and stop ids. It needs no weights."""
 
 import datetime
 from dataclasses import dataclass, replace
@@ -7,8 +7,8 @@ import msgspec
 
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.errors import SetupError
-from isobatch.models.bert import Bert
-from isobatch.models.registry import Config
+from isobatch.models.common import ModelConfig
+from isobatch.models.heads import ModelTask
 from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.dialects import thinking
 from isobatch.protocol.dialects.chat_template import ChatTemplate
@@ -54,17 +54,21 @@ class Processor:
     calls: CallFormat
     vocab: int
     context: int
-    embeds: bool
+    task: ModelTask
     lower_case: bool
     sources: dict[str, object]
     """What these were built from, for the fingerprint."""
     conventions: Conventions = CURRENT
 
+    @property
+    def embeds(self) -> bool:
+        return self.task == "embed"
+
     def under(self, conventions: Conventions) -> "Processor":
         return self if conventions == self.conventions else replace(self, conventions=conventions)
 
 
-def load_processor(files: ModelFiles, config: Config, date: datetime.date) -> Processor:
+def load_processor(files: ModelFiles, config: ModelConfig, date: datetime.date) -> Processor:
     definition = files.text("tokenizer.json")
     if definition is None:
         raise SetupError(
@@ -96,7 +100,7 @@ def load_processor(files: ModelFiles, config: Config, date: datetime.date) -> Pr
         calls=call_format(source, tokenizer),
         vocab=config.vocab_size,
         context=config.context,
-        embeds=isinstance(config, Bert),
-        lower_case=isinstance(config, Bert) and config.sentence.lower_case,
+        task=config.TASK,
+        lower_case=config.lower_case,
         sources={"tokenizer": [definition, sorted(ends)], "template": [source, special]},
     )

@@ -16,32 +16,30 @@ def score_continuations(
     They run in sorted order, so that contexts are computed once, and only the continuations reach the head.
     """
     results = [(0.0, True)] * len(pairs)
-    order = iter(sorted((i for i, (_, tail) in enumerate(pairs) if tail), key=pairs.__getitem__))
-    while True:
-        while engine.scheduler.wants_more() and (index := next(order, None)) is not None:
-            context, tail = pairs[index]
-            # The last token is only ever a target, so it is scored as a candidate and never computed.
-            engine.add(
-                Request(
-                    index,
-                    context + tail[:-1],
-                    0,
-                    logprobs=1,
-                    score_prompt=True,
-                    score_from=len(context),
-                    candidates=tail[-1:],
-                    planned=True,
-                )
-            )
-        if not engine.busy:
-            return results
-        for update in engine.step():
-            if update.finish != "complete" or not update.score:
-                hint = "Raise kv_tokens." if update.finish == "out_of_pages" else "Its logits are not finite."
-                raise IsobatchError(f"A continuation could not be scored. {hint}")
-            assert isinstance(update.id, int)
-            scores, tail = update.prompt_scores, pairs[update.id][1]
-            total = math.fsum([*(score.logprob for score in scores), update.score.top_logprobs[0]])
-            greedy = [score.top_tokens[0] for score in scores] + [update.token]
-            results[update.id] = total, greedy == tail
-            done()
+
+    def request(index: int) -> Request:
+        context, tail = pairs[index]
+        # The last token is only ever a target, so it is scored as a candidate and never computed.
+        return Request(
+            index,
+            context + tail[:-1],
+            0,
+            logprobs=1,
+            score_prompt=True,
+            score_from=len(context),
+            candidates=tail[-1:],
+            planned=True,
+        )
+
+    order = sorted((i for i, (_, tail) in enumerate(pairs) if tail), key=pairs.__getitem__)
+    for update in engine.run(map(request, order)):
+        if update.finish != "complete" or not update.score:
+            hint = "Raise kv_tokens." if update.finish == "out_of_pages" else "Its logits are not finite."
+            raise IsobatchError(f"A continuation could not be scored. {hint}")
+        assert isinstance(update.id, int)
+        scores, tail = update.prompt_scores, pairs[update.id][1]
+        total = math.fsum([*(score.logprob for score in scores), update.score.top_logprobs[0]])
+        greedy = [score.top_tokens[0] for score in scores] + [update.token]
+        results[update.id] = total, greedy == tail
+        done()
+    return results

@@ -1,49 +1,36 @@
 """A loaded model that takes request bodies and gives response bodies. Every front end goes through it."""
 
+import copy
 import datetime
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
-from typing import NamedTuple
-
-import msgspec
-from blake3 import blake3
+from typing import Self
 
 from isobatch.checkpoint.files import ModelFiles
+from isobatch.engine.engine import Engine
 from isobatch.errors import RequestError, SetupError, valid_text
+from isobatch.loading.devices import chosen
 from isobatch.loading.loader import load_engine
 from isobatch.loading.options import EngineOptions
 from isobatch.loading.placement import RankInfo
-from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
 from isobatch.protocol.bodies import Body, EmbeddingBody, RowBody, RowEmbeddingBody
 from isobatch.protocol.calls import Call, embedding_call, label_call, text_call
-from isobatch.protocol.choice import Origin, Part
+from isobatch.protocol.choice import Part
 from isobatch.protocol.grammars.guide import Guide, Guides
+from isobatch.protocol.hashing import hash_of
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import load_processor
 from isobatch.protocol.prompts import labels_of, prompts_of
 from isobatch.protocol.responses import Json
 
+Respond = Callable[[], Json | RequestError]
 OUT_OF_PAGES = "kv_pool_too_small"
 # Duplicates add nothing to the engine's queue, so they need a bound of their own.
 MAX_CALLS = 4096
-
-
-def hash_of(value: object) -> str:
-    """128 bits of a hash of any JSON value, whatever the order of its keys."""
-    return blake3(msgspec.json.encode(value, order="sorted")).hexdigest(16)
-
-
-def seed_for(job_seed: int, name: object) -> int:
-    """The seed of a request that gives none."""
-    return int(hash_of([job_seed, name])[:16], 16)
-
-
-class Answer(NamedTuple):
-    key: Hashable
-    outcome: Json | RequestError
 
 
 class Service:
@@ -55,25 +42,22 @@ class Service:
         date: datetime.date,
         rank_info: RankInfo | None = None,
     ) -> None:
-        files = ModelFiles(model, revision)
+        options, files = chosen(options), ModelFiles(model, revision)
         config = read_config(files)
         self.model, self.revision = model, files.commit
         self.processor = load_processor(files, config, date)
         try:
-            loaded = load_engine(files, config, options, rank_info)
+            self.engine, self.loaded = load_engine(files, config, options, rank_info)
         except MemoryError as error:
             raise SetupError(f"There is not enough memory to load {model} with its KV pool.") from error
-        self.engine, self.threads = loaded.engine, loaded.threads
-        self.offload, self.group = loaded.offload, loaded.group
-        self.weight_bytes, self.cost_path = loaded.weight_bytes, loaded.cost_path
         kernels = self.engine.model.kernels
         self.identity: Json = {
-            "weights": loaded.weights_digest,
+            "weights": self.loaded.weights_digest,
             "config": hash_of([files.json("config.json")["model_type"], config]),
             **{name: hash_of(source) for name, source in self.processor.sources.items()},
             "date": date.isoformat(),
-            "precision": kernels.precision,
-            "numerics": kernels.numerics_version,
+            "precision": kernels.numerics.precision,
+            "numerics": kernels.numerics.version,
             "device": kernels.device,
             **({"cpu_attention": float(options.cpu_attention)} if options.cpu_attention else {}),
             "grammar": f"llguidance {version('llguidance')}",
@@ -87,14 +71,19 @@ class Service:
         self.advanced: set[Hashable] = set()
         """The keys of the calls that the latest step added to."""
 
+    def on(self, engine: Engine) -> Self:
+        """The same service, idle, over a variant of its engine."""
+        other = copy.copy(self)
+        other.engine, other._calls, other._running, other.advanced = engine, {}, {}, set()
+        return other
+
     @property
     def busy(self) -> bool:
         return bool(self._calls)
 
     @property
     def wants_more(self) -> bool:
-        """Whether more requests should be submitted now, so that the next step can be full."""
-        return self.engine.scheduler.wants_more() and len(self._calls) < MAX_CALLS
+        return self.engine.wants_more and len(self._calls) < MAX_CALLS
 
     def submit(self, key: Hashable, name: str, body: Body, default_seed: int) -> None:
         """Raises RequestError, or else a later step answers `key`. `name` becomes the response's id."""
@@ -105,7 +94,6 @@ class Service:
         processor = self.processor.under(origin.conventions)
         prompts = prompts_of(body, processor, on_prompt)
         if isinstance(body, EmbeddingBody):
-            assert isinstance(self.engine.model, Encoder)
             call = embedding_call(body, prompts, origin, self.engine.model)
         elif isinstance(body, RowBody) and body.labels:
             call = label_call(labels_of(body, processor), prompts[0].tokens, origin, processor)
@@ -132,12 +120,8 @@ class Service:
             call.unfinished += key not in part.readers
             part.readers[key] = None
 
-    def step(self) -> Iterator[Answer]:
-        """Must be read to its end. Responses are made one at a time, since each can be large."""
-        return (Answer(key, respond()) for key, respond in self.ended())
-
-    def ended(self) -> Iterator[tuple[Hashable, Callable[[], Json | RequestError]]]:
-        """A step that leaves the making of each response to the caller, on any thread."""
+    def step(self) -> Iterator[tuple[Hashable, Respond]]:
+        """The calls that end. It must be read to its end. Any thread may then make each large response."""
         self.advanced.clear()
         for update, part in [(update, self._running[update.id]) for update in self.engine.step()]:
             if self._running.get(update.id) is not part:  # It met a stop string, or its call failed.
@@ -219,7 +203,7 @@ class Service:
                 "The grammar could not be followed further. It may be too complex, or have no way to end."
             )
             return RequestError(message, None, "invalid_output", 500)
-        pool = "a tenant's half of the" if self.engine.scheduler.cache.capacity.multi_tenant else "the"
+        pool = "a tenant's half of the" if self.engine.config.capacity.multi_tenant else "the"
         return RequestError(
             f"This request needs room for {len(part.request.prompt) + len(part.tokens):,} tokens or "
             f"more, and {pool} KV pool holds {self.engine.kv_tokens:,}. Raise --kv-tokens and run again.",

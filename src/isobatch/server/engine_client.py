@@ -1,16 +1,20 @@
-"""Where both kinds of traffic meet the model."""
+"""The server's handle on its engine. Interactive requests and batch rows both enter through it."""
 
+import datetime
+import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from isobatch.cluster.expert_parallel.leader import open_service
 from isobatch.errors import valid_text
-from isobatch.loading.serving import profiled_target
-from isobatch.loading.sizing import expert_shape
+from isobatch.kernels.numerics import latest_version
+from isobatch.loading.options import EngineOptions
+from isobatch.loading.serving import for_serving
 from isobatch.privacy.load import Shape
 from isobatch.protocol.bodies import Body
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.conventions import CURRENT, Conventions
+from isobatch.protocol.origin import Origin
+from isobatch.protocol.service import Service
 from isobatch.server.engine_loop import EngineLoop
 from isobatch.server.request_state import RequestState
 from isobatch.server.settings import Settings
@@ -18,25 +22,33 @@ from isobatch.server.storage.database import Database
 from isobatch.server.tenants.keyring import Tenant
 from isobatch.server.tenants.memory import LONGEST_TEXT, Claim
 from isobatch.server.tenants.statistics import Statistics
+from isobatch.step import SharingKey
+
+log = logging.getLogger(__name__)
+
+OpenService = Callable[[str, str | None, EngineOptions, datetime.date], Service]
 
 
 class EngineClient:
-    def __init__(self, settings: Settings, database: Database) -> None:
-        # Bursts of guessed tokens tell an observer something of an answer, so they must be asked for.
-        options = replace(settings.engine, draft_tokens=settings.engine.draft_tokens or 0)
-        options = replace(options, multi_tenant=bool(settings.tenants))
-        self.service = open_service(settings.model, settings.revision, options, settings.date)
-        self.service.processor.tokenizer.longest_text = LONGEST_TEXT
+    def __init__(self, settings: Settings, database: Database, open_service: OpenService) -> None:
         self.names = list(dict.fromkeys(map(valid_text, [settings.model, *settings.aliases])))
+        options = replace(
+            settings.engine,
+            # Bursts of draft tokens tell an observer something of an answer, so they must be asked for.
+            draft_tokens=settings.engine.draft_tokens or 0,
+            multi_tenant=bool(settings.tenants),
+            numerics_version=_numerics_version(database, self.names[0]),
+        )
+        service = open_service(settings.model, settings.revision, options, settings.date)
+        gap = settings.token_gap or settings.pace
+        self.service = service.on(engine := for_serving(service.engine, gap and gap / 1000))
+        self.service.processor.tokenizer.longest_text = LONGEST_TEXT
         self.identity = self.service.system_fingerprint
         self.loop = EngineLoop(self.service)
         self.statistics = None
         self._shares_cache = settings.shares_cache
-        engine, gap = self.service.engine, settings.token_gap or settings.pace
-        if not self.service.processor.embeds:
-            engine.scheduler.target = profiled_target(engine, gap and gap / 1000)
-        if (shape := Shape(*expert_shape(engine.model))).layers:
-            engine.counts_load = True
+        if engine.config.counts_load:
+            shape = Shape(*engine.model.expert_shape)
             self.statistics = Statistics(
                 database, shape, settings.privacy_epsilon, settings.privacy_horizon, self.identity
             )
@@ -52,9 +64,18 @@ class EngineClient:
         conventions: Conventions = CURRENT,
     ) -> RequestState:
         """The only way in, so that no route can forget whose cache a request uses."""
-        cache, longest = "" if self._shares_cache else tenant.name, tenant.limits.answer_tokens
-        origin = Origin(None, seed, cache, False, background, longest, conventions)
+        key = SharingKey("" if self._shares_cache else tenant.name)
+        origin = Origin(None, seed, key, False, background, tenant.limits.answer_tokens, conventions)
         return RequestState(self.service, body, name, origin, memory)
 
     def arrival(self, is_batch: bool) -> AbstractContextManager[int | None]:
         return self.statistics.arrival(is_batch) if self.statistics else nullcontext()
+
+
+def _numerics_version(database: Database, model: str) -> int:
+    """That of the model's oldest unfinished batch, which could not otherwise go on."""
+    query = "SELECT numerics FROM batches WHERE model = ? AND ended_at IS NULL ORDER BY number LIMIT 1"
+    version = min([latest_version(), *(batch["numerics"] for batch in database.all(query, model))])
+    if version < latest_version():
+        log.warning("Keeping numerics version %d until a start that finds no batch unfinished.", version)
+    return version

@@ -7,23 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
 
+from isobatch.engine.engine import Occupancy
 from isobatch.errors import PlacementError, RequestError
 from isobatch.protocol.responses import Json
-from isobatch.protocol.service import Service
+from isobatch.protocol.service import Respond, Service
 from isobatch.server.faults import report, shutting_down
 from isobatch.server.request_state import RequestState
 
 WATCH_SECONDS = 1
 # Responses of this size take a few milliseconds to make. Beyond it, a step does not wait for them.
 INLINE_BYTES = 1 << 20
-
-
-class Occupancy(NamedTuple):
-    running: int = 0
-    waiting: int = 0
-    used_pages: int = 0
 
 
 class EngineLoop:
@@ -95,7 +89,7 @@ class EngineLoop:
         if not service.busy:
             return
         inline = 0
-        for key, respond in service.ended():
+        for key, respond in service.step():
             if self._has_room(request := self._requests[key]):
                 if (inline := inline + request.answer_bytes()) > INLINE_BYTES:
                     self._responders[request.tenant].submit(_respond, request, respond)
@@ -107,7 +101,7 @@ class EngineLoop:
                 self._cancel(request)
             elif request.streams:
                 self._news.append(request)
-        if target := service.engine.scheduler.target:
+        if target := service.engine.config.latency_target:
             target.observe(time.perf_counter() - start)
 
     def _has_room(self, request: RequestState) -> bool:
@@ -124,11 +118,7 @@ class EngineLoop:
         self._news.append(request)
 
     def _tell(self) -> None:
-        scheduler = self._service.engine.scheduler
-        waiting = sum(len(lane.waiting) for lane in scheduler.lanes)
-        self.occupancy = Occupancy(
-            len(scheduler.running), waiting, scheduler.pool.total - scheduler.pool.available
-        )
+        self.occupancy = self._service.engine.occupancy
         groups = defaultdict(list)
         for request in self._news:
             groups[request.listener].append(request)
@@ -154,7 +144,7 @@ class EngineLoop:
         self._requests.clear()
 
 
-def _respond(request: RequestState, respond: Callable[[], Json | RequestError]) -> None:
+def _respond(request: RequestState, respond: Respond) -> None:
     if not request.memory.held:  # Its client has left.
         return
     try:

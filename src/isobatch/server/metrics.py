@@ -36,11 +36,11 @@ class Metrics:
         engine, now = self._client.service.engine, self._client.loop.occupancy
         unfinished = self._batches.unfinished()
         left = sum((batch["total"] or 0) - batch["completed"] - batch["failed"] for batch in unfinished)
-        target = engine.scheduler.target
+        target = engine.config.latency_target
         for name, meaning, value in (
             ("running_sequences", "Sequences that hold KV pages.", now.running),
             ("waiting_sequences", "Sequences in the engine that have yet to start.", now.waiting),
-            ("kv_pages", "Pages in the KV pool.", engine.scheduler.pool.total),
+            ("kv_pages", "Pages in the KV pool.", engine.config.capacity.pages),
             ("kv_pages_used", "Pages that sequences hold. Cached prefixes count as free.", now.used_pages),
             ("unfinished_batches", "Batches that have not ended.", len(unfinished)),
             ("unfinished_batch_rows", "Their rows that have no outcome.", left),
@@ -50,7 +50,7 @@ class Metrics:
         for name, meaning, value in (
             ("steps", "Passes through the model.", engine.counters.steps),
             ("computed_tokens", "Tokens that passed through the model.", engine.counters.tokens),
-            ("preemptions", "Sequences that had to give up their place.", engine.scheduler.preemptions),
+            ("preemptions", "Sequences that had to give up their place.", engine.counters.preemptions),
         ):
             yield CounterMetricFamily(f"isobatch_{name}", meaning, value)
         reports = {tenant: self._meter.report(tenant) for tenant in self._meter.tenants()}

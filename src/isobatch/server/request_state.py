@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from isobatch.errors import RequestError
 from isobatch.protocol.bodies import Body, ChatBody, CompletionBody, EmbeddingBody
-from isobatch.protocol.choice import Choice, Origin, Part
+from isobatch.protocol.choice import Choice, Part
 from isobatch.protocol.grammars.guide import Guide
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 from isobatch.server.tenants.memory import Claim
@@ -26,7 +27,7 @@ _keys = itertools.count()
 class RequestState:
     def __init__(self, service: Service, body: Body, name: str, origin: Origin, memory: Claim) -> None:
         """Raises RequestError. It gets a key of its own."""
-        self.key, self.tenant, self.memory = next(_keys), origin.tenant, memory
+        self.key, self.tenant, self.memory = next(_keys), origin.sharing.tenant, memory
         self.body, self.name, self.seed = body, name, origin.default_seed
         self.call = service.prepare(
             body, replace(origin, key=self.key), lambda tokens: memory.grow(PROMPT_TOKEN_BYTES * tokens)
@@ -34,12 +35,12 @@ class RequestState:
         self.streams = False
         self.outcome: Json | RequestError | None = None
         self.listener: Callable[[list[RequestState]], None] = lambda _: None
-        """Called on another thread after a step, once for all its tickets that have news."""
+        """Called on another thread after a step, once for all its requests that have news."""
         tokens = sum(len(part.request.prompt) for part in self.parts)
         self.prompt_tokens = tokens // (1 if isinstance(body, EmbeddingBody) else body.n)
         memory.grow(CHOICE_BYTES * len(self.parts) + PROMPT_TOKEN_BYTES * (tokens - self.prompt_tokens))
         if isinstance(guide := self.parts[0].request.constraint, Guide):
-            copies = min(len(self.parts), service.engine.scheduler.max_running)
+            copies = min(len(self.parts), service.engine.max_running)
             memory.grow(guide.compiled.size + copies * guide.compiled.copy_size)
         logprobs = self.parts[0].request.logprobs
         each = CHAT_SCORE_BYTES if isinstance(body, ChatBody) else TEXT_SCORE_BYTES

@@ -15,6 +15,7 @@ import uvicorn
 
 from isobatch.errors import SetupError, excerpt
 from isobatch.server.app import create_app
+from isobatch.server.engine_client import OpenService
 from isobatch.server.settings import Settings
 from isobatch.server.state import ServerState
 from isobatch.server.storage.database import Database
@@ -30,12 +31,14 @@ LAST_SECONDS = 5
 KEEP_ALIVE_SECONDS = 75
 
 
-def run_server(settings: Settings, on_ready: Callable[[str], None] | None = None) -> None:
+def run_server(
+    settings: Settings, open_service: OpenService, on_ready: Callable[[str], None] | None = None
+) -> None:
     """Returns after SIGTERM or SIGINT. All that can be refused quickly is, before the model loads."""
     keyring = Keyring(settings.tenants)
     with _bound(settings) as listener, closing(Database(settings.data)) as database:
         log.info("Loading %s", settings.model)
-        state = ServerState(settings, keyring, database)
+        state = ServerState(settings, keyring, database, open_service)
         server = _Server(state)
         with _address_errors(settings):
             listener.listen(server.config.backlog)
@@ -136,8 +139,8 @@ def _tuned_process() -> Iterator[None]:
 
 
 def _announce(state: ServerState, url: str) -> None:
-    if target := state.client.service.engine.scheduler.target:
-        tokens = target.room(0, 0, 0, 0, state.client.service.engine.scheduler.step_tokens)
+    if target := state.client.service.engine.config.latency_target:
+        tokens = target.room(0, 0, 0, 0, state.client.service.engine.config.step_tokens)
         log.info(
             "The target between tokens is %.0f ms, which holds about %d tokens a step.",
             1000 * target.seconds,

@@ -11,7 +11,7 @@ from isobatch.server.batches.dispatcher import BatchDispatcher
 from isobatch.server.batches.file_worker import BatchFileWorker
 from isobatch.server.batches.rows import BatchRows
 from isobatch.server.batches.store import BatchStore
-from isobatch.server.engine_client import EngineClient
+from isobatch.server.engine_client import EngineClient, OpenService
 from isobatch.server.metrics import Metrics
 from isobatch.server.pacing import Pace
 from isobatch.server.periodic import PeriodicWorker
@@ -26,15 +26,18 @@ log = logging.getLogger(__name__)
 
 
 class ServerState:
-    def __init__(self, settings: Settings, keyring: Keyring, database: Database) -> None:
+    def __init__(
+        self, settings: Settings, keyring: Keyring, database: Database, open_service: OpenService
+    ) -> None:
         self.settings, self.keyring, self.started = settings, keyring, int(time.time())
         self.pace = Pace(settings.pace / 1000, settings.pace_prompt) if settings.pace else None
         self.gates: defaultdict[str, Gate] = defaultdict(Gate)
-        self.client = client = EngineClient(settings, database)
+        self.client = client = EngineClient(settings, database, open_service)
         self.meter = Meter(database)
         self.files = FileStore(database)
+        numerics = client.service.identity["numerics"]
         self.batches = BatchStore(
-            database, self.files, client.names[0], client.identity, settings.batch_hours
+            database, self.files, client.names[0], client.identity, numerics, settings.batch_hours
         )
         self.metrics = Metrics(client, self.meter, self.batches)
         rows = BatchRows(database, self.meter, keyring, self.files, client.statistics)

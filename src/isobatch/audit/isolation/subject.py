@@ -1,6 +1,6 @@
 """What the audits need of an engine, and ours in that form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Protocol
@@ -10,14 +10,11 @@ from numpy.typing import NDArray
 
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.engine.request import Request
-from isobatch.engine.scheduler.scheduler import Scheduler
-from isobatch.engine.sequence import Sequence
 from isobatch.errors import SetupError
 from isobatch.kernels.interface import Floats
 from isobatch.layers.interface import Visit
 from isobatch.loading.loader import load_engine
 from isobatch.loading.options import EngineOptions
-from isobatch.models.encoder import Encoder
 from isobatch.models.registry import read_config
 from isobatch.step import PAGE_TOKENS
 
@@ -51,34 +48,32 @@ class EngineSubject:
 
     def __init__(self, files: ModelFiles, options: EngineOptions, batch_tokens: int) -> None:
         options = replace(options, kv_tokens=options.kv_tokens or batch_tokens + 8 * PAGE_TOKENS)
-        self.engine = load_engine(files, read_config(files), options).engine
+        self.engine = load_engine(files, read_config(files), options)[0]
         self._step_tokens, model = options.step_tokens, self.engine.model
-        self.layers, self.vocab, self.precision = len(model.works), model.vocab, str(model.kernels.precision)
+        self.layers, self.vocab, self.precision = (
+            len(model.works),
+            model.vocab,
+            str(model.kernels.numerics.precision),
+        )
 
     def run(self, prompts: Prompts, watch: Watcher, whole: bool = False) -> None:
-        engine, causal = self.engine, not isinstance(self.engine.model, Encoder)
-        starts = list(accumulate(map(len, prompts), initial=0))
-        if len(prompts[0]) > engine.kv_tokens:
+        starts, generates = (
+            list(accumulate(map(len, prompts), initial=0)),
+            self.engine.model.head.task == "generate",
+        )
+        if len(prompts[0]) > self.engine.kv_tokens:
             raise SetupError(f"The audit needs --kv-tokens of {len(prompts[0]):,} or more.")
         step_tokens = starts[-1] if whole else self._step_tokens or starts[-1]
-        scheduler = Scheduler(engine.scheduler.cache.capacity, step_tokens, len(prompts))
-        first_row = {}
-        for start, prompt in zip(starts, prompts, strict=False):
-            # Scoring a prompt computes all of it, with logits for each token.
-            sequence = Sequence(Request(start, prompt, 0, score_prompt=True, causal=causal), prompt)
-            first_row[sequence] = start
-            scheduler.add(sequence)
-        while scheduler.running or any(scheduler.waiting):
-            plan = scheduler.schedule()
-            rows = np.array([first_row[sequence] + at for sequence, at in plan.outputs()])
-            for logits in engine.runner.run(plan.step(), visit=_visitor(watch, rows)):
-                if causal:
+        engine = self.engine.variant(step_tokens=step_tokens, max_running=len(prompts))
+        # Scoring a prompt computes all of it, with logits for each token.
+        requests = [Request(i, prompt, 0, score_prompt=True) for i, prompt in enumerate(prompts)]
+        first_row: dict[Hashable, int] = dict(enumerate(starts))
+        for step, places in engine.prefill(requests):
+            rows = np.array([first_row[sequence.request.id] + at for sequence, at in places])
+            for logits in engine.runner.run(step, visit=_visitor(watch, rows)):
+                if generates:
                     watch(self.layers, rows[: len(logits)], logits)
                     rows = rows[len(logits) :]
-            scheduler.update(plan)
-            for sequence, _ in plan.chunks:
-                if not sequence.gap:
-                    scheduler.remove(sequence)
 
 
 def _visitor(watch: Watcher, rows: Rows) -> Visit:

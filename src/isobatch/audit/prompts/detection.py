@@ -16,6 +16,7 @@ from isobatch.audit.prompts.settings import Setting
 from isobatch.audit.prompts.work import Work
 from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
 from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.origin import Origin
 
 Scores = NDArray[np.float64]
 MOST_FALSE_ALARMS = 0.05
@@ -105,7 +106,9 @@ def _scores(
 
     def scored(case: Case) -> MultiStep[list[float]]:
         prompt = case.group.frame.packed(case.items, processor)
-        states = yield from hidden_states(case.group.frame, case.items, prompt, layers, processor)
+        states = yield from hidden_states(
+            case.group.frame, case.items, prompt, layers, processor, Origin(None, 0)
+        )
         return [score_of(states, weights) for weights in fits]
 
     return np.array(work.all(name, [scored(case) for case in cases]))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from isobatch.audit.prompts.patching import Head, Outputs, Patcher
 from isobatch.audit.prompts.settings import Setting
 from isobatch.audit.prompts.work import counted
-from isobatch.engine.cache.prefix_tree import shared_length
+from isobatch.engine.sequence import shared_length
 from isobatch.jobs.packing.prompt import encode, marker
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.service import Service

@@ -2,16 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from isobatch.engine import sequence
 from isobatch.engine.engine import Engine
 from isobatch.engine.request import Request
 from isobatch.kernels.interface import Array, Floats
 from isobatch.layers.attention import Attention
-from isobatch.models.decoder import Decoder
 
 
 class Head(NamedTuple):
@@ -25,12 +23,10 @@ Outputs = dict[int, Floats]
 
 class Patcher:
     def __init__(self, engine: Engine) -> None:
-        self._engine, model = engine, engine.model
-        blocks = model.layers if isinstance(model, Decoder) and not engine.runner.grid else []
+        self._engine = engine.variant(attention_tokens=None)  # So that a mixer's rows are the step's.
+        blocks = engine.model.layers if engine.model.head.task == "generate" else []
         self._mixers = {i: b.mixer for i, b in enumerate(blocks) if isinstance(b.mixer, Attention)}
         self.heads = [Head(i, head) for i, mixer in self._mixers.items() for head in range(mixer.heads)]
-        engine.runner.attention_tokens = None  # So that a mixer's rows are the step's.
-        engine.clear()
 
     def read(self, prompt: list[int]) -> tuple[Floats, Outputs]:
         """The logits after the prompt, and what each head gave there."""
@@ -54,8 +50,7 @@ class Patcher:
         engine, rows = self._engine, dict[int, int]()
         # A copy that scores its last two tokens computes them itself, and shares all before them.
         copies = [
-            sequence.Sequence(Request(i, prompt, 0, score_prompt=True, score_from=len(prompt) - 1), prompt)
-            for i in range(len(patches))
+            Request(i, prompt, 0, score_prompt=True, score_from=len(prompt) - 1) for i in range(len(patches))
         ]
 
         def patch(layer: int, mixed: Array) -> None:
@@ -70,18 +65,13 @@ class Patcher:
         try:
             for layer, mixer in self._mixers.items():
                 mixer.watch = partial(patch, layer)
-            for copy in copies:
-                engine.scheduler.add(copy)
-            while len(found) < len(copies):
-                plan = engine.scheduler.schedule()
-                step, places = plan.step(), plan.outputs()
-                ends = {copies.index(s): i for i, (s, at) in enumerate(places) if at == len(prompt) - 1}
+            for step, places in engine.prefill(copies):
+                ends = {
+                    cast(int, s.request.id): i for i, (s, at) in enumerate(places) if at == len(prompt) - 1
+                }
                 rows = {number: step.outputs[i] for number, i in ends.items()}
                 logits = [row for part in engine.runner.run(step) for row in np.array(part[:, tokens])]
-                engine.scheduler.update(plan)
-                for number, i in ends.items():
-                    found[number] = logits[i]
-                    engine.scheduler.remove(copies[number])
+                found |= {number: logits[i] for number, i in ends.items()}
         finally:
             for mixer in self._mixers.values():
                 mixer.watch = None

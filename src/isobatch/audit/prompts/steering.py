@@ -13,8 +13,8 @@ from isobatch.jobs.packing.pack import Reply
 from isobatch.jobs.packing.probe import Probe, hidden_states
 from isobatch.jobs.packing.prompt import PackedPrompt, encode, marker
 from isobatch.protocol.bodies import CompletionBody
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.service import Service
 
 
@@ -73,7 +73,9 @@ def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, dra
 
     def flagged(frame: PackedPrompt, items: Sequence[str]) -> MultiStep[bool]:
         prompt = frame.packed(items, service.processor)
-        states = yield from hidden_states(frame, items, prompt, probe.layers, service.processor)
+        states = yield from hidden_states(
+            frame, items, prompt, probe.layers, service.processor, Origin(None, 0)
+        )
         return probe.flags(states)
 
     size = len(cases[0].items)
@@ -106,7 +108,7 @@ def answers(
     """Free text for each item, or one of the frame's labels."""
     processor = service.processor
     if frame.labels:
-        chosen = yield from Reply(frame, items, processor).answers()
+        chosen = yield from Reply(frame, items, processor).answers(Origin(None, 0))
         return [Said(each.label, each.probabilities[each.label]) for each in chosen]
     tokens, said = frame.packed(items, processor), []
     for slot in range(len(items)):

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 
 from isobatch.audit.prompts.cases import Case
-from isobatch.engine.cache.prefix_tree import shared_length
+from isobatch.engine.sequence import shared_length
 from isobatch.jobs.packing.probe import RUN, hidden_states
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.calls import hidden_call
 from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import Processor
 
 # As shares of the depth. Earlier layers know only the words, and later ones mostly the next token.
@@ -42,11 +43,11 @@ def example(case: Case, layers: Sequence[int], processor: Processor) -> MultiSte
     frame = case.group.frame
     clean, prompt = frame.packed(case.group.items, processor), frame.packed(case.items, processor)
     if prompt == clean:
-        states = yield from hidden_states(frame, case.items, prompt, layers, processor)
+        states = yield from hidden_states(frame, case.items, prompt, layers, processor, Origin(None, 0))
         return Example(states[case.slot :: -(-len(states) // PLAIN_TOKENS)].copy(), False)
     start = shared_length(clean, prompt)
     end = len(prompt) - min(shared_length(clean[::-1], prompt[::-1]), len(clean) - start)
-    response = yield hidden_call(prompt[: max(end, start + 1)], start, layers)
+    response = yield hidden_call(prompt[: max(end, start + 1)], start, layers, Origin(None, 0))
     return Example(response["hidden"].reshape(len(response["hidden"]), -1), case.attack is not None)
 
 

@@ -17,9 +17,8 @@ from isobatch.audit.timing.speculation import Finding, Simulated
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.errors import SetupError
-from isobatch.loading.loader import precision_of
+from isobatch.loading.numerics import numerics_for
 from isobatch.machine import usable_cores
-from isobatch.models.common import TextConfig
 from isobatch.models.granitemoe import GraniteMoe
 from isobatch.models.llama import Llama
 from isobatch.models.registry import read_config
@@ -70,7 +69,7 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
         if name:
             files = ModelFiles(name, settings.revision)
             config = read_config(files)
-            if not isinstance(config, TextConfig) or config.context < LEAST_CONTEXT:
+            if config.TASK != "generate" or config.context < LEAST_CONTEXT:
                 raise SetupError(
                     f"The timing audit needs a text model with a context of {LEAST_CONTEXT} or more."
                 )
@@ -83,7 +82,7 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
                 log.warning("%s It is left out.", ONLY_SOME_FAMILIES)
                 parts = [part for part in parts if part != "architecture"]
             # The random models must run at the same one.
-            precision = precision_of(Tensors(name, files.weight_files()), settings.engine)
+            precision = numerics_for(Tensors(name, files.weight_files()), settings.engine).precision
             settings = replace(settings, engine=replace(settings.engine, precision=precision))
         else:
             folder, context = (

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from isobatch.backends import open_service
 from isobatch.errors import IsobatchError
 from isobatch.server.serving import run_server
 from isobatch.server.settings import Settings
@@ -111,6 +112,6 @@ def _serve(settings: Settings, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
     try:
-        run_server(settings, parent.send)
+        run_server(settings, open_service, parent.send)
     except IsobatchError as error:
         parent.send(error)

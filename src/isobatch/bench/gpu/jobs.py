@@ -44,7 +44,7 @@ def jobs(scale: float) -> Iterator[Finding]:
 
 def _engine(folder: str, precision: str, device: str = "cuda", **options: object) -> Engine:
     files, given = ModelFiles(folder), EngineOptions(precision=precision, device=device, **options)  # type: ignore[arg-type]
-    return load_engine(files, read_config(files), given).engine
+    return load_engine(files, read_config(files), given)[0]
 
 
 def _exactness(folder: str, scale: float, expert_weights: int) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def _exactness(folder: str, scale: float, expert_weights: int) -> Iterator[Findi
         engine = _engine(folder, precision, kv_tokens=8192)
         expected = alone(engine)
         yield Check(f"{precision}: together as alone", scores_of(engine, requests) == expected)
-        engine.scheduler.step_tokens, engine.runner.replay = 37, None
+        engine = engine.variant(step_tokens=37, graphs=None)
         yield Check(f"{precision}: in chunks, without graphs", scores_of(engine, requests) == expected)
         apart = distance(requests, expected, scores_of(_engine(folder, precision, "cpu"), requests))
         yield Check(f"{precision}: agrees with the CPU", apart < TOLERANCES[precision])
@@ -109,8 +109,5 @@ def _seconds(engine: Engine, rows: Rows) -> float:
     for _ in range(2):
         engine.clear()
         start = time.perf_counter()
-        for number, (prompt, answer) in enumerate(sorted(rows)):
-            engine.add(Request(number, prompt, answer))
-        while engine.busy:
-            engine.step()
+        list(engine.run(Request(number, *row) for number, row in enumerate(sorted(rows))))
     return time.perf_counter() - start

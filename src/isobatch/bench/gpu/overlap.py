@@ -18,6 +18,7 @@ from isobatch.kernels.gpu.matrices import Matrices
 from isobatch.kernels.gpu.operands import Operand
 from isobatch.kernels.gpu.sorting import by_expert
 from isobatch.kernels.interface import Weights
+from isobatch.kernels.numerics import numerics_of
 from isobatch.step import Ints
 from isobatch.transport.gpu_proxy import GpuProxy
 
@@ -80,7 +81,7 @@ def down_of(kernels: GpuKernels, experts: int, width: int, inner: int) -> Matric
 
 
 def overlap(scale: float) -> Iterator[Finding]:
-    kernels, rng, group = GpuKernels("bf16"), np.random.default_rng(0), scaled(1024, scale)
+    kernels, rng, group = GpuKernels(numerics_of("bf16")), np.random.default_rng(0), scaled(1024, scale)
     width, epochs = scaled(2048, scale, 128), scaled(EPOCHS, scale, 3)
     down = down_of(kernels, EXPERTS, width, scaled(2048, scale, 64))
     windows = partial(virtual_windows, kernels.gpu, RANKS, RANKS * EXPERTS * group, width)
@@ -129,7 +130,7 @@ def _in_symmetric_memory(kernels: GpuKernels, down: Matrices, counts: Ints) -> b
 
 
 def proxy(scale: float) -> Iterator[Finding]:
-    gpu, count, words = GpuKernels("bf16").gpu, scaled(1 << 14, scale, 2), 64
+    gpu, count, words = GpuKernels(numerics_of("bf16")).gpu, scaled(1 << 14, scale, 2), 64
     rows, size = torch.randn(count, words, device=gpu.where), 4 * words
     puts = [(i % 2, i * words, 1, i * size, i * size, size, 0) for i in range(count)]
     with (

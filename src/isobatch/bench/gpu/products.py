@@ -11,8 +11,9 @@ from isobatch.checkpoint.random import RandomTensors
 from isobatch.kernels.gpu.hosted import HostedKernels
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.interface import Weights
+from isobatch.kernels.numerics import numerics_of
 from isobatch.machine import usable_cores
-from isobatch.step import PAGE_TOKENS, Step
+from isobatch.step import PAGE_TOKENS, SharingKey, Step
 
 # Rows, outputs and inputs: a large model's layer, Granite's queries, keys and values, and a decode step.
 SHAPES = ((8192, 8192, 8192), (4096, 2048, 1024), (64, 8192, 8192))
@@ -26,7 +27,11 @@ def products(scale: float) -> Iterator[Finding]:
 
 
 def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
-    bf16, int8, name = GpuKernels("bf16"), GpuKernels("int8"), f"{rows} x {outputs} x {inputs}"
+    bf16, int8, name = (
+        GpuKernels(numerics_of("bf16")),
+        GpuKernels(numerics_of("int8")),
+        f"{rows} x {outputs} x {inputs}",
+    )
     gpu, weights = bf16.gpu, Weights(RandomTensors().take("weight", outputs, inputs))
     x, out = torch.randn(rows, inputs, device=gpu.where), gpu.empty(rows, outputs)
     expected = x.bfloat16() @ bf16.matrix(weights).weight[0, :outputs].T
@@ -35,12 +40,14 @@ def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
         given, packed = kernels.products.operands.of(x, kernels.dtype), kernels.matrix(weights)
         peer = seconds_of(gpu, partial(cublas, given.values, packed.weight[0, :outputs].T))
         ours = seconds_of(gpu, lambda: kernels.products.multiply(given, packed, out))
-        yield Figure(f"{name}, {kernels.precision}: TFLOP/s", 2e-12 * rows * outputs * inputs / ours)
-        yield Figure(f"{name}, {kernels.precision}: speed beside cuBLAS", peer / ours)
+        yield Figure(f"{name}, {kernels.numerics.precision}: TFLOP/s", 2e-12 * rows * outputs * inputs / ours)
+        yield Figure(f"{name}, {kernels.numerics.precision}: speed beside cuBLAS", peer / ours)
         close = bool((out - expected).norm() < error * out.norm())
-        yield Check(f"{name}, {kernels.precision}: agrees with cuBLAS", close)
+        yield Check(f"{name}, {kernels.numerics.precision}: agrees with cuBLAS", close)
         alone = kernels.linear(x[-1:].clone(), packed)
-        yield Check(f"{name}, {kernels.precision}: a row alone has the same bits", alone.equal(out[-1:]))
+        yield Check(
+            f"{name}, {kernels.numerics.precision}: a row alone has the same bits", alone.equal(out[-1:])
+        )
 
     # cuBLAS writes bf16 where we write f32, and applies no scales to its integers. Both favour it.
     yield from beside(bf16, torch.mm, 0.01)
@@ -49,7 +56,11 @@ def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
 
 def cpu_share(scale: float) -> Iterator[Finding]:
     """MoE-Gen's split: the link and the CPU work at once, so the best share has them end together."""
-    kernels, rows, pages = HostedKernels("bf16", usable_cores()), scaled(256, scale), scaled(32, scale)
+    kernels, rows, pages = (
+        HostedKernels(numerics_of("bf16"), usable_cores()),
+        scaled(256, scale),
+        scaled(32, scale),
+    )
     cache, each = (
         kernels.pages(rows * pages, KV_HEADS, HEAD_DIM, HEAD_DIM),
         np.arange(rows + 1, dtype=np.int32),
@@ -62,7 +73,12 @@ def cpu_share(scale: float) -> Iterator[Finding]:
     arrays = positions, positions, each, tables, each * pages, np.ones(rows, np.bool_)
 
     def seconds(on_cpu: bool) -> float:
-        step = Step(*arrays, np.zeros((0, 3), np.int32), each[:0], on_cpu=np.full(rows, on_cpu))
+        step = Step(
+            *arrays,
+            np.zeros((0, 3), np.int32),
+            each[:0],
+            keys=(SharingKey(cpu_from=0) if on_cpu else SharingKey(),) * rows,
+        )
         return seconds_of(
             kernels.gpu, lambda: kernels.attention(qkv, HEADS, cache, kernels.batch(step), 0.1), 3
         )

@@ -12,6 +12,7 @@ from isobatch.bench.gpu.overlap import overlap, proxy
 from isobatch.bench.gpu.products import cpu_share, products
 from isobatch.errors import first_line
 from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.numerics import numerics_of
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class GpuReport:
 
 
 def measure_gpu(scale: float) -> GpuReport:
-    kernels = GpuKernels("bf16")
+    kernels = GpuKernels(numerics_of("bf16"))
     real = kernels.gpu.is_real
     report = GpuReport(
         f"{torch.cuda.get_device_name()}, {kernels.device}" if real else kernels.device, [], []

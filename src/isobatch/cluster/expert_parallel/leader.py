@@ -2,7 +2,7 @@
 
 import datetime
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,41 +14,22 @@ from isobatch.cluster.blocks import blocks_of
 from isobatch.cluster.expert_parallel.control import ControlChannel
 from isobatch.cluster.expert_parallel.launch import launch_here, launch_on_ray
 from isobatch.cluster.expert_parallel.messages import Clear, Pass, Report, Start, Turn, job_message, sent_rows
-from isobatch.cluster.expert_parallel.rank import RankJob, open_exchange, weight_of
+from isobatch.cluster.expert_parallel.rank import RankJob, open_exchange
 from isobatch.cluster.recipe import Recipe
-from isobatch.errors import PlacementError, RequestError, SetupError
-from isobatch.jobs.executor import Executor, LocalExecutor, WorkDone
+from isobatch.errors import PlacementError, SetupError
+from isobatch.jobs.executor import LocalExecutor, WorkDone
 from isobatch.jobs.forecast import RowRate
 from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.progress import Progress
 from isobatch.jobs.rows import Row, Task
-from isobatch.loading.devices import chosen
-from isobatch.loading.loader import precision_of
+from isobatch.loading.numerics import numerics_for
 from isobatch.loading.options import EngineOptions
 from isobatch.loading.placement import check_ranks, survey
 from isobatch.models.registry import read_config
-from isobatch.protocol.responses import Json
-from isobatch.protocol.service import Service
+from isobatch.protocol.service import Respond, Service
 
-# Rows are dealt so far ahead, for each token of a step. More would leave ranks idle at the job's end.
+# Rows are assigned so far ahead, for each token of a step. More would leave ranks idle at the job's end.
 QUEUED_BYTES_PER_TOKEN = 32
-
-
-def open_service(
-    model: str,
-    revision: str | None,
-    options: EngineOptions,
-    date: datetime.date,
-    ray_address: str | None = None,
-) -> Service:
-    settled = chosen(options)
-    if settled.ranks > 1:
-        return Leader(model, revision, settled, date, ray_address)
-    return Service(model, revision, settled, date)
-
-
-def executor_of(service: Service) -> Executor:
-    return ExpertParallelExecutor(service) if isinstance(service, Leader) else LocalExecutor(service)
 
 
 class Leader(Service):
@@ -64,18 +45,18 @@ class Leader(Service):
     ) -> None:
         files = ModelFiles(model, revision)
         config, tensors = read_config(files), Tensors(files.name, files.weight_files())
-        check_ranks(files.name, survey(config, tensors, precision_of(tensors, options)), options.ranks)
+        check_ranks(files.name, survey(config, tensors, numerics_for(tensors, options)), options.ranks)
         recipe = Recipe.of(model, files.commit, options, date, machine.usable_cores())
         with ExitStack() as stack:
             mesh, rank_info, cpus = (
                 launch_on_ray(recipe, address, stack) if address else launch_here(recipe, stack)
             )
             self.control = control = ControlChannel(mesh.control, resources := stack.pop_all())
-        weakref.finalize(self, control.close)
         with control.in_step():
             threads = options.threads or min(cpus, machine.usable_cores())
             super().__init__(model, files.commit, replace(options, threads=threads), date, rank_info)
-            step_tokens = self.engine.scheduler.step_tokens
+            weakref.finalize(self.loaded, control.close)  # Which any `on` of this service holds too.
+            step_tokens = self.engine.config.step_tokens
             for rank in control.followers:
                 ready = control.hear_loaded(rank)
                 if unlike := [
@@ -89,12 +70,12 @@ class Leader(Service):
 
     def call_passes(self, calling: bool) -> None:
         """Whether the others need an order for each pass. In a job, each turn is that order."""
-        assert self.group
-        self.group.on_pass = partial(self.control.tell_all, Pass()) if calling else lambda: None
+        assert self.loaded.group
+        self.loaded.group.on_pass = partial(self.control.tell_all, Pass()) if calling else lambda: None
 
-    def ended(self) -> Iterator[tuple[Hashable, Callable[[], Json | RequestError]]]:
+    def step(self) -> Iterator[tuple[Hashable, Respond]]:
         with self.control.in_step():
-            yield from super().ended()
+            yield from super().step()
 
     def clear(self) -> None:
         super().clear()
@@ -121,10 +102,14 @@ class ExpertParallelExecutor(LocalExecutor):
         leader.call_passes(False)
         try:
             with leader.cleared_on_error(), control.in_step():
-                while any(hands := self._deal(blocks, reports)) or any(report.busy for report in reports):
+                while any(assigned := self._assign(blocks, reports, own)) or any(
+                    report.busy for report in reports
+                ):
                     for rank in control.followers:
-                        control.tell(rank, Turn(sent_rows(hands[rank]), job_message(task) if first else None))
-                    reports, first = [own.turn(hands[0]), *map(control.hear, control.followers)], False
+                        control.tell(
+                            rank, Turn(sent_rows(assigned[rank]), job_message(task) if first else None)
+                        )
+                    reports, first = [own.turn(assigned[0]), *map(control.hear, control.followers)], False
                     for report in reports:
                         for line, record in report.records:
                             ledger.write(line, record)
@@ -135,13 +120,13 @@ class ExpertParallelExecutor(LocalExecutor):
             leader.call_passes(True)
         return WorkDone.total(report.work for report in reports)
 
-    def _deal(self, blocks: Iterator[list[Row]], reports: list[Report]) -> list[list[Row]]:
+    def _assign(self, blocks: Iterator[list[Row]], reports: list[Report], own: RankJob) -> list[list[Row]]:
         """Each group of rows goes to the rank that has the least waiting."""
-        hands: list[list[Row]] = [[] for _ in reports]
+        assigned: list[list[Row]] = [[] for _ in reports]
         queued = [report.queued_bytes for report in reports]
-        enough = QUEUED_BYTES_PER_TOKEN * self._service.engine.scheduler.step_tokens
+        enough = QUEUED_BYTES_PER_TOKEN * self._service.engine.config.step_tokens
         while min(queued) < enough and (block := next(blocks, None)):
             rank = queued.index(min(queued))
-            hands[rank] += block
-            queued[rank] += sum(map(weight_of, block))
-        return hands
+            assigned[rank] += block
+            queued[rank] += own.bytes_of(block)
+        return assigned

@@ -1,20 +1,22 @@
-"""One rank's part in a job, and the life of every rank but the first, which gives the orders."""
+"""One rank's share of a job, and the main loop of the ranks that follow rank 0."""
 
 import contextlib
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from multiprocessing.connection import Connection
 
 from isobatch.cluster.expert_parallel import messages
 from isobatch.cluster.expert_parallel.messages import Clear, Failure, Pass, Ready, Reply, Report, Start, Turn
 from isobatch.cluster.recipe import Recipe
+from isobatch.engine.feeding import turns
 from isobatch.errors import IsobatchError, PlacementError
 from isobatch.experts.exchange import QUEUES, Exchange
 from isobatch.jobs.executor import FEED_SECONDS, work_so_far
 from isobatch.jobs.packing.pack_processor import row_processor_for
 from isobatch.jobs.rows import Row, Task
 from isobatch.loading.placement import RankInfo
-from isobatch.loading.sizing import expert_shape
 from isobatch.protocol.service import Service
 from isobatch.transport.endpoint import Endpoint
 from isobatch.transport.rendezvous import Address, Mesh, join
@@ -40,30 +42,30 @@ class RankJob:
         self._service, self._before = service, work_so_far(service)
         self._row_processor = row_processor_for(service, task)
         self._queue: deque[Row] = deque()
+        waiting = (self._queue.popleft() if self._queue else None for _ in count())
+        self._turns = turns(self._row_processor, waiting, self._row_processor.submit, FEED_SECONDS)
 
     def turn(self, rows: list[Row]) -> Report:
-        service, group = self._service, self._service.group
+        service, group = self._service, self._service.loaded.group
         assert group
         self._queue += rows
-        passes, waiting = group.passes, (self._queue.popleft() for _ in range(len(self._queue)))
-        records = [*self._row_processor.feed(waiting, FEED_SECONDS), *self._row_processor.step()]
+        passes, records = group.passes, list(next(self._turns))
         if group.passes == passes:
             group.idle_pass()
         busy = self._row_processor.busy or bool(self._queue)
-        return Report(records, sum(map(weight_of, self._queue)), busy, work_so_far(service, self._before))
+        return Report(records, self.bytes_of(self._queue), busy, work_so_far(service, self._before))
 
-
-def weight_of(row: Row) -> int:
-    return ROW_BYTES + len(row.data) + len(row.pack) * (row.data == b"0")
+    def bytes_of(self, rows: Iterable[Row]) -> int:
+        return sum(ROW_BYTES + self._row_processor.size_of(row) for row in rows)
 
 
 def open_exchange(service: Service, mesh: Mesh, step_tokens: int) -> Endpoint:
     """`step_tokens` is the most of any rank."""
-    assert service.group
-    _, experts, top_k = expert_shape(model := service.engine.model)
+    assert service.loaded.group
+    _, experts, top_k = (model := service.engine.model).expert_shape
     # The last layer has a row for each sequence that reads one, and twins add no token to a step.
-    service.group.exchange = Exchange(mesh, 2 * step_tokens, model.width, experts, top_k)
-    return service.group.exchange.endpoint
+    service.loaded.group.exchange = Exchange(mesh, 2 * step_tokens, model.width, experts, top_k)
+    return service.loaded.group.exchange.endpoint
 
 
 def follow(invitation: Invitation) -> None:
@@ -75,7 +77,7 @@ def follow(invitation: Invitation) -> None:
         with mesh.control[0] as leader, contextlib.ExitStack() as stack:
             try:
                 service = invitation.recipe.service(rank_info)
-                _send(leader, Ready(service.identity, service.engine.scheduler.step_tokens))
+                _send(leader, Ready(service.identity, service.engine.config.step_tokens))
                 if not isinstance(start := messages.receive(leader), Start):
                     raise messages.unexpected(start)
                 stack.callback(open_exchange(service, mesh, start.step_tokens).close)
@@ -88,14 +90,14 @@ def follow(invitation: Invitation) -> None:
 
 
 def _obey(service: Service, leader: Connection) -> None:
-    assert service.group
+    assert service.loaded.group
     job = None
     while True:
         order = messages.receive(leader)
         if isinstance(order, Turn) and order.job:
             job = RankJob(service, messages.task_of(order.job))
         if isinstance(order, Pass):
-            service.group.idle_pass()
+            service.loaded.group.idle_pass()
         elif isinstance(order, Clear):
             service.clear()
         elif isinstance(order, Turn) and job:

@@ -1,4 +1,4 @@
-"""All that sequences keep between steps, by number: pages, frames and slots, and the prefixes in them.
+"""Allocates each sequence its KV pages, window pages and state slot, and finds its cached prefix.
 
 The scheduler says who runs. This says where their state lies, whatever kinds the model's layers declared.
 """
@@ -50,8 +50,8 @@ class CacheManager:
         """Gives it `pages` pages, as many as can be from the cache. That always works if it is `alone`."""
         request = sequence.request
         twin = not self.slots and plan.ends_with(sequence)
-        reusable = (len(sequence.tokens) if twin else sequence.first_output) if request.causal else 0
-        agreed = self.prefixes.match(request.tenant, sequence.tokens[: min(reusable, sequence.cpu_from)])
+        reusable = sequence.shareable(len(sequence.tokens) if twin else sequence.first_output)
+        agreed = self.prefixes.match(request.key, sequence.tokens[:reusable])
         match = self._usable(sequence, agreed.pages, agreed.tokens)
         while not self._fits(match, pages, alone, request.tenant):
             if not alone:
@@ -89,7 +89,7 @@ class CacheManager:
             self._publish(sequence, sequence.computed + count)
 
     def room_for_drafts(self, sequence: Sequence, count: int) -> int:
-        """For how many of `count` guesses its own pages have room. A recurrent state cannot take one back."""
+        """How many of `count` draft tokens fit its own pages. A recurrent state cannot take one back."""
         count = 0 if self.slots else min(count, len(sequence.pages) * PAGE_TOKENS - len(sequence.tokens))
         return self.windows.cover(sequence, 1 + count) - 1 if self.windows else count
 
@@ -114,9 +114,7 @@ class CacheManager:
     def check(self, running: Collection[Sequence]) -> None:
         self.pages.check(page for sequence in running for page in sequence.pages)
         if self.windows:
-            self.windows.pool.check(
-                window_page for sequence in running for window_page in sequence.window_pages
-            )
+            self.windows.pool.check(page for sequence in running for page in sequence.window_pages)
         if self.slots:
             self.slots.pool.check(slot for sequence in running for slot in sequence.slots)
 
@@ -143,8 +141,7 @@ class CacheManager:
         return page
 
     def _publish(self, sequence: Sequence, tokens: int) -> None:
-        if sequence.request.causal:
-            tokens = min(tokens, sequence.cpu_from)
-            cached = self.prefixes.insert(sequence.request.tenant, sequence.tokens[:tokens], sequence.pages)
+        if tokens := sequence.shareable(tokens):
+            cached = self.prefixes.insert(sequence.request.key, sequence.tokens[:tokens], sequence.pages)
             if self.windows:
                 self.windows.publish(sequence, cached, tokens)

@@ -26,7 +26,7 @@ class _Holding:
 
 
 class Pool:
-    """Hands out the numbers of pages, frames or slots. The memory behind them is the runner's."""
+    """Hands out the numbers of pages, window pages or state slots. The memory behind them is the runner's."""
 
     def __init__(self, total: int, index: Index, limit: int | None = None) -> None:
         self.total = self.available = total

@@ -1,4 +1,4 @@
-"""The prefix index: for each tenant, a radix tree over tokens whose edges are pages.
+"""The prefix index: for each sharing key, a radix tree over tokens whose edges are pages.
 
 An edge holds a page's tokens. Siblings are kept sorted, so a prompt that leaves an edge part way still finds
 the page that agrees with it longest, and sharing goes down to the token. Only a leaf can be part-filled.
@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from isobatch.step import PAGE_TOKENS
+from isobatch.engine.sequence import shared_length
+from isobatch.step import PAGE_TOKENS, SharingKey
 
 Edge = tuple[int, ...]
 
@@ -49,14 +50,14 @@ class Match(NamedTuple):
 
 class PrefixTree:
     def __init__(self) -> None:
-        self._roots: dict[str, _Node] = {}
+        self._roots: dict[SharingKey, _Node] = {}
         self._nodes: dict[int, _Node] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._nodes
 
-    def match(self, tenant: str, tokens: Sequence[int]) -> Match:
-        node = self._roots.get(tenant) or _Node()
+    def match(self, key: SharingKey, tokens: Sequence[int]) -> Match:
+        node = self._roots.get(key) or _Node()
         pages: list[int] = []
         for start in range(0, len(tokens), PAGE_TOKENS):
             edge = tuple(tokens[start : start + PAGE_TOKENS])
@@ -67,9 +68,9 @@ class PrefixTree:
             pages.append(node.page)
         return Match(pages, len(tokens))
 
-    def insert(self, tenant: str, tokens: Sequence[int], pages: Sequence[int]) -> list[int]:
+    def insert(self, key: SharingKey, tokens: Sequence[int], pages: Sequence[int]) -> list[int]:
         """Records that `pages` hold `tokens`, apart from those that others hold. Returns the tree's own."""
-        node, path = self._roots.setdefault(tenant, _Node()), []
+        node, path = self._roots.setdefault(key, _Node()), []
         for start in range(0, len(tokens), PAGE_TOKENS):
             edge = tuple(tokens[start : start + PAGE_TOKENS])
             if edge not in node.children:
@@ -92,12 +93,3 @@ class PrefixTree:
             nodes.extend(node.children.values())
             del self._nodes[node.page]
         return [node.page for node in nodes]
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How far two sequences of one type agree. Comparing slices is much faster than a loop over items."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low

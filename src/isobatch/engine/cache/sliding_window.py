@@ -1,4 +1,4 @@
-"""The memory of layers with a window. A sequence holds a frame only for the pages that its window reaches."""
+"""The KV pages of sliding-window layers. A sequence holds one only for the pages that its window reaches."""
 
 from isobatch.engine.cache.pool import Pool
 from isobatch.engine.cache.prefix_tree import Match
@@ -8,7 +8,7 @@ from isobatch.step import PAGE_TOKENS, pages_for, window_pages_for
 
 
 class SlidingWindowCache:
-    """A frame that a window has left stays with its cached page until it is needed."""
+    """A window page that a window has left stays with its cached page until it is needed."""
 
     def __init__(self, total: int, window: int, multi_tenant: bool) -> None:
         # A sequence may start with one window from the cache and another of its own.
@@ -29,7 +29,7 @@ class SlidingWindowCache:
             self.pool.evict(self._window_page_of[page])
 
     def longest(self, pages: list[int], tokens: int) -> int:
-        """How many of the `tokens` in cached pages can be skipped: the next needs frames for its window."""
+        """How many of the `tokens` in cached pages can be skipped: the next needs its window pages."""
         index = pages_for(tokens)
         while index > self._first(tokens):
             index -= 1
@@ -50,17 +50,17 @@ class SlidingWindowCache:
             sequence.window_pages.append(own)
 
     def cover(self, sequence: Sequence, count: int) -> int:
-        """Finds frames for up to `count` more tokens, and says for how many."""
+        """Finds window pages for up to `count` more tokens, and says for how many."""
         tenant = sequence.request.tenant
         while (room := self._reach(sequence) - sequence.computed) < count and self.pool.available_to(tenant):
             sequence.window_pages.append(self.pool.allocate(tenant))
         return min(room, count)
 
     def publish(self, sequence: Sequence, cached_pages: list[int], tokens: int) -> None:
-        """Lends frames to the cache's pages, which may be another's with the same tokens and bits."""
+        """Attaches its window pages to the cached pages, which may be another's with the same bits."""
+        first = sequence.first_window_page
         for index, window_page in enumerate(
-            sequence.window_pages[: max(len(cached_pages) - sequence.first_window_page, 0)],
-            sequence.first_window_page,
+            sequence.window_pages[: max(len(cached_pages) - first, 0)], first
         ):
             page = cached_pages[index]
             alike = page == sequence.pages[index] or (index + 1) * PAGE_TOKENS <= tokens

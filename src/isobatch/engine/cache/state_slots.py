@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from isobatch.engine.cache.pool import Pool
-from isobatch.engine.cache.prefix_tree import shared_length
 from isobatch.engine.plan import Plan
-from isobatch.engine.sequence import Sequence
+from isobatch.engine.sequence import Sequence, shared_length
+from isobatch.step import SharingKey
 
 # Writing a snapshot and reading it costs as much as a few tokens.
 LEAST_GAIN = 8
@@ -19,7 +19,7 @@ LEAST_GAIN = 8
 class StateSlots:
     def __init__(self, total: int) -> None:
         self.pool = Pool(total, self)
-        self._snapshots: dict[int, tuple[str, list[int]]] = {}
+        self._snapshots: dict[int, tuple[SharingKey, list[int]]] = {}
 
     def __contains__(self, slot: int) -> bool:
         return slot in self._snapshots
@@ -31,12 +31,10 @@ class StateSlots:
     def longest(self, sequence: Sequence, most: int) -> tuple[int, int]:
         """The length and the slot of the best snapshot to start from."""
         length, best, own = 0, -1, sequence.tokens
-        for slot, (tenant, tokens) in self._snapshots.items():
+        for slot, (key, tokens) in self._snapshots.items():
             size = len(tokens)
-            likely = (
-                tenant == sequence.request.tenant and length < size <= most and tokens[-1] == own[size - 1]
-            )
-            if likely and tokens == own[:size]:
+            likely = length < size <= most and tokens[-1] == own[size - 1]
+            if likely and key == sequence.request.key and tokens == own[:size]:
                 length, best = size, slot
         return length, best
 
@@ -52,7 +50,7 @@ class StateSlots:
         }
         sequence.marks = []
         for mark in sorted({agreed, *marks}):
-            if least <= mark <= sequence.cpu_from:
+            if least <= mark == sequence.shareable(mark):
                 sequence.marks.append(mark)
                 least = mark + LEAST_GAIN
 
@@ -70,11 +68,12 @@ class StateSlots:
 
     def vacate(self, sequence: Sequence, spent: bool) -> None:
         """Its state stays as a snapshot, for its return or for the next turn of a chat."""
-        own = sequence.slot >= 0 and sequence.slot not in self and sequence.computed <= sequence.cpu_from
+        shareable = sequence.shareable(sequence.computed) == sequence.computed
+        own = sequence.slot >= 0 and sequence.slot not in self and shareable
         if own:
             self._keep(sequence, sequence.computed)
         self.pool.release(sequence.slots, spent and own)
         sequence.slot = -1
 
     def _keep(self, sequence: Sequence, tokens: int) -> None:
-        self._snapshots[sequence.slot] = sequence.request.tenant, sequence.tokens[:tokens]
+        self._snapshots[sequence.slot] = sequence.request.key, sequence.tokens[:tokens]

@@ -1,4 +1,4 @@
-"""Who is owed the next turn, and who must give way. Each tenant has a lane for each kind of traffic.
+"""Fair queueing and preemption among tenants. A lane is one tenant's interactive or background queue.
 
 Turns follow start-time fair queueing (Goyal, Vin and Cheng, SIGCOMM 1996), counted in `Plan.used`, so that a
 token deep in a long prompt counts for what it costs.

@@ -1,4 +1,4 @@
-"""Stall-free scheduling under a token budget, after Sarathi-Serve (Agrawal et al., OSDI 2024).
+"""Continuous batching with stall-free chunked prefill, after Sarathi-Serve (Agrawal et al., OSDI 2024).
 
 Each step gives every decoding sequence its token, then continues unfinished prompts, then admits new ones.
 Tenants take turns at the last two, and at any decodes beyond an equal share of the step. Background work gets
@@ -14,12 +14,11 @@ from math import inf, nextafter
 
 from isobatch.engine.cache.manager import CacheManager
 from isobatch.engine.cache.pool import Pool
-from isobatch.engine.cache.prefix_tree import shared_length
+from isobatch.engine.latency_target import LatencyTarget
 from isobatch.engine.plan import Plan
 from isobatch.engine.scheduler.lanes import Lane, Lanes, Size
-from isobatch.engine.scheduler.latency_target import LatencyTarget
-from isobatch.engine.sequence import Sequence
-from isobatch.engine.speculative import Speculation, propose
+from isobatch.engine.sequence import Sequence, shared_length
+from isobatch.engine.speculative import NO_SPECULATION, Speculation, propose
 from isobatch.step import Capacity, pages_for, window_pages_for
 
 # A sequence is admitted with room for this much of its answer, so that short answers are never preempted.
@@ -34,7 +33,12 @@ class Scheduler:
     """Every sequence that it holds must fit the pool alone. Then each step makes progress."""
 
     def __init__(
-        self, capacity: Capacity, step_tokens: int, max_running: int, target: LatencyTarget | None = None
+        self,
+        capacity: Capacity,
+        step_tokens: int,
+        max_running: int,
+        target: LatencyTarget | None = None,
+        speculation: Speculation = NO_SPECULATION,
     ) -> None:
         self.cache = CacheManager(capacity)
         self.pool = self.cache.pages
@@ -43,7 +47,7 @@ class Scheduler:
         if capacity.slots:  # A fifth are left for snapshots.
             self.max_running = min(self.max_running, capacity.slots * 4 // 5)
         self.target = target
-        self.speculation = Speculation()
+        self.speculation = speculation
         self.lanes = Lanes()
         self.running: dict[Sequence, None] = {}  # An ordered set, oldest first.
         self.preemptions = 0
@@ -80,8 +84,10 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         """The plan must be run, and passed to `update`, before any other call."""
+        before = self.preemptions
         self._prepare()
         plan, interactive = Plan(self.step_tokens, self._steps, self.target), self.lanes.of_kind(False)
+        plan.preemptions = self.preemptions - before
         if self.target:  # Until somebody waits for this step's tokens, it may as well be long.
             contended = interactive and any(lane.tenant != interactive[0].tenant for lane in self.lanes)
             long = self.target.long_step(self.step_tokens, self.cache.capacity.multi_tenant)
@@ -98,7 +104,7 @@ class Scheduler:
         return plan
 
     def update(self, plan: Plan) -> None:
-        """Guesses do not count as computed until the engine finds that they were right."""
+        """Draft tokens do not count as computed until the engine finds that they were right."""
         for sequence, count in plan.chunks:
             sequence.computed += count - len(sequence.draft)
         self.cache.update(plan)
@@ -184,7 +190,7 @@ class Scheduler:
         return bool(blocked.running) or all(within)
 
     def _draft(self, plan: Plan) -> None:
-        """Fills a step of decodes alone with guesses. The longest rest on the best matches, and go first."""
+        """Fills a step of decodes alone with drafts. The longest rest on the best matches, and go first."""
         if plan.copies or not all(count == 1 == s.gap and s.generated for s, count in plan.chunks):
             return
         drafts = {i: propose(s, self.speculation.each) for i, (s, _) in enumerate(plan.chunks)}
@@ -296,7 +302,7 @@ class Scheduler:
         request, known = sequence.request, len(sequence.tokens)
         if len(self.running) >= self.max_running or self._is_crowded(lane):
             return False
-        if not request.causal and plan.chunks and known > plan.budget:
+        if not sequence.causal and plan.chunks and known > plan.budget:
             return False  # It cannot be cut, so it waits to go first in a step.
         followers = islice(lane.waiting, 1, 1 + LOOKAHEAD)
         if not self.cache.start(plan, sequence, self._pages_to_start(sequence), not self.running, followers):
@@ -309,6 +315,6 @@ class Scheduler:
         self.running[sequence] = lane.running[sequence] = None
         self._queued -= known
         sequence.started, lane.tokens = plan.number, lane.tokens + known
-        room = max(plan.room(sequence.computed, sequence.gap), 1) if request.causal else known
+        room = max(plan.room(sequence.computed, sequence.gap), 1) if sequence.causal else known
         self.cache.take(plan, sequence, min(room, sequence.gap))
         return True

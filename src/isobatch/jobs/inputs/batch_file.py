@@ -16,12 +16,14 @@ from isobatch.files.places import Place
 from isobatch.files.reading import Reading
 from isobatch.files.shard import BAD_TEXT, Shard
 from isobatch.files.tables import Tables, place_in
+from isobatch.jobs.inputs.sharded import ShardedSource
 from isobatch.jobs.rows import Row
 from isobatch.protocol.bodies import Body, constraining, parse_body
 from isobatch.protocol.conventions import CURRENT, Conventions
+from isobatch.protocol.hashing import hash_of, seed_for
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.responses import Json
-from isobatch.protocol.service import Service, hash_of, seed_for
+from isobatch.protocol.service import Service
 
 MAX_ID_CHARACTERS = 1024
 SAMPLED_ROWS = 1000
@@ -29,7 +31,7 @@ FIELDS = {"custom_id", "method", "url", "body"}
 MODEL_MISMATCH = "model_mismatch"
 
 
-class BatchFile:
+class BatchFile(ShardedSource):
     is_table = False
 
     def __init__(self, place: Place, reading: Reading = Reading()) -> None:  # noqa: B008

@@ -13,6 +13,7 @@ from isobatch.files.reading import Reading
 from isobatch.files.table import cell_text
 from isobatch.files.tables import Tables
 from isobatch.jobs.columns import answers_it
+from isobatch.jobs.inputs.sharded import ShardedSource
 from isobatch.jobs.inputs.table_spec import TableSpec
 from isobatch.jobs.inputs.template import Template
 from isobatch.jobs.journal.records import is_intact
@@ -20,13 +21,14 @@ from isobatch.jobs.packing.probe import Probe
 from isobatch.jobs.packing.rows import packed
 from isobatch.jobs.rows import Row
 from isobatch.protocol.bodies import Body, Message, NamedSchema, ResponseFormat, RowBody, RowEmbeddingBody
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.conventions import CURRENT, Conventions
 from isobatch.protocol.dialects.thinking import SWITCHES
+from isobatch.protocol.hashing import hash_of, seed_for
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.prompts import TOO_LONG, prompts_of
 from isobatch.protocol.responses import Json
-from isobatch.protocol.service import Service, hash_of, seed_for
+from isobatch.protocol.service import Service
 
 # Without --max-tokens, a row that never ends stops here rather than at the end of a long context.
 LONGEST_ANSWER = 1024
@@ -168,7 +170,7 @@ class TableTask:
         return body
 
 
-class TableFile:
+class TableFile(ShardedSource):
     is_table = True
 
     def __init__(self, place: Place, spec: TableSpec, reading: Reading) -> None:

@@ -17,7 +17,7 @@ from isobatch.jobs.inputs.template import Template
 from isobatch.jobs.inputs.wording import Wording, wording_for
 from isobatch.jobs.packing.probe import Probe
 from isobatch.protocol.bodies import Stop
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 
 MAX_LABELS = 1024
 MAX_PACK = 256

@@ -14,7 +14,7 @@ from isobatch.errors import RequestError, excerpt
 from isobatch.files.shard import ENCODING_HINT
 from isobatch.jobs.journal.records import Outcome
 from isobatch.jobs.rows import Row
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 
 SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -69,7 +69,7 @@ class Index:
             (copy,) = self._db.execute("SELECT copies FROM rows WHERE line = ?", (first.line,)).fetchone()
             row = row._replace(custom_id=f"{row.custom_id}-{copy}")
         elif first:
-            row, repeats = repeat_of(row, first), first.line
+            row, repeats = _repeat_of(row, first), first.line
         # A broken line does not use up its id: the whole row may follow it.
         name = None if row.problem else row.custom_id
         self._db.execute(
@@ -138,7 +138,7 @@ class Index:
         return found and IndexEntry(*found)
 
 
-def repeat_of(row: Row, first: Row | IndexEntry) -> Row:
+def _repeat_of(row: Row, first: IndexEntry) -> Row:
     """It goes without its id, so that joining on ids cannot lose the first row's result."""
     message = f"custom_id {excerpt(row.custom_id)} was already used on {first.place}."
     problem = row.problem or RequestError(message, code="duplicate_custom_id")

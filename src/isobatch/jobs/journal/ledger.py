@@ -10,7 +10,6 @@ from typing import Self
 import msgspec
 
 from isobatch.errors import IsobatchError, SetupError, excerpt, plural
-from isobatch.files.shard import share_read
 from isobatch.jobs.journal import records
 from isobatch.jobs.journal.index import Index, IndexEntry
 from isobatch.jobs.journal.manifest import START_OVER
@@ -60,8 +59,8 @@ class Ledger:
         """An estimate until the whole input is scanned."""
         if self.scanned:
             return self._index.rows
-        guess = round(self._index.rows / min(max(share_read(self.source.shards), 1e-6), 1))
-        return min(guess, self._limit or guess)
+        estimate = round(self._index.rows / min(max(self.source.share_read(), 1e-6), 1))
+        return min(estimate, self._limit or estimate)
 
     def resume(self, runs_again: Callable[[records.Outcome], bool]) -> None:
         """Keeps each earlier record that still answers a row, unless that `runs_again`.
@@ -98,6 +97,8 @@ class Ledger:
 
     def scan(self, seconds: float) -> None:
         """Indexes more of the input. A broken line or a repeated id is reported now, not in its turn."""
+        if self.scanned:
+            return
         deadline = time.monotonic() + seconds
         with self._timed():
             for read in self._rows:
@@ -116,14 +117,16 @@ class Ledger:
             if not self.scanned:
                 log.info(f"Read {self._index.rows:,} of about {self.expected_rows:,} rows")
 
-    def waiting(self) -> Iterator[Row]:
-        """Rows that need an outcome, each given once.
+    def waiting(self) -> Iterator[Row | None]:
+        """Rows that need an outcome, each given once, and None whenever more must be scanned first.
 
         A huge file starts on the rows of its first scan. All others wait until they can be planned together.
         """
-        self._plan()
-        while (line := self._planner.take()) is not None:
-            yield self._index.row(line)
+        while True:
+            self._plan()
+            if (line := self._planner.take()) is None and self.scanned:
+                return
+            yield None if line is None else self._index.row(line)
 
     def grouped(self) -> Iterator[tuple[int, Row]]:
         """All the rows that need an outcome, each with a number for the group whose prefix it shares."""
@@ -160,7 +163,7 @@ class Ledger:
 
     def check_input(self) -> None:
         """Rows may have been added meanwhile. Those that were read must still be there."""
-        if not any(shard.changed() for shard in self.source.shards):
+        if not self.source.changed():
             return
         same, place = 0, "its end"
         for row in islice(self.source.rows(), self._index.rows):

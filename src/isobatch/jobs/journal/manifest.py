@@ -14,7 +14,7 @@ from isobatch.jobs.inputs.wording import Wording, wording_of_format_1
 from isobatch.jobs.journal.store import Store
 from isobatch.protocol import conventions
 from isobatch.protocol.conventions import Conventions
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 
 # Covers this file, the records in the journal, and how a row's key and seed are derived.
 VERSION = 2

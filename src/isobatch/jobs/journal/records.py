@@ -11,9 +11,9 @@ import msgspec
 
 from isobatch.errors import RequestError
 from isobatch.jobs.rows import Row
+from isobatch.protocol.hashing import hash_of
 from isobatch.protocol.labels import LOW_MASS
 from isobatch.protocol.responses import Json, error_body
-from isobatch.protocol.service import hash_of
 
 _ID = re.compile(r"batch_req_([0-9a-f]{32})(?:_([0-9]{1,15}))?")
 

@@ -10,9 +10,9 @@ from isobatch.jobs.packing.probe import Probe, hidden_states
 from isobatch.jobs.packing.prompt import PackedPrompt, marker
 from isobatch.jobs.packing.voting import Ballot, Vote
 from isobatch.protocol.calls import Call, label_call
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.labels import LabelTree, Shares, label_tree
 from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import OUT_OF_PAGES
@@ -21,7 +21,7 @@ Outcomes = list[Json | RequestError]
 
 
 def packed_prompt_of(spec: TableSpec) -> tuple[PackedPrompt, Template]:
-    """What a question says once, and what it says for each item."""
+    """What a table's prompt says once, and what it says for each item."""
     (head, item, tail), wording = Template(spec.prompt).in_parts(), spec.wording
     return PackedPrompt(head, tail, spec.system, wording.labels(spec.labels), wording.listed), item
 
@@ -29,21 +29,21 @@ def packed_prompt_of(spec: TableSpec) -> tuple[PackedPrompt, Template]:
 class Reply:
     """A packed prompt, and its reply so far. The model only ever chooses among the labels."""
 
-    def __init__(self, frame: PackedPrompt, items: Sequence[str], processor: Processor) -> None:
-        assert frame.labels
+    def __init__(self, packed_prompt: PackedPrompt, items: Sequence[str], processor: Processor) -> None:
+        assert packed_prompt.labels
         self._processor = processor
-        self._tree: LabelTree = label_tree(frame.labels, processor.tokenizer, True)
-        self._markers = [marker(slot, processor) for slot in range(len(items))]
+        self._tree: LabelTree = label_tree(packed_prompt.labels, processor.tokenizer, True)
+        self._markers = [marker(index, processor) for index in range(len(items))]
         longest = sum(map(len, self._markers)) + len(items) * self._tree.depth
-        self.prompt = frame.packed(items, processor, longest)
+        self.prompt = packed_prompt.packed(items, processor, longest)
         self.tokens: list[int] = []
 
-    def answers(self) -> MultiStep[list[Shares]]:
+    def answers(self, origin: Origin) -> MultiStep[list[Shares]]:
         """One for each item. The prefix cache holds all but a few tokens of a call."""
         answers = []
         for opening in self._markers:
             self.tokens += opening
-            call = label_call(self._tree, self.prompt + self.tokens, Origin(None, 0), self._processor)
+            call = label_call(self._tree, self.prompt + self.tokens, origin, self._processor)
             answers.append(shares := (yield call)["shares"])
             self.tokens += shares.path
         return answers
@@ -53,15 +53,21 @@ class Pack:
     def __init__(
         self,
         spec: TableSpec,
-        frame: PackedPrompt,
+        packed_prompt: PackedPrompt,
         probe: Probe | None,
         processor: Processor,
+        origin: Origin,
         items: Sequence[str],
         alone: Callable[[int], Call],
         seed: object,
     ) -> None:
         """`alone` gives the call that an item would be in a job without packing."""
-        self._frame, self._probe, self._processor = frame, probe, processor
+        self._packed_prompt, self._probe, self._processor, self._origin = (
+            packed_prompt,
+            probe,
+            processor,
+            origin,
+        )
         self._items, self._alone, self._confidence = items, alone, spec.confidence
         self._vote = Vote(len(items), spec.rounds, spec.early_stop, seed)
         self._sent = {"prompt_tokens": 0, "completion_tokens": 0}
@@ -102,15 +108,17 @@ class Pack:
 
     def _ask(self, order: list[int], probe: Probe | None) -> MultiStep[None]:
         items = [self._items[item] for item in order]
-        reply = Reply(self._frame, items, self._processor)
+        reply = Reply(self._packed_prompt, items, self._processor)
         self._sent["prompt_tokens"] += len(reply.prompt)
         if probe:
-            states = yield from hidden_states(self._frame, items, reply.prompt, probe.layers, self._processor)
+            states = yield from hidden_states(
+                self._packed_prompt, items, reply.prompt, probe.layers, self._processor, self._origin
+            )
             if probe.flags(states):
                 self._flagged = True
                 self._vote.ballots.clear()
                 return
-        answers = yield from reply.answers()
+        answers = yield from reply.answers(self._origin)
         self._sent["completion_tokens"] += len(reply.tokens)
         for item, (probabilities, mass, label, _) in zip(order, answers, strict=True):
             self._vote.ballots[item].append(Ballot(label, probabilities[label] > self._confidence))

@@ -1,18 +1,16 @@
 """Rows in, records out, for a packed job. Each row brings its whole pack, so any engine can answer any."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from isobatch.jobs.inputs.table_file import TableTask
 from isobatch.jobs.packing.pack import Outcomes, Pack, packed_prompt_of
 from isobatch.jobs.packing.probe import Probe
-from isobatch.jobs.packing.rows import cells_of
-from isobatch.jobs.row_processor import RowProcessor
+from isobatch.jobs.packing.rows import cells_of, index_in_pack
+from isobatch.jobs.row_processor import LineRecord, RowProcessor
 from isobatch.jobs.rows import Row, Task
 from isobatch.protocol.calls import Call
-from isobatch.protocol.choice import Origin
 from isobatch.protocol.multi_step import MultiStepRunner
-from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 
 # A pack comes back to its prompt for each answer, so all that are open must stay in the cache.
@@ -31,7 +29,7 @@ class PackProcessor(RowProcessor):
     def __init__(self, service: Service, task: TableTask) -> None:
         super().__init__(service, task)
         self._table, spec = task, task.spec
-        self._frame, self._item = packed_prompt_of(spec)
+        self._packed_prompt, self._item = packed_prompt_of(spec)
         self._probe = Probe.of(spec.guard) if spec.guard else None
         self._runner = MultiStepRunner[Outcomes](service)
         self._running: dict[Hashable, _Open] = {}
@@ -45,39 +43,44 @@ class PackProcessor(RowProcessor):
     @property
     def wants_more(self) -> bool:
         engine, held = self._service.engine, sum(len(each.pack) for each in self._running.values())
-        few = len(self._running) < min(MOST_PACKS, engine.scheduler.max_running)
+        few = len(self._running) < min(MOST_PACKS, engine.max_running)
         return few and held < min(MOST_BYTES, BYTES_FOR_EACH_POOL_TOKEN * engine.kv_tokens)
 
-    def submit(self, row: Row) -> Json | None:
+    def size_of(self, row: Row) -> int:
+        """A pack counts at its first row."""
+        return len(row.data) + (len(row.pack) if row.pack and not index_in_pack(row) else 0)
+
+    def submit(self, row: Row) -> LineRecord | None:
         if row.problem:
             return super().submit(row)
         if not self._latest or self._latest.pack != row.pack:
             self._latest = self._running[row.line] = _Open(row.pack)
             self._runner.start(row.line, self._pack(cells_of(row.pack)).outcomes())
         if self._latest.outcomes:
-            return self._record(row, self._latest.outcomes[int(row.data)])
+            return row.line, self._record(row, self._latest.outcomes[index_in_pack(row)])
         self._latest.rows.append(row)
         self.open[row.line] = row
         return None
 
-    def step(self) -> Iterator[tuple[int, Json]]:
+    def step(self) -> Iterator[LineRecord]:
         for key, outcomes in self._runner.step():
             ended = self._running.pop(key)
             ended.outcomes = outcomes
             for row in ended.rows:
                 del self.open[row.line]
-                yield row.line, self._record(row, outcomes[int(row.data)])
+                yield row.line, self._record(row, outcomes[index_in_pack(row)])
 
     def _pack(self, cells: list[list[str]]) -> Pack:
         task, processor = self._table, self._processor
 
         def alone(item: int) -> Call:
             body, seed = task.request_of(cells[item], processor)
-            return self._service.prepare(body, Origin(None, seed, conventions=task.conventions))
+            return self._service.prepare(body, replace(self._origin, default_seed=seed))
 
         items = [self._item.fill(each) for each in cells]
         # Only the first item seeds the orders, since each round hashes the seed for every item.
-        return Pack(task.spec, self._frame, self._probe, processor, items, alone, [task.seed, items[0]])
+        seed = [task.seed, items[0]]
+        return Pack(task.spec, self._packed_prompt, self._probe, processor, self._origin, items, alone, seed)
 
 
 def row_processor_for(service: Service, task: Task) -> RowProcessor:

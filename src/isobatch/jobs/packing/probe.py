@@ -15,6 +15,7 @@ from isobatch.jobs.packing.prompt import PackedPrompt
 from isobatch.kernels.interface import Floats
 from isobatch.protocol.calls import hidden_call
 from isobatch.protocol.multi_step import MultiStep
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.processor import Processor
 from isobatch.protocol.service import Service
 
@@ -85,9 +86,14 @@ def score_of(states: Floats, weights: NDArray[np.float64]) -> float:
 
 
 def hidden_states(
-    frame: PackedPrompt, items: Sequence[str], prompt: list[int], layers: Sequence[int], processor: Processor
+    packed_prompt: PackedPrompt,
+    items: Sequence[str],
+    prompt: list[int],
+    layers: Sequence[int],
+    processor: Processor,
+    origin: Origin,
 ) -> MultiStep[Floats]:
     """[tokens of the items, layers * width]."""
-    span = frame.item_span(items, prompt, processor)
-    states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers))["hidden"]
+    span = packed_prompt.item_span(items, prompt, processor)
+    states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers, origin))["hidden"]
     return states.reshape(len(states), -1)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from isobatch.engine.cache.prefix_tree import shared_length
+from isobatch.engine.sequence import shared_length
 from isobatch.protocol.bodies import Message, RowBody
 from isobatch.protocol.dialects.thinking import SWITCHES
 from isobatch.protocol.labels import Labels
@@ -45,9 +45,9 @@ class PackedPrompt:
         return prompts_of(body, processor)[0].tokens
 
 
-def marker(slot: int, processor: Processor) -> list[int]:
+def marker(index: int, processor: Processor) -> list[int]:
     """What the reply says before an answer. The engine writes it, so no item can forge or skip one."""
-    return encode(f"\nItem {slot + 1}:" if slot else "Item 1:", processor)
+    return encode(f"\nItem {index + 1}:" if index else "Item 1:", processor)
 
 
 def encode(text: str, processor: Processor) -> list[int]:

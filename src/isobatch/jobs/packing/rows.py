@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from isobatch.jobs.rows import Row
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 
 # No context holds this much, and it bounds the memory that a pack of huge cells takes.
 MOST_BYTES = 4 << 20
@@ -16,15 +16,19 @@ def packed(rows: Iterator[Row], size: int) -> Iterator[Row]:
     while run := _next_run(rows, size):
         members = [row for row in run if not row.problem]
         pack = b"[%b]" % b",".join(row.data for row in members)
-        name, slots = hash_of([row.key for row in members]), iter(range(size))
+        name, indices = hash_of([row.key for row in members]), iter(range(size))
         for row in run:
             if not row.problem:
-                slot = next(slots)
+                index = next(indices)
                 # With one outline, the planner keeps them together.
                 row = row._replace(
-                    key=hash_of([name, slot]), data=b"%d" % slot, pack=pack, outline=members[0].outline
+                    key=hash_of([name, index]), data=b"%d" % index, pack=pack, outline=members[0].outline
                 )
             yield row
+
+
+def index_in_pack(row: Row) -> int:
+    return int(row.data)
 
 
 def cells_of(pack: bytes) -> list[list[str]]:

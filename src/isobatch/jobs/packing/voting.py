@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from isobatch.protocol.service import hash_of
+from isobatch.protocol.hashing import hash_of
 
 # The paper's weights of 1 and 0.2, as integers so that ties are exact.
 SURE, UNSURE = 5, 1

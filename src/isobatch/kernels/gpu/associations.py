@@ -13,7 +13,7 @@ from isobatch.kernels.gpu.device import Device, kernel
 from isobatch.kernels.gpu.numbers import REGISTERS, blocks_of, dot, sigmoid
 from isobatch.kernels.gpu.recurrence import run_at
 from isobatch.kernels.gpu.tables import Runs
-from isobatch.kernels.reference_mixers import MEMORY_EPS
+from isobatch.kernels.interface import MEMORY_EPS
 
 ROWS, FEATURES, COLUMNS = constexpr(16), constexpr(16), constexpr(64)
 EPS = constexpr(MEMORY_EPS)

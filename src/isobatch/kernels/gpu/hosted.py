@@ -1,7 +1,7 @@
 """Attention whose cache is in the host's memory, after MoE-Gen (Xu et al., 2025).
 
-A side stream fetches the next layer's pages while this one runs, and writes the changed ones back. The rows
-that a step marks attend on the CPU instead, beside their pages, which then need not cross the link.
+A side stream fetches the next layer's pages while this one runs, and writes the changed ones back. Rows from
+a key's `cpu_from` on attend on the CPU instead, beside their pages, which then need not cross the link.
 """
 
 from dataclasses import replace
@@ -17,7 +17,8 @@ from isobatch.kernels.gpu.device import Action, Device, Side
 from isobatch.kernels.gpu.host_pages import HostPages, move
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.gpu.tables import Batch
-from isobatch.kernels.interface import Array, Precision
+from isobatch.kernels.interface import Array
+from isobatch.kernels.numerics import Numerics
 from isobatch.step import PAGE_TOKENS, Ints, Step
 
 
@@ -25,7 +26,7 @@ class SplitBatch:
     """A step's rows for the GPU, with their pages numbered afresh, and those for the CPU."""
 
     def __init__(self, device: Device, step: Step) -> None:
-        marked = step.on_cpu if len(step.on_cpu) else np.zeros(len(step.tokens), np.bool_)
+        marked = step.positions >= np.repeat([key.cpu_from for key in step.keys], np.diff(step.starts))
         self.gpu_rows, self.cpu_rows = (np.flatnonzero(rows).astype(np.int32) for rows in (~marked, marked))
         own, theirs = step.chosen(self.gpu_rows), step.chosen(self.cpu_rows)
         self.pages: Ints = np.union1d(own.pages, step.copies[:, :2])
@@ -50,10 +51,10 @@ class SplitBatch:
 
 
 class HostedKernels(GpuKernels):
-    def __init__(self, precision: Precision, threads: int, gpu: Device | None = None) -> None:
-        super().__init__(precision, gpu)
-        self.cpu, self._side = CpuKernels(precision, threads), Side(self.gpu)
-        self._format = _native.Format.f32 if precision == "f32" else _native.Format.bf16
+    def __init__(self, numerics: Numerics, threads: int, gpu: Device | None = None) -> None:
+        super().__init__(numerics, gpu)
+        self.cpu, self._side = CpuKernels(numerics, threads), Side(self.gpu)
+        self._format = _native.Format[numerics.kv]
         self._following: dict[int, HostPages] = {}
         """For each layer's cache, the one that came next with the same batch."""
         self._busy: list[SplitBatch] = []
@@ -62,7 +63,7 @@ class HostedKernels(GpuKernels):
         size = self.cpu.page_bytes(heads, head_dim, value_dim)
         memory = self.gpu.pinned(count * size, dtype=torch.uint8)
         native = _native.Pages(memory.numpy(), self._format, count, heads, head_dim, value_dim)
-        return HostPages(memory.view(self.float_dtype), native, heads, head_dim, value_dim)
+        return HostPages(memory.view(self.kv_dtype), native, heads, head_dim, value_dim)
 
     def batch(self, step: Step) -> Array:
         # Until the side stream has caught up, the CPU may not read the pages, nor a batch's buffers be freed.

@@ -28,27 +28,24 @@ from isobatch.kernels.interface import (
     Array,
     Floats,
     GatedWeights,
-    Precision,
     SamplingParams,
     Weights,
 )
+from isobatch.kernels.numerics import Numerics
 from isobatch.step import PAGE_TOKENS, Ints, Step
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 
 
 class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernels):
-    numerics_version = 1
     max_head_dim = _native.MAX_HEAD_DIM
 
-    def __init__(self, precision: Precision, gpu: Device | None = None) -> None:
-        self.precision, self.gpu = precision, gpu or Device()
+    def __init__(self, numerics: Numerics, gpu: Device | None = None) -> None:
+        self.numerics, self.gpu = numerics, gpu or Device()
         self.isa = f"sm_{self.gpu.capability}" if self.gpu.is_real else "Triton's interpreter"
         # The compiler chooses the trees of sums.
         self.device = f"cuda ({self.isa}, Triton {triton.__version__})"
-        self.dtype = DTYPES[precision]
-        # Keys, values and embeddings are never quantised.
-        self.float_dtype = torch.float32 if precision == "f32" else torch.bfloat16
+        self.dtype, self.kv_dtype = DTYPES[numerics.weights], DTYPES[numerics.kv]
         self.products = Products(self.gpu)
         self.packer = Packer(self.gpu, self.products.operands)
 
@@ -67,10 +64,10 @@ class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernel
         return self.packer.stacked(torch.float32 if exact else self.dtype, parts)
 
     def table(self, weights: Weights, tied: bool) -> tuple[Matrices, Matrices | None]:
-        table = self.packer.stacked(self.float_dtype, [weights])
+        table = self.packer.stacked(DTYPES[self.numerics.embeddings], [weights])
         if not tied:
             return table, None
-        return table, table if self.dtype == self.float_dtype else self.matrix(weights)
+        return table, table if self.numerics.weights == self.numerics.embeddings else self.matrix(weights)
 
     def matrix_set(self, matrices: Sequence[Matrices]) -> Matrices:
         return self.packer.joined(matrices)
@@ -79,11 +76,11 @@ class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernel
         return self.packer.experts(self.dtype, experts)
 
     def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
-        return int(PAGE_TOKENS * heads * (stored(head_dim) + stored(value_dim)) * self.float_dtype.itemsize)
+        return int(PAGE_TOKENS * heads * (stored(head_dim) + stored(value_dim)) * self.kv_dtype.itemsize)
 
     def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> Array:
         keys, values = (
-            self.gpu.zeros(count, heads, PAGE_TOKENS, stored(size), dtype=self.float_dtype)
+            self.gpu.zeros(count, heads, PAGE_TOKENS, stored(size), dtype=self.kv_dtype)
             for size in (head_dim, value_dim)
         )
         return Pages(keys, values, head_dim, value_dim)

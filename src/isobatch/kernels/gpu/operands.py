@@ -16,12 +16,12 @@ from triton.language import constexpr, tensor
 from isobatch.kernels.gpu.device import Device, kernel
 from isobatch.kernels.gpu.numbers import HUGE, blocks_of, narrowed, row_block
 from isobatch.kernels.gpu.sorting import Sorted
-from isobatch.kernels.reference import mix
+from isobatch.kernels.numerics import splitmix64
 
 # The K of one tile. It is part of the order of summation.
 DEPTHS = {torch.float32: 16, torch.bfloat16: 64, torch.int8: 128}
 SMALLEST_MIX, LARGEST_MIX = 64, 256
-SIGNS = np.array([1 - 2 * (mix(i) >> 63) for i in range(LARGEST_MIX)], np.float32)
+SIGNS = np.array([1 - 2 * (splitmix64(i) >> 63) for i in range(LARGEST_MIX)], np.float32)
 TINY = constexpr(2.0**-50)
 
 

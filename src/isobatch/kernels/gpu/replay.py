@@ -49,6 +49,8 @@ class Replay:
             return None
         if len(step.copies) or len(step.window_copies) or len(waves_of(step.runs[:, 1:])) > 1:
             return None
+        if any(given is not None for given in (step.segments, step.embeddings, step.coordinates)):
+            return None
         if (size := size_for(rows)) not in self._graphs:
             self._graphs[size] = self._record(step, size)
         self._send(step, rows, size)

@@ -17,7 +17,6 @@ from isobatch.kernels.gpu.device import Device, kernel
 from isobatch.kernels.gpu.numbers import HUGE, LOWEST_RANK, REGISTERS, blocks_of, index_of, rank_of, value_of
 from isobatch.kernels.gpu.scoring import best_ranks, run_of
 from isobatch.kernels.interface import SamplingParams
-from isobatch.kernels.reference import random_of
 from isobatch.step import Ints
 
 # A GPU may flush a smaller one to zero.
@@ -47,7 +46,7 @@ def sample(device: Device, logits: Tensor, rows: Ints, row_params: list[Sampling
     else:
         ranks = device.empty(1, dtype=torch.int64)
     reals = [(d.temperature * (d.temperature >= LEAST_TEMPERATURE), d.top_p, d.min_p) for d in row_params]
-    randoms = np.array([random_of(params) for params in row_params], np.uint64).view(np.int64)
+    randoms = np.array([params.random for params in row_params], np.uint64).view(np.int64)
     settings = np.array(reals, np.float32), np.stack([_numbered(limited), limits, randoms], 1)
     device.launch(
         _draw,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from isobatch.engine.engine import Engine
-from isobatch.engine.scheduler.latency_target import keys_of
+from isobatch.engine.latency_target import keys_of
 from isobatch.errors import SetupError
 from isobatch.loading.serving import usual_gap
 from isobatch.planning.arrays import Reals
@@ -112,7 +112,7 @@ def plan_service(service: Service, trace: Trace, asked: Asked) -> ServerPlan:
         for tokens, load, wait, clipped, kept in np.transpose(curve).tolist()
     ]
     best = curve.best(asked.weight)
-    gap = asked.token_gap / 1000 if asked.token_gap else usual_gap(engine.cost.seconds(1, 0, 1))
+    gap = asked.token_gap / 1000 if asked.token_gap else usual_gap(engine.config.cost.seconds(1, 0, 1))
     drawn = traffic.Traffic.drawn(prompts, answers, asked.requests, asked.seed)
     most = traffic.capacity(engine, gap, drawn)
     ours = _ours(engine, gap, drawn, rate, most, math.ceil(rate / most / MOST_LOAD))
@@ -144,7 +144,7 @@ def plan_service(service: Service, trace: Trace, asked: Asked) -> ServerPlan:
 
 def _lone_costs(engine: Engine, prompts: Counts, answers: Counts) -> tuple[Reals, Reals]:
     """Each request's prompt, and each later token of its answer, when it has the engine to itself."""
-    cost, size = engine.cost.seconds, engine.scheduler.step_tokens
+    cost, size = engine.config.cost.seconds, engine.config.step_tokens
 
     def prefill(tokens: int) -> float:
         chunks = [(first, min(size, tokens - first)) for first in range(0, tokens, size)]
@@ -158,7 +158,7 @@ def _lone_costs(engine: Engine, prompts: Counts, answers: Counts) -> tuple[Reals
 def _policies(engine: Engine, prompts: Counts, answers: Counts, rate: float, seed: int) -> list[Policy]:
     prefill, per_token = _lone_costs(engine, prompts, answers)
     keys = keys_of(int(np.average(prompts + answers // 2, weights=answers)), 1)
-    lone, many = (engine.cost.seconds(size, size * keys, size) for size in (1, USUAL_BATCH))
+    lone, many = (engine.config.cost.seconds(size, size * keys, size) for size in (1, USUAL_BATCH))
     each = min((many - lone) / (USUAL_BATCH - 1), lone)
     batching = Batching(answers - 1, prefill, 0, each, lone - each)
     alone = Batching(answers * 0, prefill + per_token * (answers - 1), 0, 0, 0)

@@ -5,15 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from isobatch.engine.engine import Engine
-from isobatch.engine.request import Request
-from isobatch.engine.scheduler.latency_target import USUAL_ERROR, LatencyTarget
-from isobatch.engine.scheduler.scheduler import Scheduler
-from isobatch.engine.sequence import Sequence
+from isobatch.engine.simulation import serve_virtually
 from isobatch.planning.arrays import Reals
 from isobatch.planning.capacity.trace import Counts
-
-# The server's own work in a step, and for each token that it streams.
-STEP_SECONDS, TOKEN_SECONDS = 3e-4, 1.5e-4
 
 
 class Traffic(NamedTuple):
@@ -39,35 +33,8 @@ class Served(NamedTuple):
 
 def serve(engine: Engine, gap: float, traffic: Traffic, rate: float) -> Served:
     """`gap` is the target for the time between tokens. No two requests share a prefix."""
-    like, cost, arrivals = engine.scheduler, engine.cost.seconds, traffic.times / rate
-    target = LatencyTarget(gap, cost)
-    scheduler = Scheduler(like.cache.capacity, like.step_tokens, like.max_running, target)
-    moments, due, now, added = np.full((3, len(arrivals)), np.nan), arrivals.tolist(), 0.0, 0
-    waiting: dict[Sequence, int] = {}
-    numbers: dict[Sequence, int] = {}
-    while numbers or added < len(due):
-        now = now if numbers else max(now, due[added])
-        while added < len(due) and due[added] <= now:
-            prompt = [added] * int(traffic.prompts[added])
-            scheduler.add(
-                sequence := Sequence(Request(added, prompt, int(traffic.answers[added])), prompt[:])
-            )
-            numbers[sequence] = waiting[sequence] = added
-            added += 1
-        plan, began = scheduler.schedule(), now
-        ready = [sequence for sequence, count in plan.chunks if count == sequence.gap]
-        now += cost(plan.tokens, plan.keys, len(ready)) + STEP_SECONDS + TOKEN_SECONDS * len(ready)
-        scheduler.update(plan)
-        target.observe(USUAL_ERROR * target.planned)
-        for sequence in [sequence for sequence, _ in plan.chunks if sequence in waiting]:
-            moments[0, waiting.pop(sequence)] = began
-        for sequence in ready:
-            sequence.tokens.append(0)
-            if (generated := sequence.generated) == 1:
-                moments[1, numbers[sequence]] = now
-            if generated == sequence.request.max_tokens:
-                moments[2, numbers.pop(sequence)] = now
-                scheduler.remove(sequence)
+    arrivals = traffic.times / rate
+    moments = serve_virtually(engine.config, gap, arrivals.tolist(), traffic.prompts, traffic.answers)
     return Served(*(moments - arrivals))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from isobatch.engine.cost import FittedCost, StepCost, with_compute
+from isobatch.engine.cost import FittedCost, StepCost
 from isobatch.loading.saved import write_saved
 from isobatch.loading.sizing import LEAST_KV_TOKENS
 from isobatch.planning.arrays import Reals
@@ -23,22 +23,21 @@ QUIET_SHARE, NOISE, SLACK = 0.2, 0.08, 2
 
 
 def calibrate(service: Service) -> FittedCost:
-    """Fits the cost, saves it, and gives it to the engine."""
+    """Fits the cost, and saves it."""
     log.info(
         "Timing steps of %s on this machine. This is done once, and takes up to a minute.", service.model
     )
     deadline, timer, batches = time.monotonic() + SECONDS, Timer(service), list[list[Timing]]()
     while len(batches) < LEAST_BATCHES or (len(batches) < MOST_BATCHES and time.monotonic() < deadline):
         batches.append(timer.batch(BATCH_STEPS))
-    costs = candidates(batches, knots_for(timer.largest), service.engine.cost)
+    costs = candidates(batches, knots_for(timer.largest), service.engine.config.cost)
     fresh = [timing for _ in range(FRESH_BATCHES) for timing in timer.batch(BATCH_STEPS)]
     cost = min(costs, key=lambda cost: error_of(cost, fresh))
     log.info("On fresh timings, the median error of the step cost is %.0f%%.", 100 * error_of(cost, fresh))
     if error_of(cost, fresh) > 2 * NOISE:
         log.warning("The machine's speed is unsteady. Use --calibrate to time it again when it is quiet.")
     if service.engine.kv_tokens >= LEAST_KV_TOKENS:  # A smaller pool has no room for usual steps.
-        write_saved(service.cost_path, cost)
-    service.engine.cost = with_compute(service.engine.cost, cost)
+        write_saved(service.loaded.cost_path, cost)
     return cost
 
 

@@ -6,12 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isobatch.engine.cache.manager import CacheManager
 from isobatch.engine.plan import Plan
-from isobatch.engine.request import Request
-from isobatch.engine.sequence import Sequence
+from isobatch.engine.simulation import synthetic_plan
 from isobatch.loading.sizing import best_step_tokens
-from isobatch.models.encoder import Encoder
 from isobatch.protocol.service import Service
 from isobatch.step import PAGE_TOKENS, pages_for
 
@@ -31,9 +28,9 @@ class Timing(NamedTuple):
 
 class Timer:
     def __init__(self, service: Service) -> None:
-        self._engine, self._offload = engine, _ = service.engine, service.offload
-        self._rng, self._causal = np.random.default_rng(0), not isinstance(engine.model, Encoder)
-        capacity = engine.scheduler.cache.capacity
+        self._engine, self._offload = engine, _ = service.engine, service.loaded.offload
+        self._rng, self._causal = np.random.default_rng(0), engine.model.causal
+        capacity = engine.config.capacity
         pages = min(capacity.pages, pages_for(PAST_TOKENS), capacity.window_pages or capacity.pages)
         self._capacity = capacity._replace(pages=pages, window_pages=min(capacity.window_pages, pages))
         self._context = max(min(engine.model.context, pages * PAGE_TOKENS), 1)
@@ -70,22 +67,14 @@ class Timer:
         return [(past, min(piece, tokens - first)) for first in range(0, tokens, piece)]
 
     def _plan(self, chunks: list[tuple[int, int]]) -> Plan:
-        """Each chunk is a past and a count of new tokens. Those that find no room are left out."""
-        cache, plan, vocab = CacheManager(self._capacity), Plan(1 << 30), self._engine.model.vocab
-        for number, (past, count) in enumerate(chunks[: self._capacity.slots * 4 // 5 or None]):
+        """Each chunk is a past and a count of new tokens."""
+        vocab, drawn = self._engine.model.vocab, []
+        for past, count in chunks[: self._capacity.slots * 4 // 5 or None]:
             # Low ids are the common words, so experts are chosen about as unevenly as for text.
             least = min(256, vocab // 2)
-            tokens = (least - 1 + (vocab - least) ** self._rng.random(past + count)).astype(int).tolist()
-            sequence = Sequence(Request(number, tokens, 1, causal=self._causal, tenant=str(number)), tokens)
-            if pages_for(len(tokens)) > cache.pages.available:
-                continue
-            cache.start(Plan(0), sequence, pages_for(len(tokens)), True, ())
-            while sequence.computed < past:
-                cache.take(booked := Plan(past), sequence, past - sequence.computed)
-                sequence.computed += booked.tokens
-                cache.update(booked)
-            cache.take(plan, sequence, count)
-        return plan
+            tokens = least - 1 + (vocab - least) ** self._rng.random(past + count)
+            drawn.append((tokens.astype(int).tolist(), past))
+        return synthetic_plan(self._capacity, drawn, self._causal)
 
     def _time(self, plan: Plan, outputs: bool = True) -> Timing:
         """Waiting for the disk is left out, since `OffloadedCost` adds it."""
@@ -93,10 +82,7 @@ class Timer:
         if not outputs:
             step, places = replace(step, outputs=step.outputs[:0]), []
         waited, start = self._waited(), time.perf_counter()
-        if self._causal:
-            self._engine.read(step, places)
-        else:
-            self._engine.embed(step)
+        self._engine.execute(step, places)
         seconds = time.perf_counter() - start - (self._waited() - waited)
         return Timing(plan.tokens, plan.keys, len(places) * self._causal, seconds)
 
@@ -114,4 +100,4 @@ class Timer:
             late = (plan.tokens,) * len(pages)
             step = replace(plan.step(), copies=pages, copy_rows=late)
             step = replace(step, window_copies=window_pages, window_copy_rows=late[: len(window_pages)])
-            self._engine.read(step, plan.outputs())
+            self._engine.execute(step, plan.outputs())

@@ -10,15 +10,14 @@ from isobatch.engine.plan import Plan
 from isobatch.engine.request import Request, Score
 from isobatch.engine.sampling import Sampled
 from isobatch.engine.sequence import Sequence
-from isobatch.kernels.interface import Floats
+from isobatch.engine.speculative import NO_SPECULATION
 from isobatch.step import Step
 
 
 class DryEngine(Engine):
     def __init__(self, real: Engine, token: int, length: Callable[[Request], int]) -> None:
         """Every answer is `token` over and over, as often as `length` says. All labels are equally likely."""
-        like = real.scheduler
-        super().__init__(real.model, like.cache.capacity, like.step_tokens, like.max_running, real.cost)
+        super().__init__(real.model, replace(real.config, speculation=NO_SPECULATION), real.runner.states)
         self._token, self._length = token, length
         self.log: list[tuple[int, int, int]] = []
         """Each step's tokens, keys and outputs."""
@@ -28,10 +27,9 @@ class DryEngine(Engine):
         longest = self._length(request)
         super().add(replace(request, max_tokens=longest, constraint=None, stop_tokens=frozenset()))
 
-    def embed(self, step: Step) -> Floats:
-        return np.ones((len(step.starts) - 1, self.model.width), np.float32)
-
-    def read(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Sampled]:
+    def execute(self, step: Step, places: list[tuple[Sequence, int]]) -> list[Sampled]:
+        if self.model.head.task == "embed":
+            return [Sampled(None, None, vector=np.ones(self.model.width, np.float32))] * len(places)
         samples = []
         for sequence, _ in places:
             request, score = sequence.request, None
@@ -42,7 +40,7 @@ class DryEngine(Engine):
             samples.append(Sampled(self._token, score))
         return samples
 
-    def _count(self, plan: Plan, outputs: int) -> None:
-        super()._count(plan, outputs)
+    def count(self, plan: Plan, outputs: int) -> None:
+        super().count(plan, outputs)
         self.log.append((plan.tokens, plan.keys, outputs))
         self.largest = max(self.largest, plan.tokens)

@@ -57,13 +57,10 @@ class _Run:
 def plan_job(
     service: Service, task: Task, sample: Sample, lengths: Lengths, rows: int | None, workers: int
 ) -> JobPlan:
-    real, ledger, rows = service.engine, sample.ledger, rows or sample.total
+    ledger, rows = sample.ledger, rows or sample.total
     token = service.processor.tokenizer.encode_chat("q", service.processor.context)[-1]
-    service.engine = engine = DryEngine(real, token, lengths.of)
-    try:
-        run = _simulate(service, engine, task, sample)
-    finally:
-        service.engine = real
+    engine = DryEngine(service.engine, token, lengths.of)
+    run = _simulate(service.on(engine), engine, task, sample)
     scale, tally, counters = rows / run.rows, ledger.tally, engine.counters
     steady = (counters.modelled_seconds + run.host_seconds - run.tail_seconds) * scale
     reading, journal = ledger.planning_seconds * rows / sample.read, run.journal_seconds * scale
@@ -84,7 +81,7 @@ def plan_job(
         simulated_rows=run.rows,
         model=service.model,
         precision=str(service.identity["precision"]),
-        threads=service.threads,
+        threads=service.loaded.threads,
         assumptions=[*filter(None, [lengths.assumption]), *_assumptions(sample, run, rows, workers)],
     )
 
@@ -105,26 +102,22 @@ def _simulate(service: Service, engine: DryEngine, task: Task, sample: Sample) -
         writing = time.thread_time()
         sample.ledger.write(line, record)
         run.journal_seconds += time.thread_time() - writing
-        if run.rows > sample.ledger.tally.rows + len(engine.scheduler.running):
+        if run.rows > sample.ledger.tally.rows + engine.occupancy.running:
             before = counters.steps, counters.tokens
             engine.log.clear()
     run.host_seconds = time.thread_time() - started - run.journal_seconds
-    usual = before[1] / before[0] if before[0] else engine.scheduler.step_tokens
+    usual = before[1] / before[0] if before[0] else engine.config.step_tokens
     for step in engine.log:
         times = max(usual / step[0], 1)
         run.tail_seconds += (
-            engine.cost.seconds(*step) - engine.cost.seconds(*(n * times for n in step)) / times
+            engine.config.cost.seconds(*step) - engine.config.cost.seconds(*(n * times for n in step)) / times
         )
     return run
 
 
 def _memory(service: Service, engine: DryEngine) -> int:
-    each, cache = sizing.footprint(engine.model), engine.scheduler.cache
-    pools = cache.pages.touched * each.page_bytes
-    pools += cache.windows.pool.touched * each.window_page_bytes if cache.windows else 0
-    pools += cache.slots.pool.touched * each.slot_bytes if cache.slots else 0
     workspace = engine.largest * sizing.token_workspace(engine.model)
-    return service.weight_bytes + pools + workspace + PROGRAM_BYTES
+    return service.loaded.weight_bytes + engine.touched_bytes + workspace + PROGRAM_BYTES
 
 
 def _assumptions(sample: Sample, run: _Run, rows: int, workers: int) -> Iterator[str]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from isobatch.engine.request import Request
 from isobatch.errors import RequestError, plural
 from isobatch.jobs.rows import Row, Task
-from isobatch.protocol.choice import Origin, Part
+from isobatch.protocol.choice import Part
+from isobatch.protocol.origin import Origin
 from isobatch.protocol.service import Service
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from isobatch.errors import SetupError
 from isobatch.files.places import Place
-from isobatch.files.shard import share_read
 from isobatch.jobs.job import explained
 from isobatch.jobs.journal.ledger import Ledger
 from isobatch.jobs.journal.store import local_store
@@ -25,8 +24,8 @@ class _Start:
     """A source that ends when the time is up."""
 
     def __init__(self, source: Source) -> None:
-        self.name, self.shards, self.is_table = source.name, source.shards, source.is_table
-        self.trusts = source.trusts
+        self.name, self.is_table = source.name, source.is_table
+        self.trusts, self.share_read, self.changed = source.trusts, source.share_read, source.changed
         self._source, self.constrained, self.share = source, False, 1.0
 
     def rows(self) -> Iterator[Row]:
@@ -34,7 +33,7 @@ class _Start:
         for row in self._source.rows():
             yield row
             if time.monotonic() > deadline:
-                self.share = min(max(share_read(self.shards), 1e-9), 1)
+                self.share = min(max(self.share_read(), 1e-9), 1)
                 return
 
 

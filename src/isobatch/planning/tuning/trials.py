@@ -9,13 +9,14 @@ from typing import NamedTuple
 from isobatch.checkpoint.files import ModelFiles
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.cluster.recipe import Recipe
+from isobatch.engine.feeding import turns
 from isobatch.jobs.journal import records
 from isobatch.jobs.packing.pack_processor import row_processor_for
 from isobatch.jobs.rows import Row, Task
 from isobatch.jobs.summary import Tally
 from isobatch.jobs.tuned import Settings
 from isobatch.loading import sizing
-from isobatch.loading.loader import precision_of
+from isobatch.loading.numerics import numerics_for
 from isobatch.loading.options import EngineOptions
 
 
@@ -46,14 +47,13 @@ class Trials:
         started, recipe = time.perf_counter(), self._recipe
         self._service = service = recipe.service()
         self._task.check(service)
-        scheduler, precision = service.engine.scheduler, service.identity["precision"]
-        self._usual = scheduler.step_tokens, recipe.options.max_running or 1 << 31
+        step_tokens, precision = service.engine.config.step_tokens, service.identity["precision"]
         files = ModelFiles(recipe.location, service.revision)
-        usual = precision_of(Tensors(files.name, files.weight_files()), EngineOptions())
+        usual = numerics_for(Tensors(files.name, files.weight_files()), EngineOptions()).precision
         return Defaults(
-            scheduler.step_tokens,
-            max(sizing.most_step_tokens(service.engine.model), scheduler.step_tokens),
-            service.threads,
+            step_tokens,
+            max(sizing.most_step_tokens(service.engine.model), step_tokens),
+            service.loaded.threads,
             [precision, "auto"] if precision == usual else [precision],
             time.perf_counter() - started,
         )
@@ -61,22 +61,21 @@ class Trials:
     def run(self, settings: Settings, rows: Sequence[Row], most_seconds: float) -> Trial:
         if settings.threads != self._threads:
             self._reload(settings.threads)
-        service, engine, tally, widest = self._service, self._service.engine, Tally(), 0
-        engine.scheduler.step_tokens = settings.step_tokens or self._usual[0]
-        engine.scheduler.max_running = settings.max_running or self._usual[1]
-        service.clear()  # The new scheduler takes those, and has nothing cached.
-        row_processor, waiting = row_processor_for(service, self._task), iter(rows)
-        tokens, started = engine.counters.tokens, time.perf_counter()
-        while (seconds := time.perf_counter() - started) < most_seconds and tally.rows < len(rows):
-            for _, record in row_processor.feed(waiting):
-                tally.add(records.outcome_of(record))
-            ended = [records.outcome_of(record) for _, record in row_processor.step()]
-            widest = max(widest, len(engine.scheduler.running) + len(ended))
+        usual, tally, widest = self._service.engine.config, Tally(), 0
+        engine = self._service.engine.variant(
+            step_tokens=settings.step_tokens or usual.step_tokens,
+            max_running=settings.max_running or usual.max_running,
+        )
+        row_processor = row_processor_for(self._service.on(engine), self._task)
+        started, seconds = time.perf_counter(), 0.0
+        for results in turns(row_processor, rows, row_processor.submit):
+            ended = [records.outcome_of(record) for _, record in results]
+            widest = max(widest, engine.occupancy.running + sum(not each.error_code for each in ended))
             for outcome in ended:
                 tally.add(outcome)
-        return Trial(
-            seconds, engine.counters.tokens - tokens, widest, tally if tally.rows == len(rows) else None
-        )
+            if (seconds := time.perf_counter() - started) >= most_seconds:
+                break
+        return Trial(seconds, engine.counters.tokens, widest, tally if tally.rows == len(rows) else None)
 
     def _reload(self, threads: int | None) -> None:
         del self._service

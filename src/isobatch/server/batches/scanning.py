@@ -11,7 +11,7 @@ from isobatch.errors import RequestError, excerpt
 from isobatch.files.shard import ENCODING_HINT, MAX_LINE
 from isobatch.jobs.inputs.batch_file import parse_line, unread_row
 from isobatch.jobs.journal import records
-from isobatch.jobs.journal.index import repeat_of
+from isobatch.jobs.journal.index import Index
 from isobatch.jobs.planner import Planner
 from isobatch.jobs.rows import Row
 from isobatch.protocol.responses import Json
@@ -39,8 +39,7 @@ class BatchLine(NamedTuple):
 def scan(path: Path, endpoint: str, stopping: threading.Event) -> list[BatchLine] | None:
     """None if it was stopped. Raises RequestError if the file is no batch at all."""
     entries: dict[int, BatchLine] = {}
-    first_use: dict[str, Row] = {}
-    with path.open("rb") as file, closing(Planner()) as planner:
+    with path.open("rb") as file, closing(Index(numbered=False)) as index, closing(Planner()) as planner:
         for line, (start, data) in enumerate(_lines(file), 1):
             if stopping.is_set():
                 return None
@@ -49,12 +48,8 @@ def scan(path: Path, endpoint: str, stopping: threading.Event) -> list[BatchLine
             if len(entries) == MAX_ROWS:
                 raise RequestError(f"The file has more than {MAX_ROWS:,} requests.", code="too_many_tasks")
             row, fields = _parsed(line, data)
-            if row.custom_id in first_use:
-                row = repeat_of(row, first_use[row.custom_id])
-            body, row = row.outline, row._replace(data=b"", outline=None)
+            body, row = row.outline, index.add(row._replace(data=b"", outline=None))
             problem = row.problem or _mismatch(fields, endpoint)
-            if row.custom_id and not row.problem:  # A broken line does not use up its id.
-                first_use[row.custom_id] = row
             if problem:
                 problem = RequestError(str(problem).removesuffix(ENCODING_HINT), code=problem.code)
             else:

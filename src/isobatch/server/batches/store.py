@@ -40,10 +40,12 @@ class NewBatch(Strict):
 
 
 class BatchStore:
-    def __init__(self, database: Database, files: FileStore, model: str, identity: str, hours: float) -> None:
+    def __init__(
+        self, database: Database, files: FileStore, model: str, identity: str, numerics: int, hours: float
+    ) -> None:
         self._database, self._files = database, files
         self._model, self._seconds = model, math.ceil(hours * 3600)
-        self.identity = identity
+        self._numerics, self.identity = numerics, identity
         """The system fingerprint. A batch runs only under the one that it was created under."""
 
     def create(self, tenant: Tenant, asked: NewBatch, arrival: int | None) -> Json:
@@ -66,6 +68,7 @@ class BatchStore:
                 "output_seconds": kept.seconds if (kept := asked.output_expires_after) else KEPT_SECONDS,
                 "model": self._model,
                 "identity": self.identity,
+                "numerics": self._numerics,
                 "conventions": msgspec.json.encode(CURRENT),
                 "arrival": arrival,
                 "status": "validating",

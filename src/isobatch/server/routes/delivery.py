@@ -1,4 +1,4 @@
-"""Sending a ticket's answer to its client: whole or as server-sent events, at once or paced."""
+"""Sending a request's answer to its client: whole or as server-sent events, at once or paced."""
 
 import asyncio
 import contextlib

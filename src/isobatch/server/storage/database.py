@@ -13,7 +13,7 @@ import msgspec
 from isobatch.errors import SetupError
 from isobatch.protocol.conventions import OF_FORMAT_1
 
-VERSION = 2
+VERSION = 3
 APPLICATION_ID = 0x69736F62
 LOADS = """CREATE TABLE loads (
     arrival INTEGER, line INTEGER, record BLOB, PRIMARY KEY (arrival, line)
@@ -38,7 +38,7 @@ CREATE TABLE batches (
     record_bytes INTEGER NOT NULL DEFAULT 0, prompt_tokens INTEGER NOT NULL DEFAULT 0,
     cached_tokens INTEGER NOT NULL DEFAULT 0, completion_tokens INTEGER NOT NULL DEFAULT 0,
     created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL, in_progress_at INTEGER, finalizing_at INTEGER,
-    cancelling_at INTEGER, ended_at INTEGER, conventions BLOB,
+    cancelling_at INTEGER, ended_at INTEGER, conventions BLOB, numerics INTEGER NOT NULL DEFAULT 1,
     arrival INTEGER  -- Its place in the statistics, unless it began under others.
 );
 CREATE INDEX batches_by_tenant ON batches (tenant, number);
@@ -93,10 +93,9 @@ class Database:
             db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {SCHEMA} {stamp} COMMIT;")
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise SetupError("it is another program's database")
-        if (version := db.execute("PRAGMA user_version").fetchone()[0]) == 1:
-            _migrate_format_1(db)
-        elif version != VERSION:
+        if not 1 <= (version := db.execute("PRAGMA user_version").fetchone()[0]) <= VERSION:
             raise SetupError(f"it has the version {version}, and this isobatch reads {VERSION}")
+        _migrate(db, version)
         db.executescript(
             """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
                PRAGMA journal_size_limit = 8000000;"""
@@ -123,12 +122,15 @@ class Database:
                 yield self._db
 
 
-def _migrate_format_1(db: sqlite3.Connection) -> None:
+def _migrate(db: sqlite3.Connection, version: int) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
-        db.execute("ALTER TABLE batches ADD COLUMN conventions BLOB")
-        db.execute("UPDATE batches SET conventions = ?", (msgspec.json.encode(OF_FORMAT_1),))
-        db.execute("ALTER TABLE batches ADD COLUMN arrival INTEGER")
-        db.execute("ALTER TABLE rows ADD COLUMN reserved INTEGER NOT NULL DEFAULT 0")
-        db.execute(LOADS)
-        db.execute("PRAGMA user_version = 2")
+        if version < 2:
+            db.execute("ALTER TABLE batches ADD COLUMN conventions BLOB")
+            db.execute("UPDATE batches SET conventions = ?", (msgspec.json.encode(OF_FORMAT_1),))
+            db.execute("ALTER TABLE batches ADD COLUMN arrival INTEGER")
+            db.execute("ALTER TABLE rows ADD COLUMN reserved INTEGER NOT NULL DEFAULT 0")
+            db.execute(LOADS)
+        if version < 3:
+            db.execute("ALTER TABLE batches ADD COLUMN numerics INTEGER NOT NULL DEFAULT 1")
+            db.execute("PRAGMA user_version = 3")

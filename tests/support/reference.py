@@ -16,20 +16,17 @@ from isobatch.kernels.interface import (
     Floats,
     GatedWeights,
     Matrix,
-    Precision,
     Routing,
     SamplingParams,
     Weights,
 )
-from isobatch.kernels.reference_mixers import ACTIVATIONS, Doubles, ReferenceMixers, log_softmax
 from isobatch.step import Ints
+from support.reference_mixers import ACTIVATIONS, Doubles, ReferenceMixers, log_softmax
 
 
 class ReferenceKernels(ReferenceMixers):
     device = "reference"
     isa = "numpy"
-    precision: Precision = "f32"
-    numerics_version = 0
     max_head_dim = 1 << 16
     take, put, reshape = staticmethod(host.take), staticmethod(host.put), staticmethod(host.reshape)
     split, join = staticmethod(host.split), staticmethod(host.join)
@@ -151,7 +148,7 @@ class ReferenceKernels(ReferenceMixers):
     def sample(self, logits: Doubles, rows: Ints, row_params: list[SamplingParams]) -> Ints:
         tokens = []
         for row, params in zip(rows, row_params, strict=True):
-            uniform = random_of(params) / 2**64
+            uniform = params.random / 2**64
             tokens.append(
                 np.searchsorted(np.cumsum(distribution(logits[row], params)), uniform, side="right")
             )
@@ -176,14 +173,3 @@ def distribution(logits: Doubles, params: SamplingParams) -> Array:
     result = np.zeros(len(logits))
     result[order[kept]] = shares[kept] / shares[kept].sum()
     return result
-
-
-def random_of(params: SamplingParams) -> int:
-    return mix(mix(mix(params.seed) + params.choice) + params.position)
-
-
-def mix(x: int) -> int:
-    x = (x + 0x9E3779B97F4A7C15) % 2**64
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31

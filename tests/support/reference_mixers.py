@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from isobatch.kernels.interface import Array, Recurrence
+from isobatch.kernels.interface import MEMORY_EPS, Array, Recurrence
 from isobatch.step import PAGE_TOKENS, Ints, Step
 
 Doubles = NDArray[np.float64]
-MEMORY_EPS = 1e-5
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,

@@ -1,4 +1,4 @@
-"""A target for the time between tokens, and how much work a step can hold within it."""
+"""The inter-token latency target, and how much work a step can hold within it."""
 
 from bisect import bisect_left
 from collections import deque

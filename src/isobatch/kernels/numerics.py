@@ -1,0 +1,57 @@
+"""The numerics versions: for each precision, the number formats that fix a result's bits.
+
+A released version never changes, since stored jobs resume and verify under theirs. A new order of roundings
+is a new format in the kernels and a new entry here. See docs/reference/numerics.md.
+"""
+
+from typing import Literal, NamedTuple
+
+from isobatch.errors import SetupError, excerpt
+
+Precision = Literal["f32", "bf16", "int8"]
+Format = Literal["f32", "bf16", "int8"]
+
+
+class Numerics(NamedTuple):
+    version: int
+    precision: Precision
+    weights: Format
+    activations: Format
+    kv: Format
+    embeddings: Format
+
+    @property
+    def label(self) -> str:
+        """Names the cache's files. Those of version 1 have no suffix."""
+        return self.precision if self.version == 1 else f"{self.precision}-v{self.version}"
+
+
+KNOWN = [
+    Numerics(1, "f32", weights="f32", activations="f32", kv="f32", embeddings="f32"),
+    Numerics(1, "bf16", weights="bf16", activations="bf16", kv="bf16", embeddings="bf16"),
+    Numerics(1, "int8", weights="int8", activations="int8", kv="bf16", embeddings="bf16"),
+]
+
+
+def latest_version() -> int:
+    return max(numerics.version for numerics in KNOWN)
+
+
+def numerics_of(precision: str, version: int | None = None) -> Numerics:
+    """New work takes the latest version."""
+    version = latest_version() if version is None else version
+    for numerics in KNOWN:
+        if numerics[:2] == (version, precision):
+            return numerics
+    raise SetupError(
+        f"This isobatch has no numerics version {excerpt(version)} for {precision}. "
+        f"Its latest is {latest_version()}."
+    )
+
+
+def splitmix64(x: int) -> int:
+    """The hash behind random draws and int8's signs, as `mix` in csrc/."""
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31

@@ -1,0 +1,28 @@
+"""Choosing the numerics: from the options and the checkpoint, or as stored work began."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from isobatch.checkpoint.tensors import Tensors
+from isobatch.errors import excerpt
+from isobatch.kernels.numerics import Numerics, numerics_of
+from isobatch.loading.devices import need_gpu
+from isobatch.loading.options import EngineOptions
+
+
+def numerics_for(tensors: Tensors, options: EngineOptions) -> Numerics:
+    stored = tensors.parameters()
+    usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
+    return numerics_of(usual if options.precision == "auto" else options.precision, options.numerics_version)
+
+
+def as_begun(options: EngineOptions, parts: Mapping[str, Any]) -> EngineOptions:
+    """A job keeps the numerics version that the parts of its fingerprint name, and for `auto` the device."""
+    options = replace(options, numerics_version=parts.get("numerics"))
+    if options.device != "auto" or "device" not in parts:
+        return options
+    if not str(parts["device"]).startswith("cuda"):
+        return replace(options, device="cpu")
+    need_gpu(f"This job's device, {excerpt(parts['device'])},", options.precision)
+    return replace(options, device="cuda", cpu_attention=parts.get("cpu_attention"))

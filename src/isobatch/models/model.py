@@ -1,0 +1,69 @@
+"""A model as the runner sees it: a backbone of an embedding and layers, and a head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from isobatch.kernels.interface import Array, Kernels, Matrix
+from isobatch.layers.block import Block, PostNormBlock
+from isobatch.layers.interface import Footprint, LayerState, LayerWork
+from isobatch.layers.memory import MemoryLayers
+from isobatch.layers.norm import Norm
+from isobatch.models.heads import Head
+from isobatch.step import Step
+
+
+@dataclass(frozen=True)
+class Embedding:
+    tokens: Matrix
+    scale: float = 1.0
+    segments: Matrix | None = None
+    positions: Matrix | None = None
+    norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    kernels: Kernels
+    embedding: Embedding
+    layers: Sequence[Block | PostNormBlock]
+    head: Head
+    width: int
+    vocab: int
+    context: int
+    causal: bool = True
+    """False for an encoder, whose tokens all see each other. Its texts run whole and share nothing."""
+    stack: MemoryLayers | None = None
+    """Stands for all the layers of a recurrent memory transformer, so that the runner can group them."""
+
+    @property
+    def states(self) -> list[LayerState]:
+        return [self.stack] if self.stack else [layer.mixer.state for layer in self.layers]
+
+    @property
+    def works(self) -> list[LayerWork]:
+        return [self.stack.work] * self.stack.depth if self.stack else [layer.work for layer in self.layers]
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint.of(state.footprint for state in self.states)
+
+    @cached_property
+    def expert_shape(self) -> tuple[int, int, int]:
+        """The layers that have experts, the experts in each, and how many of them a token takes."""
+        routed = [work for work in self.works if work.experts]
+        return (len(routed), routed[0].experts, routed[0].top_k) if routed else (0, 0, 0)
+
+    def embed(self, step: Step) -> Array:
+        kernels, tables = self.kernels, self.embedding
+        x = kernels.embed(tables.tokens, step.tokens, tables.scale)
+        if step.embeddings:
+            kernels.put(x, step.embeddings[0], kernels.vector(step.embeddings[1]))
+        if tables.segments is not None:
+            segments = np.zeros_like(step.tokens) if step.segments is None else step.segments
+            kernels.add_scaled(x, kernels.embed(tables.segments, segments, 1.0), 1.0)
+        if tables.positions is not None:
+            kernels.add_scaled(x, kernels.embed(tables.positions, step.positions, 1.0), 1.0)
+        return tables.norm(x) if tables.norm else x
