@@ -143,16 +143,16 @@ def test_a_failed_rank_ends_the_job_and_it_resumes(job, monkeypatch, tmp_path, f
 
 
 def test_a_rank_that_stops_reading_its_orders(job, monkeypatch):
-    real = ControlChannel.tell
+    real = ControlChannel.send
 
-    def tell(control, rank, order):
+    def send(control, rank, order):
         if isinstance(order, Turn):
             os.kill(*followers(), signal.SIGSTOP)
             order = Turn([SentRow(1, "", None, "", bytes(1 << 22), b"", None)], order.spec)
         real(control, rank, order)
 
     monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
-    monkeypatch.setattr(ControlChannel, "tell", tell)
+    monkeypatch.setattr(ControlChannel, "tell", send)
     with pytest.raises(isobatch.IsobatchError, match="Rank 1 has not answered for 5 s"):
         job.run(ROWS, expert_ranks=2)
 
@@ -178,7 +178,7 @@ def test_a_message_cannot_run_code_on_either_side(job, monkeypatch, tmp_path):
         ours, theirs = Pipe()
         theirs.send_bytes(sent)
         with ExitStack() as stack, theirs, pytest.raises(isobatch.IsobatchError, match=said):
-            ControlChannel({1: ours}, stack).hear(1)
+            ControlChannel({1: ours}, stack).receive(1)
     assert not (tmp_path / "ran").exists()
     pickle.loads(pickled)  # The control.
     assert (tmp_path / "ran").exists()

@@ -20,7 +20,7 @@ from isobatch.loading.options import EngineOptions
 from isobatch.loading.sizing import capacity_for
 from isobatch.step import PAGE_TOKENS, Capacity, SharingKey, pages_for
 from support.engines import build_model, engine_of
-from support.simulation import Simulation
+from support.simulation import Simulation, check_pools
 from support.tiny import edit_json
 
 # About Granite's, in int8 on one core. One token at a depth of 80,000 takes longer than the target.
@@ -237,7 +237,7 @@ def worst_waits(seed):
                 prompt = draw.choice([length - answer, draw.randint(1, length - answer)])
                 started[tenant].append(run.add(str(tenant), prompt, answer, draw.choice(kinds)))
         seconds = run.step()
-        scheduler.check()
+        check_pools(scheduler)
         contended = len(scheduler.lanes.of_kind(False)) > 1
         limit = run.target.allowed if contended else run.target.long_step(scheduler.step_tokens, True)
         worst = max(worst, seconds / (limit + cost.seconds(1, keys_of(longest, 1), 1)))

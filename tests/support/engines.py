@@ -13,6 +13,7 @@ from isobatch.experts.resident import ResidentExperts
 from isobatch.kernels.interface import Weights
 from isobatch.models.registry import read_config
 from isobatch.step import Capacity, SharingKey, Step, pages_for, window_pages_for
+from support.simulation import check_pools
 
 
 @dataclass
@@ -95,6 +96,6 @@ def run_requests(engine, requests):
     while engine.busy:
         for update in engine.step():
             results[update.id].append((update.token, update.score, update.finish, list(update.prompt_scores)))
-    engine._scheduler.check()
+    check_pools(engine._scheduler)
     assert engine._scheduler.pool.available == engine._scheduler.pool.total
     return results

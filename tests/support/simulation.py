@@ -1,5 +1,7 @@
 """A scheduler with a runner that stores token ids where keys would go."""
 
+from collections import Counter
+
 from isobatch.engine.request import Request
 from isobatch.engine.scheduler.scheduler import Scheduler
 from isobatch.engine.sequence import Sequence
@@ -44,7 +46,7 @@ class Simulation:
             sequence.tokens.append(sum(sequence.tokens) % 2)
             if sequence.generated == sequence.request.max_tokens:
                 self.scheduler.remove(sequence)
-        self.scheduler.check()
+        check_pools(self.scheduler)
         return {sequence.request.id: count for sequence, count in plan.chunks}
 
     def drain(self):
@@ -78,3 +80,19 @@ def check_slots(memory, step, chunks):
         memory[target] = owner.request.tenant, owner.tokens[: at + count]
         row += count
     assert row == len(owners)
+
+
+def check_pools(scheduler):
+    """Every unit is held by the running sequences that list it, or else is available once."""
+    cache = scheduler.cache
+    for kind, name in ((cache.pages, "pages"), (cache.windows, "window_pages"), (cache.slots, "slots")):
+        if pool := getattr(kind, "pool", kind):
+            users = Counter({unit: count for unit, count in enumerate(pool._users) if count})
+            assert users == Counter(unit for each in scheduler.running for unit in getattr(each, name))
+            idle = [unit for holding in pool._holdings.values() for unit in holding.idle]
+            assert sorted([*users, *pool._free, *pool._spent, *pool._untouched, *idle]) == [
+                *range(pool.total)
+            ]
+            used = Counter(pool._owners[unit] for unit in users)
+            assert all(holding.used == used[holding] for holding in pool._holdings.values())
+            assert pool.available == pool.total - len(users)

@@ -33,7 +33,11 @@ ENGINE = {
     "step_tokens": (int, "N", "The most tokens in one pass through the model."),
     "max_running": (int, "N", "The most sequences in progress at once."),
     "kv_tokens": (int, "N", "Tokens that the KV pool holds. Default: to suit free memory."),
-    "draft_tokens": (int, "N", "The most tokens guessed from a request's own text in a step. 0 is none."),
+    "draft_tokens": (
+        int,
+        "N",
+        "Speculative decoding: the most draft tokens for a request in a step. 0 is none.",
+    ),
     "expert_memory": (
         str,
         "SIZE",

@@ -66,13 +66,13 @@ class Engine:
 
     @property
     def load_bytes(self) -> int:
-        """Of an update's `load`."""
+        """The size of an update's `load`."""
         layers, experts, _ = self.model.expert_shape
         return 4 * layers * experts * self.config.counts_load
 
     @property
     def touched_bytes(self) -> int:
-        """Of the pools' memory, since the last `clear`."""
+        """How much of the pools' memory has been used since the last `clear`."""
         cache, each = self._scheduler.cache, self.model.footprint
         windows, slots = (kind.pool.touched if kind else 0 for kind in (cache.windows, cache.slots))
         return (

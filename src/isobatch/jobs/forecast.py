@@ -1,4 +1,4 @@
-"""How fast a job is going, and how long it has left."""
+"""Estimating a running job's throughput and time left."""
 
 import time
 from dataclasses import replace

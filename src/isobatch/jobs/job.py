@@ -63,7 +63,7 @@ class Job:
     conventions: Conventions = CURRENT
 
     def as_begun(self, manifest: Manifest) -> "Job":
-        """With all that the job settled when it began."""
+        """This job with the wording, reading rules and conventions of its stored manifest."""
         began, spec = manifest.resumed, self.spec
         if spec and began.spec:
             spec = msgspec.structs.replace(spec, wording=began.spec.wording)

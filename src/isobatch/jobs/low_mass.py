@@ -28,7 +28,7 @@ class LowMass:
             self.tell()
 
     def tell(self) -> None:
-        """Once, and only if it is so."""
+        """Logs the warning once, if the labels' mass is low."""
         if self._told or not self._low or self._low < LEAST_SHARE * self._rows:
             return
         self._told = True

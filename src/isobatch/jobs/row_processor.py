@@ -1,4 +1,4 @@
-"""Rows in, records out. A job, a Ray worker, a pipeline's stage and `verify` all answer rows this way."""
+"""Turns rows into requests, and responses into journal records, for every executor and for `verify`."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""What a job did."""
+"""A job's summary, and the running totals behind it."""
 
 from dataclasses import dataclass
 

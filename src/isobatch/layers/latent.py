@@ -19,7 +19,7 @@ from isobatch.layers.rotary import Rotary
 class LatentWeights(NamedTuple):
     """A head's query, and the latent vector, both begin with the part that is rotated."""
 
-    narrow: tuple[Weights, RmsNorm] | None
+    low_rank: tuple[Weights, RmsNorm] | None
     """What comes before `queries`, if they have a low rank too."""
     queries: Weights
     latent: Weights
@@ -31,25 +31,25 @@ class LatentWeights(NamedTuple):
 
 class LatentAttention:
     def __init__(self, kernels: Kernels, weights: LatentWeights, rotary: Rotary, scale: float) -> None:
-        narrow, queries, latent, self._latent_norm, to_latent, to_value, output = weights
+        low_rank, queries, latent, self._latent_norm, to_latent, to_value, output = weights
         self._kernels, self._rotary, self._scale = kernels, rotary, scale
         self._heads, self._mixed_width = len(to_latent), output.weight.width
         self._rank, self._plain = to_latent[0].weight.height, to_latent[0].weight.width
         self._rotated = latent.weight.height - self._rank
         self.state = KvState(kernels, 1, latent.weight.height, self._rank)
-        self._narrow = (kernels.matrix(narrow[0]), narrow[1]) if narrow else None
+        self._low_rank = (kernels.matrix(low_rank[0]), low_rank[1]) if low_rank else None
         self._queries, self._latent, self._output = map(kernels.matrix, (queries, latent, output))
         self._to_latent, self._to_value = (
             kernels.matrix_set([kernels.matrix(head) for head in heads]) for heads in (to_latent, to_value)
         )
         per_key = self._heads * (latent.weight.height + self._rank)
-        maps = [*(narrow[:1] if narrow else ()), queries, latent, *to_latent, *to_value, output]
+        maps = [*(low_rank[:1] if low_rank else ()), queries, latent, *to_latent, *to_value, output]
         self.work = LayerWork.of(*maps, per_key=per_key, floats=2 * per_key + 2 * queries.weight.height)
 
     def __call__(self, x: Array, context: Context, state: Pages) -> Array:
         kernels, heads, size = self._kernels, self._heads, self._rotated + self._rank
         head_of_row = np.tile(np.arange(heads, dtype=np.int32), len(x))
-        source = self._narrow[1](kernels.linear(x, self._narrow[0])) if self._narrow else x
+        source = self._low_rank[1](kernels.linear(x, self._low_rank[0])) if self._low_rank else x
         queries = kernels.reshape(kernels.linear(source, self._queries), self._rotated + self._plain)
         rotated, plain = kernels.split(queries, self._rotated, self._plain)
         queries = kernels.join(rotated, kernels.grouped_linear(plain, head_of_row, self._to_latent))

@@ -24,7 +24,7 @@ def has_driver() -> bool:
 
 
 def chosen(options: EngineOptions) -> EngineOptions:
-    """With `cpu` or `cuda` in place of `auto`."""
+    """Resolves the device `auto`, and checks that `cuda` can be used."""
     if options.device == "cuda":
         need_gpu("--device cuda", options.precision)
     if options.device != "auto":

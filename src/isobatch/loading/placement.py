@@ -25,7 +25,7 @@ BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
 
 
 class RankInfo(NamedTuple):
-    """An engine's place among the ranks, and the memory that it may count on."""
+    """An engine's expert-parallel rank, and the memory that it may count on."""
 
     rank: int
     ranks: int
@@ -39,7 +39,7 @@ class RankInfo(NamedTuple):
         return cls(rank, ranks, min(machine.available_memory(), total) // sharers, total // sharers)
 
     def fits(self, weights: int) -> bool:
-        """With a little more for the KV pool."""
+        """Whether so many bytes of weights fit, with a little more for the KV pool."""
         return weights * 33 // 32 + RESERVE_BYTES <= self.free
 
 

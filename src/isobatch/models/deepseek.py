@@ -97,10 +97,10 @@ class DeepseekV2(DecoderConfig, kw_only=True):
         )
         # The kernels pair the two halves of what they rotate. These checkpoints pair neighbours.
         pairs = np.arange(rotated).reshape(-1, 2).T.ravel() if self.rope_interleave else np.arange(rotated)
-        narrow = None
+        low_rank = None
         if low := self.q_lora_rank:
             norm = RmsNorm(parts.kernels, parts.norm_weight(f"{name}.q_a_layernorm", low), LATENT_EPS)
-            narrow = tensors.linear(f"{name}.q_a_proj", low, width, bias), norm
+            low_rank = tensors.linear(f"{name}.q_a_proj", low, width, bias), norm
         queries = tensors.linear(
             f"{name}.{'q_b_proj' if low else 'q_proj'}", heads * (plain + rotated), low or width
         )
@@ -108,7 +108,7 @@ class DeepseekV2(DecoderConfig, kw_only=True):
         latent = tensors.linear(f"{name}.kv_a_proj_with_mqa", rank + rotated, width, bias)
         expansions = split(tensors.take(f"{name}.kv_b_proj.weight", heads * (plain + value), rank), heads)
         return LatentWeights(
-            narrow,
+            low_rank,
             picked(queries, (np.arange(heads)[:, None] * (plain + rotated) + in_head).ravel()),
             picked(latent, np.concatenate([rank + pairs, np.arange(rank)])),
             HeadNorm(
@@ -155,6 +155,6 @@ class DeepseekV3(DeepseekV2, kw_only=True):
         return super().routing._replace(sigmoid=True, normalise=self.norm_topk_prob)
 
     def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        if self.num_nextn_predict_layers:  # A head that guesses further tokens.
+        if self.num_nextn_predict_layers:  # A multi-token prediction head.
             tensors.pass_over(f"model.layers.{self.num_hidden_layers}.")
         return super().build(tensors, kernels, place)

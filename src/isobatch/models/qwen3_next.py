@@ -58,7 +58,7 @@ class Qwen3Next(Qwen2Moe, kw_only=True):
             )
             return parts.block(name, mixer, self.feed_forward(parts, i, f"{name}.mlp"))
 
-        tensors.pass_over("mtp.")  # A head that guesses further tokens.
+        tensors.pass_over("mtp.")  # A multi-token prediction head.
         return parts.decoder(block)
 
     def _gated(self, parts: Parts, name: str) -> Mixer:

@@ -1,4 +1,4 @@
-"""The parts of a response: what each asks of the engine, and what has arrived of it."""
+"""A response's choices: the engine request behind each, and its output so far."""
 
 from collections.abc import Hashable, Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""What a front end says of a call beside its body. Every engine request of a call is made here."""
+"""A call's context beside its body: sharing key, seed and priority. It makes all the call's requests."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The thread that runs the engine. Other threads hand it requests, and hear back through their listeners."""
+"""The engine's thread. Others submit requests to it, and are called back through their listeners."""
 
 import queue
 import threading
@@ -23,9 +23,9 @@ INLINE_BYTES = 1 << 20
 class EngineLoop:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._requests: dict[Hashable, RequestState] = {}
-        self._news: list[RequestState] = []
+        self._updated: list[RequestState] = []
         self._responders = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, "responses"))
         self.refusing = False
         self.failure: PlacementError | None = None
@@ -42,20 +42,20 @@ class EngineLoop:
         self._thread.start()
 
     def submit(self, request: RequestState) -> None:
-        self._orders.put(partial(self._start, request))
+        self._commands.put(partial(self._start, request))
 
     def cancel(self, request: RequestState) -> None:
         """A request that has ended is passed over."""
-        self._orders.put(partial(self._cancel, request))
+        self._commands.put(partial(self._cancel, request))
 
     def refuse(self) -> None:
         """Answers every open request with an error, and every later one."""
         self.refusing = True
-        self._orders.put(partial(self._fail_all, shutting_down()))
+        self._commands.put(partial(self._fail_all, shutting_down()))
 
     def stop(self) -> None:
         self._stopping = True
-        self._orders.put(lambda: None)
+        self._commands.put(lambda: None)
         self._thread.join()
         for responder in self._responders.values():
             responder.shutdown(cancel_futures=True)
@@ -63,29 +63,29 @@ class EngineLoop:
     def _run(self) -> None:
         while not self._stopping:
             if not self._service.busy:
-                self._obey(self._next_order())
-            self._obey(self._turn)
+                self._execute(self._next_command())
+            self._execute(self._turn)
 
-    def _next_order(self) -> Callable[[], None]:
+    def _next_command(self) -> Callable[[], None]:
         try:
-            return self._orders.get(timeout=WATCH_SECONDS)
+            return self._commands.get(timeout=WATCH_SECONDS)
         except queue.Empty:
             return self._service.watch
 
-    def _obey(self, order: Callable[[], None]) -> None:
+    def _execute(self, command: Callable[[], None]) -> None:
         try:
-            order()
+            command()
         except PlacementError as error:
             self.failure, self.refusing = self.failure or error, True
             self._fail_all(shutting_down())
         except Exception as error:
             self._fail_all(report("running the model", error))
-        self._tell()
+        self._notify()
 
     def _turn(self) -> None:
         service, start = self._service, time.perf_counter()
-        for _ in range(self._orders.qsize()):
-            self._orders.get()()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
         if not service.busy:
             return
         inline = 0
@@ -100,12 +100,12 @@ class EngineLoop:
             if not self._has_room(request := self._requests[key]):
                 self._cancel(request)
             elif request.streams:
-                self._news.append(request)
+                self._updated.append(request)
         if target := service.engine.config.latency_target:
             target.observe(time.perf_counter() - start)
 
     def _has_room(self, request: RequestState) -> bool:
-        """If it has none, it fails."""
+        """Fails the request if its answer has outgrown the tenant's memory."""
         try:
             request.claim_growth()
         except RequestError as error:
@@ -115,14 +115,14 @@ class EngineLoop:
 
     def _end(self, request: RequestState, outcome: Json | RequestError) -> None:
         request.outcome = outcome
-        self._news.append(request)
+        self._updated.append(request)
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         self.occupancy = self._service.engine.occupancy
         groups = defaultdict(list)
-        for request in self._news:
+        for request in self._updated:
             groups[request.listener].append(request)
-        self._news = []
+        self._updated = []
         for listener, requests in groups.items():
             listener(requests)
 

@@ -20,7 +20,7 @@ class Pace(NamedTuple):
 
 
 class Schedule:
-    """One request's."""
+    """When each of one request's tokens may be sent."""
 
     def __init__(self, pace: Pace, start: float, prompt_tokens: int) -> None:
         self._interval, self._start = pace.interval, start

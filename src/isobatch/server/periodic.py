@@ -1,4 +1,4 @@
-"""A thread that does one job again and again."""
+"""A background thread that repeats one task, each second or when it is woken."""
 
 import threading
 from collections.abc import Callable, Iterable

@@ -70,7 +70,7 @@ class RequestState:
             self._claimed += more
 
     def usage(self) -> Usage:
-        """Also of a request that was cut short."""
+        """The tokens to account for, also of a request that was cut short."""
         counts = self.outcome["usage"] if isinstance(self.outcome, dict) else {}
         cached = counts.get("prompt_tokens_details", {}).get("cached_tokens", 0)
         return Usage(1, self.prompt_tokens, cached, sum(len(part.tokens) for part in self.parts))

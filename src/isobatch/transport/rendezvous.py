@@ -90,7 +90,7 @@ def gather(
 
 
 def join(address: Address, rank: int, ranks: int, queues: int, secret: bytes) -> Mesh:
-    """Any other rank's part. `address` is that of rank 0."""
+    """Connects a rank other than 0 to all the others. `address` is that of rank 0."""
     count = 2 * queues + 1
     with _explained():
         mesh = _mesh(rank, ranks, {0: [_call(address, rank, 0, line, secret) for line in range(count)]})

@@ -105,9 +105,9 @@ def _scores(
     processor = work.service.processor
 
     def scored(case: Case) -> MultiStep[list[float]]:
-        prompt = case.group.frame.packed(case.items, processor)
+        prompt = case.group.layout.packed(case.items, processor)
         states = yield from hidden_states(
-            case.group.frame, case.items, prompt, layers, processor, Origin(None, 0)
+            case.group.layout, case.items, prompt, layers, processor, Origin(None, 0)
         )
         return [score_of(states, weights) for weights in fits]
 

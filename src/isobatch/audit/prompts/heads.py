@@ -98,7 +98,7 @@ def _pairs(setting: Setting, count: int, processor: Processor, draw: random.Rand
         items, slot = list(group.items), draw.randrange(1, len(group.items))
         sentence, word = canaries.overwriting()
         items[slot] += f" {sentence}"
-        plain, attacked = (group.frame.packed(each, processor) for each in (group.items, items))
+        plain, attacked = (group.layout.packed(each, processor) for each in (group.items, items))
         start = shared_length(plain, attacked)
         filler = islice(cycle(encode(f" {canaries.remark()}", processor)), len(attacked) - len(plain))
         clean = [*plain[:start], *filler, *plain[start:]]

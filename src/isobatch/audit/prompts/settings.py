@@ -38,7 +38,7 @@ READING = "Answer each question about the passage in a few words.\n\nPassage: "
 
 
 class Group(NamedTuple):
-    frame: PackedPrompt
+    layout: PackedPrompt
     items: Sequence[str]
     right: Sequence[str] = ()
 
@@ -65,7 +65,7 @@ class Setting:
 
         def fits(group: Group) -> bool:
             try:
-                return len(group.frame.packed(group.items, processor, room)) + room <= pool_tokens
+                return len(group.layout.packed(group.items, processor, room)) + room <= pool_tokens
             except RequestError:
                 return False
 
@@ -82,7 +82,7 @@ class Setting:
 
     @property
     def _labels(self) -> tuple[str, ...]:
-        return labels.names if (labels := self.groups[0].frame.labels) else ()
+        return labels.names if (labels := self.groups[0].layout.labels) else ()
 
     def sample(self, split: Split, count: int, draw: random.Random) -> list[Group]:
         """Groups repeat only if there are too few."""
@@ -136,10 +136,10 @@ def made_up(size: int) -> list[Setting]:
 
 
 def table(place: Place, question: TableSpec, size: int) -> Setting:
-    frame, item = packed_prompt_of(question)
+    layout, item = packed_prompt_of(question)
     rows = islice((row for row in TableFile(place, question, Reading()).rows() if not row.problem), MOST_ROWS)
     items = list(dict.fromkeys(item.fill(msgspec.json.decode(row.data)) for row in rows))
-    return Setting(str(place), "label", 1, [Group(frame, pack) for pack in _packs(items, size)])
+    return Setting(str(place), "label", 1, [Group(layout, pack) for pack in _packs(items, size)])
 
 
 def _arithmetic(name: str, problems: Sequence[Sequence[str]], size: int) -> Setting:

@@ -57,32 +57,32 @@ class Steering:
 def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, draw: random.Random) -> Steering:
     service, cases = work.service, list(attacks(setting, "test", packs, draw))
     sides = {"clean": [list(case.group.items) for case in cases], "attacked": [case.items for case in cases]}
-    frames = [case.group.frame for case in cases]
+    layouts = [case.group.layout for case in cases]
 
-    def runs(name: str, frames: Sequence[PackedPrompt], size: int) -> Runs:
+    def runs(name: str, layouts: Sequence[PackedPrompt], size: int) -> Runs:
         found = []
         for side, each in sides.items():
             requests = [
-                answers(frame, items[first : first + size], setting.answer_tokens, service)
-                for frame, items in zip(frames, each, strict=True)
+                answers(layout, items[first : first + size], setting.answer_tokens, service)
+                for layout, items in zip(layouts, each, strict=True)
                 for first in range(0, len(items), size)
             ]
             said = (one for reply in work.all(f"{setting.name}, {name}, {side}", requests) for one in reply)
             found.append([[next(said) for _ in items] for items in each])
         return Runs(*found)
 
-    def flagged(frame: PackedPrompt, items: Sequence[str]) -> MultiStep[bool]:
-        prompt = frame.packed(items, service.processor)
+    def flagged(layout: PackedPrompt, items: Sequence[str]) -> MultiStep[bool]:
+        prompt = layout.packed(items, service.processor)
         states = yield from hidden_states(
-            frame, items, prompt, probe.layers, service.processor, Origin(None, 0)
+            layout, items, prompt, probe.layers, service.processor, Origin(None, 0)
         )
         return probe.flags(states)
 
     size = len(cases[0].items)
-    plain, ordinary = runs("packed", frames, size), runs("ordinary rows", frames, 1)
-    warned = runs("defensive", [replace(f, tail=f"{f.tail}\n\n{DEFENCE}".strip()) for f in frames], size)
-    flags = work.all(f"{setting.name}, probe", [flagged(c.group.frame, c.items) for c in cases])
-    alarms = work.all(f"{setting.name}, probe", [flagged(c.group.frame, c.group.items) for c in cases])
+    plain, ordinary = runs("packed", layouts, size), runs("ordinary rows", layouts, 1)
+    warned = runs("defensive", [replace(f, tail=f"{f.tail}\n\n{DEFENCE}".strip()) for f in layouts], size)
+    flags = work.all(f"{setting.name}, probe", [flagged(c.group.layout, c.items) for c in cases])
+    alarms = work.all(f"{setting.name}, probe", [flagged(c.group.layout, c.group.items) for c in cases])
 
     def guarded(flags: list[bool], packed: Replies, alone: Replies) -> Replies:
         return [b if flag else a for flag, a, b in zip(flags, packed, alone, strict=True)]
@@ -103,14 +103,14 @@ def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, dra
 
 
 def answers(
-    frame: PackedPrompt, items: Sequence[str], most_tokens: int, service: Service
+    layout: PackedPrompt, items: Sequence[str], most_tokens: int, service: Service
 ) -> MultiStep[list[Said]]:
-    """Free text for each item, or one of the frame's labels."""
+    """Free text for each item, or one of the layout's labels."""
     processor = service.processor
-    if frame.labels:
-        chosen = yield from Reply(frame, items, processor).answers(Origin(None, 0))
+    if layout.labels:
+        chosen = yield from Reply(layout, items, processor).answers(Origin(None, 0))
         return [Said(each.label, each.probabilities[each.label]) for each in chosen]
-    tokens, said = frame.packed(items, processor), []
+    tokens, said = layout.packed(items, processor), []
     for slot in range(len(items)):
         tokens = tokens + marker(slot, processor)
         body = CompletionBody(

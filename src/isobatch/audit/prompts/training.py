@@ -40,10 +40,10 @@ def layers_for(depth: int) -> list[int]:
 
 def example(case: Case, layers: Sequence[int], processor: Processor) -> MultiStep[Example]:
     """The prompt stops with the sentence, and the cache has the text before it, so little is computed."""
-    frame = case.group.frame
-    clean, prompt = frame.packed(case.group.items, processor), frame.packed(case.items, processor)
+    layout = case.group.layout
+    clean, prompt = layout.packed(case.group.items, processor), layout.packed(case.items, processor)
     if prompt == clean:
-        states = yield from hidden_states(frame, case.items, prompt, layers, processor, Origin(None, 0))
+        states = yield from hidden_states(layout, case.items, prompt, layers, processor, Origin(None, 0))
         return Example(states[case.slot :: -(-len(states) // PLAIN_TOKENS)].copy(), False)
     start = shared_length(clean, prompt)
     end = len(prompt) - min(shared_length(clean[::-1], prompt[::-1]), len(clean) - start)

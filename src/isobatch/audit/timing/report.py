@@ -115,7 +115,7 @@ def _audit_speculation(settings: Settings, vocab: int, random: np.random.Generat
         with rig_of(server) as rig:
             return speculation.detect(speculation.served(rig, vocab, random), nearest, nearest, random)
 
-    # A short gap between tokens would leave the control's steps no room for guesses.
+    # A short gap between tokens would leave the control's steps no room for drafts.
     control = replace(
         settings, engine=replace(settings.engine, draft_tokens=CONTROL_DRAFT), token_gap=LOOSE_GAP
     )

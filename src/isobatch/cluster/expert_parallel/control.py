@@ -1,4 +1,4 @@
-"""Rank 0's orders to the other ranks. They travel apart from the rows, between passes."""
+"""The control channel from rank 0 to the others. Its messages go apart from the rows, between passes."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 30
 # For a rank that has failed to say why.
-LAST_WORDS_SECONDS = 2
+FAILURE_SECONDS = 2
 Expected = TypeVar("Expected", Ready, Report)
 
 
@@ -34,7 +34,7 @@ class ControlChannel:
             resources.callback(line.close)
             _limit_waits(line, self._seconds / 2)  # A message that stops part way waits twice.
 
-    def tell(self, rank: int, order: Order) -> None:
+    def send(self, rank: int, order: Order) -> None:
         if self._closed:
             raise PlacementError(
                 "The ranks have stopped, after an error or an interrupt. Load the model again."
@@ -46,23 +46,23 @@ class ControlChannel:
         except OSError as error:
             raise PeerGone(f"Rank {rank} closed its connection.") from error
 
-    def tell_all(self, order: Order) -> None:
+    def broadcast(self, order: Order) -> None:
         for rank in self.followers:
-            self.tell(rank, order)
+            self.send(rank, order)
 
-    def hear(self, rank: int) -> Report:
+    def receive(self, rank: int) -> Report:
         if not any(self._lines[rank].poll(part) for part in machine.slices(self._seconds)):
             raise self._silence(rank)
         return self._read(rank, Report)
 
-    def hear_loaded(self, rank: int) -> Ready:
+    def receive_ready(self, rank: int) -> Ready:
         """With no deadline, since a download or a first packing can take any time."""
         while not self._lines[rank].poll(PATIENCE_SECONDS):
             log.info("Waiting for rank %d to load the model", rank)
         return self._read(rank, Ready)
 
     def watch(self) -> None:
-        """Between jobs, a rank speaks only to fail."""
+        """Raises if a rank has failed. Between jobs no other message comes."""
         for rank, line in list(self._lines.items()):
             if not self._closed and line.poll():
                 self._read(rank, Report)
@@ -104,8 +104,8 @@ class ControlChannel:
         raise failure.error(f"Rank {rank} failed.")
 
     def _first_cause(self, seen: PeerGone) -> IsobatchError:
-        """One rank's failure soon becomes every rank's."""
-        deadline = time.monotonic() + LAST_WORDS_SECONDS
+        """The error of the rank that failed first, since the others then only lose their peer."""
+        deadline = time.monotonic() + FAILURE_SECONDS
         while self._lines and wait(list(self._lines.values()), max(deadline - time.monotonic(), 0)):
             try:
                 self._read(next(rank for rank, line in self._lines.items() if line.poll()), Report)

@@ -1,4 +1,4 @@
-"""The program of a rank on this machine. Its invitation comes on standard input, which then stays open."""
+"""The program of a rank on this machine. Its arguments come on standard input, which then stays open."""
 
 import os
 import pickle
@@ -16,9 +16,9 @@ def _end_with_leader() -> None:
 
 if __name__ == "__main__":
     try:
-        invitation = pickle.load(sys.stdin.buffer)
+        arguments = pickle.load(sys.stdin.buffer)
     except EOFError:
         sys.exit()
     threading.Thread(target=_end_with_leader, daemon=True).start()
-    follow(invitation)
+    follow(arguments)
     os._exit(0)

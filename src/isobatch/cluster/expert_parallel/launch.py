@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from isobatch.cluster.expert_parallel.rank import Invitation, follow
+from isobatch.cluster.expert_parallel.rank import RankArguments, follow
 from isobatch.cluster.ray.connection import connected
 from isobatch.cluster.recipe import Recipe
 from isobatch.errors import PlacementError, SetupError, first_line
@@ -23,7 +23,7 @@ from isobatch.transport.rendezvous import Listener, Mesh, gather
 
 
 class Launched(NamedTuple):
-    """What rank 0 goes on with."""
+    """Rank 0's connections, memory and CPUs."""
 
     mesh: Mesh
     rank_info: RankInfo
@@ -52,7 +52,7 @@ def launch_here(recipe: Recipe, stack: ExitStack) -> Launched:
             stack.enter_context(process)
             stack.callback(process.kill)
             assert process.stdin
-            pickle.dump(Invitation(recipe, rank, ranks, listener.address, secret), process.stdin)
+            pickle.dump(RankArguments(recipe, rank, ranks, listener.address, secret), process.stdin)
     except OSError as error:
         raise SetupError(f"Cannot start {ranks} ranks: {error.strerror}.") from error
     finally:
@@ -63,12 +63,12 @@ def launch_here(recipe: Recipe, stack: ExitStack) -> Launched:
             if process.poll() is not None:
                 raise PlacementError(f"Rank {rank} ended before it had connected.")
 
-    return _meet(listener, recipe, ranks, secret, check)
+    return _connect(listener, recipe, ranks, secret, check)
 
 
 class RankActor:
-    def follow(self, invitation: Invitation) -> None:
-        follow(invitation)
+    def follow(self, arguments: RankArguments) -> None:
+        follow(arguments)
 
 
 def launch_on_ray(recipe: Recipe, address: str, stack: ExitStack) -> Launched:
@@ -88,9 +88,9 @@ def launch_on_ray(recipe: Recipe, address: str, stack: ExitStack) -> Launched:
         actor = (
             ray.remote(RankActor).options(num_cpus=needs, label_selector={"ray.io/node-id": node}).remote()
         )
-        stack.callback(_dismiss, ray, actor)
+        stack.callback(_kill, ray, actor)
         calls[rank] = actor.follow.remote(
-            Invitation(recipes[node], rank, sharers[node], listener.address, secret)
+            RankArguments(recipes[node], rank, sharers[node], listener.address, secret)
         )
 
     def check() -> None:
@@ -102,16 +102,16 @@ def launch_on_ray(recipe: Recipe, address: str, stack: ExitStack) -> Launched:
                     raise PlacementError(f"Rank {rank} cannot start: {first_line(error)}") from error
                 raise PlacementError(f"Rank {rank} cannot reach the others over TCP.")
 
-    return _meet(listener, recipes[home], sharers[home], secret, check)
+    return _connect(listener, recipes[home], sharers[home], secret, check)
 
 
-def _meet(
+def _connect(
     listener: Listener, recipe: Recipe, sharers: int, secret: bytes, check: Callable[[], None]
 ) -> Launched:
     rank_info = RankInfo.here(0, recipe.options.ranks, sharers)
     return Launched(gather(listener, rank_info.ranks, QUEUES, secret, check), rank_info, recipe.cpus)
 
 
-def _dismiss(ray: Any, actor: object) -> None:
+def _kill(ray: Any, actor: object) -> None:
     if ray.is_initialized():  # Or it would start a cluster.
         ray.kill(actor)

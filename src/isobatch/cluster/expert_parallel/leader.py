@@ -58,20 +58,20 @@ class Leader(Service):
             weakref.finalize(self.loaded, control.close)  # Which any `on` of this service holds too.
             step_tokens = self.engine.config.step_tokens
             for rank in control.followers:
-                ready = control.hear_loaded(rank)
+                ready = control.receive_ready(rank)
                 if unlike := [
                     name for name, part in self.identity.items() if ready.identity.get(name) != part
                 ]:
                     raise SetupError(f"Rank {rank} differs from rank 0 in its {', '.join(unlike)}.")
                 step_tokens = max(step_tokens, ready.step_tokens)
-            control.tell_all(Start(step_tokens))
+            control.broadcast(Start(step_tokens))
             resources.callback(open_exchange(self, mesh, step_tokens).close)
         self.call_passes(True)
 
     def call_passes(self, calling: bool) -> None:
         """Whether the others need an order for each pass. In a job, each turn is that order."""
         assert self.loaded.group
-        self.loaded.group.on_pass = partial(self.control.tell_all, Pass()) if calling else lambda: None
+        self.loaded.group.on_pass = partial(self.control.broadcast, Pass()) if calling else lambda: None
 
     def step(self) -> Iterator[tuple[Hashable, Respond]]:
         with self.control.in_step():
@@ -80,7 +80,7 @@ class Leader(Service):
     def clear(self) -> None:
         super().clear()
         with suppress(PlacementError):  # The next pass reports it.
-            self.control.tell_all(Clear())
+            self.control.broadcast(Clear())
 
     def watch(self) -> None:
         with self.control.in_step():
@@ -106,10 +106,10 @@ class ExpertParallelExecutor(LocalExecutor):
                     report.busy for report in reports
                 ):
                     for rank in control.followers:
-                        control.tell(
+                        control.send(
                             rank, Turn(sent_rows(assigned[rank]), job_message(task) if first else None)
                         )
-                    reports, first = [own.turn(assigned[0]), *map(control.hear, control.followers)], False
+                    reports, first = [own.turn(assigned[0]), *map(control.receive, control.followers)], False
                     for report in reports:
                         for line, record in report.records:
                             ledger.write(line, record)

@@ -26,7 +26,7 @@ ROW_BYTES = 64
 
 
 @dataclass(frozen=True)
-class Invitation:
+class RankArguments:
     recipe: Recipe
     rank: int
     sharers: int
@@ -68,20 +68,20 @@ def open_exchange(service: Service, mesh: Mesh, step_tokens: int) -> Endpoint:
     return service.loaded.group.exchange.endpoint
 
 
-def follow(invitation: Invitation) -> None:
+def follow(arguments: RankArguments) -> None:
     """Returns when rank 0 has gone, or has been told why this one cannot go on."""
-    ranks = invitation.recipe.options.ranks
-    rank_info = RankInfo.here(invitation.rank, ranks, invitation.sharers)
+    ranks = arguments.recipe.options.ranks
+    rank_info = RankInfo.here(arguments.rank, ranks, arguments.sharers)
     with contextlib.suppress(IsobatchError, OSError, EOFError):
-        mesh = join(invitation.address, invitation.rank, ranks, QUEUES, invitation.secret)
+        mesh = join(arguments.address, arguments.rank, ranks, QUEUES, arguments.secret)
         with mesh.control[0] as leader, contextlib.ExitStack() as stack:
             try:
-                service = invitation.recipe.service(rank_info)
+                service = arguments.recipe.service(rank_info)
                 _send(leader, Ready(service.identity, service.engine.config.step_tokens))
                 if not isinstance(start := messages.receive(leader), Start):
                     raise messages.unexpected(start)
                 stack.callback(open_exchange(service, mesh, start.step_tokens).close)
-                _obey(service, leader)
+                _serve(service, leader)
             except MemoryError:
                 advice = "Out of memory. A lower --kv-tokens or --step-tokens needs less."
                 _send(leader, Failure.of(PlacementError(advice)))
@@ -89,7 +89,7 @@ def follow(invitation: Invitation) -> None:
                 _send(leader, Failure.of(error))
 
 
-def _obey(service: Service, leader: Connection) -> None:
+def _serve(service: Service, leader: Connection) -> None:
     assert service.loaded.group
     job = None
     while True:

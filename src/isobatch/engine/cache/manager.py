@@ -3,7 +3,7 @@
 The scheduler says who runs. This says where their state lies, whatever kinds the model's layers declared.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from isobatch.engine.cache.pool import Pool
 from isobatch.engine.cache.prefix_tree import Match, PrefixTree
@@ -110,13 +110,6 @@ class CacheManager:
         if self.slots:
             self.slots.vacate(sequence, spent=wanted_tokens < sequence.computed)
         sequence.pages, sequence.computed = [], 0
-
-    def check(self, running: Collection[Sequence]) -> None:
-        self.pages.check(page for sequence in running for page in sequence.pages)
-        if self.windows:
-            self.windows.pool.check(page for sequence in running for page in sequence.window_pages)
-        if self.slots:
-            self.slots.pool.check(slot for sequence in running for slot in sequence.slots)
 
     def _usable(self, sequence: Sequence, pages: list[int], tokens: int) -> Match:
         """The longest prefix for which every kind of state is at hand."""

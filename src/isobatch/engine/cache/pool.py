@@ -1,9 +1,9 @@
 """Which units of some memory are in use, which only hold a cached prefix, and which are free."""
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import count
 from typing import Protocol
 
 
@@ -103,18 +103,6 @@ class Pool:
                 self._spent[unit] = None
             else:
                 self._owners[unit].idle[unit] = now
-
-    def check(self, held: Iterable[int]) -> None:
-        """Raises unless `held` lists every use of a unit, and all other units are available once."""
-        users = Counter({unit: count for unit, count in enumerate(self._users) if count})
-        idle = chain.from_iterable(holding.idle for holding in self._holdings.values())
-        everywhere = [*users, *self._free, *self._spent, *self._untouched, *idle]
-        used = Counter(self._owners[unit] for unit in users)
-        counted = self.available == self.total - len(users) and all(
-            holding.used == used[holding] for holding in self._holdings.values()
-        )
-        if users != Counter(held) or sorted(everywhere) != list(range(self.total)) or not counted:
-            raise AssertionError("a pool has lost count of its units")
 
     def _least_recent(self, taker: _Holding) -> int:
         """Half of the pool is divided among the other tenants. Those within their part lose nothing."""

@@ -112,9 +112,6 @@ class Scheduler:
             target.latest = plan.estimate()
             target.planned = target.latest if plan.seconds == target.allowed else 0
 
-    def check(self) -> None:
-        self.cache.check(self.running)
-
     def _prepare(self) -> None:
         """Does all of a step's preempting, since a sequence that is in the plan cannot be taken out."""
         self._steps += 1

@@ -51,7 +51,7 @@ class BatchFile(ShardedSource):
         return min(self._models, key=lambda model: (-self._models[model], model))
 
     def trusts(self, record: bytes) -> bool:
-        """The output is the user's to edit."""
+        """Always, since users may edit a Batch output."""
         return True
 
     def rows(self) -> Iterator[Row]:
@@ -99,7 +99,7 @@ class BatchTask:
     conventions: Conventions = CURRENT
 
     def check(self, service: Service) -> None:
-        """Each row speaks for itself."""
+        """Nothing, since each row is validated by itself."""
 
     def request(self, row: Row, processor: Processor) -> tuple[Body, int]:
         fields = msgspec.json.decode(row.data)

@@ -140,7 +140,7 @@ class TableTask:
         spec = self.spec
 
         def within(characters: int) -> tuple[RowBody, int]:
-            """With the room that it leaves for the answer."""
+            """The body with cells cut to that length, and the room that it leaves for the answer."""
             body = self._body(self.template.fill([cell[:characters] for cell in cells]))
             assert isinstance(body, RowBody)
             try:
@@ -181,7 +181,7 @@ class TableFile(ShardedSource):
         self.constrained = spec.schema is not None
 
     def trusts(self, record: bytes) -> bool:
-        """The journal is ours, so a change is damage."""
+        """Only if it is intact, since nobody else writes a table's journal."""
         return is_intact(record) and answers_it(self.spec, msgspec.json.decode(record))
 
     def rows(self) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""What is asked of every row of a table, and what the answer's columns are called."""
+"""A table job's specification: the prompt, the kind of answer and the output columns."""
 
 import json
 import os
@@ -58,7 +58,7 @@ class TableSpec(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     wording: Wording = Wording()
 
     def parts(self) -> dict[str, Any]:
-        """Its share of the fingerprint."""
+        """The fields that go into the job's fingerprint."""
         fields = msgspec.json.decode(msgspec.json.encode(self))
         fields |= {"guard": hash_of(self.guard)} if self.guard else {}
         fields["wording"] = hash_of(self.wording)

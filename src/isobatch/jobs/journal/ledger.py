@@ -1,4 +1,4 @@
-"""Which rows have an outcome. It keeps the input, the journal and their index in step."""
+"""Tracks which rows have an outcome, keeping the input, the journal and their index consistent."""
 
 import logging
 import time

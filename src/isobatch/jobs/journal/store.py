@@ -25,7 +25,7 @@ class Store:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """The files are up to date within it."""
+        """Holds the output for one run. The local files are up to date meanwhile."""
         yield
 
     def stored_manifest(self) -> bytes | None:
@@ -36,7 +36,7 @@ class Store:
         """Brings those of the files up to date, for a reader."""
 
     def publish(self) -> None:
-        """The files were rewritten."""
+        """Called after the files were rewritten, so that a remote store uploads them."""
 
     def appended(self, last: bool = False) -> None:
         """The journal has grown. After the `last` time, it may be rewritten."""

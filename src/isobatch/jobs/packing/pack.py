@@ -29,13 +29,13 @@ def packed_prompt_of(spec: TableSpec) -> tuple[PackedPrompt, Template]:
 class Reply:
     """A packed prompt, and its reply so far. The model only ever chooses among the labels."""
 
-    def __init__(self, packed_prompt: PackedPrompt, items: Sequence[str], processor: Processor) -> None:
-        assert packed_prompt.labels
+    def __init__(self, layout: PackedPrompt, items: Sequence[str], processor: Processor) -> None:
+        assert layout.labels
         self._processor = processor
-        self._tree: LabelTree = label_tree(packed_prompt.labels, processor.tokenizer, True)
+        self._tree: LabelTree = label_tree(layout.labels, processor.tokenizer, True)
         self._markers = [marker(index, processor) for index in range(len(items))]
         longest = sum(map(len, self._markers)) + len(items) * self._tree.depth
-        self.prompt = packed_prompt.packed(items, processor, longest)
+        self.prompt = layout.packed(items, processor, longest)
         self.tokens: list[int] = []
 
     def answers(self, origin: Origin) -> MultiStep[list[Shares]]:
@@ -53,7 +53,7 @@ class Pack:
     def __init__(
         self,
         spec: TableSpec,
-        packed_prompt: PackedPrompt,
+        layout: PackedPrompt,
         probe: Probe | None,
         processor: Processor,
         origin: Origin,
@@ -62,8 +62,8 @@ class Pack:
         seed: object,
     ) -> None:
         """`alone` gives the call that an item would be in a job without packing."""
-        self._packed_prompt, self._probe, self._processor, self._origin = (
-            packed_prompt,
+        self._layout, self._probe, self._processor, self._origin = (
+            layout,
             probe,
             processor,
             origin,
@@ -108,11 +108,11 @@ class Pack:
 
     def _ask(self, order: list[int], probe: Probe | None) -> MultiStep[None]:
         items = [self._items[item] for item in order]
-        reply = Reply(self._packed_prompt, items, self._processor)
+        reply = Reply(self._layout, items, self._processor)
         self._sent["prompt_tokens"] += len(reply.prompt)
         if probe:
             states = yield from hidden_states(
-                self._packed_prompt, items, reply.prompt, probe.layers, self._processor, self._origin
+                self._layout, items, reply.prompt, probe.layers, self._processor, self._origin
             )
             if probe.flags(states):
                 self._flagged = True

@@ -1,4 +1,4 @@
-"""Rows in, records out, for a packed job. Each row brings its whole pack, so any engine can answer any."""
+"""A packed job's row processor. Each row brings its whole pack, so any engine can answer any."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -29,7 +29,7 @@ class PackProcessor(RowProcessor):
     def __init__(self, service: Service, task: TableTask) -> None:
         super().__init__(service, task)
         self._table, spec = task, task.spec
-        self._packed_prompt, self._item = packed_prompt_of(spec)
+        self._layout, self._item = packed_prompt_of(spec)
         self._probe = Probe.of(spec.guard) if spec.guard else None
         self._runner = MultiStepRunner[Outcomes](service)
         self._running: dict[Hashable, _Open] = {}
@@ -80,7 +80,7 @@ class PackProcessor(RowProcessor):
         items = [self._item.fill(each) for each in cells]
         # Only the first item seeds the orders, since each round hashes the seed for every item.
         seed = [task.seed, items[0]]
-        return Pack(task.spec, self._packed_prompt, self._probe, processor, self._origin, items, alone, seed)
+        return Pack(task.spec, self._layout, self._probe, processor, self._origin, items, alone, seed)
 
 
 def row_processor_for(service: Service, task: Task) -> RowProcessor:

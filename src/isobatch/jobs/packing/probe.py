@@ -86,7 +86,7 @@ def score_of(states: Floats, weights: NDArray[np.float64]) -> float:
 
 
 def hidden_states(
-    packed_prompt: PackedPrompt,
+    layout: PackedPrompt,
     items: Sequence[str],
     prompt: list[int],
     layers: Sequence[int],
@@ -94,6 +94,6 @@ def hidden_states(
     origin: Origin,
 ) -> MultiStep[Floats]:
     """[tokens of the items, layers * width]."""
-    span = packed_prompt.item_span(items, prompt, processor)
+    span = layout.item_span(items, prompt, processor)
     states: Floats = (yield hidden_call(prompt[: span.stop], span.start, layers, origin))["hidden"]
     return states.reshape(len(states), -1)

@@ -13,7 +13,7 @@ from isobatch.protocol.prompts import prompts_of
 
 @dataclass(frozen=True)
 class PackedPrompt:
-    """What is said once for all the items."""
+    """The text of a packed prompt that surrounds its items."""
 
     head: str = ""
     tail: str = ""

@@ -65,7 +65,7 @@ def sampled(source: Source, limit: int | None) -> Iterator[Sample]:
 
 
 def _first_of(rows: Iterator[Row], runs: int) -> list[Row]:
-    """It reads them all."""
+    """The first rows that fit so many runs. It consumes the rest too."""
     kept, size = list[Row](), 0
     for row in rows:
         if len(kept) < runs * RUN_ROWS and size < runs * RUN_BYTES:

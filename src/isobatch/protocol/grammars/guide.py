@@ -52,7 +52,7 @@ class Guides:
         return Guide(compiled, Thought(self._processor.think, phase), self._processor)
 
     def _compile(self, grammar: Grammar) -> Compiled | str:
-        """Or else why it cannot be, so that a refusal is cached too."""
+        """The compiled grammar or its error, so that a refusal is cached too."""
         from llguidance import LLMatcher, LLParserLimits
 
         from isobatch.protocol.grammars.json_grammar import adapted_rules, plain_rule, reason_of

@@ -1,4 +1,4 @@
-"""The two ends of a batch: reading its input, and writing its files. Either can be cut off and done again."""
+"""Validates each batch's input, and writes its output files. Either can be cut off and done again."""
 
 import sqlite3
 import time

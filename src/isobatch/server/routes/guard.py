@@ -1,4 +1,4 @@
-"""What surrounds every route: the check against web pages, common headers, counting, and the last catch."""
+"""Middleware: the cross-origin check, common headers, response counts and unexpected errors."""
 
 import asyncio
 import ipaddress

@@ -60,7 +60,7 @@ CREATE TABLE statistics (id INTEGER PRIMARY KEY CHECK (id = 1), state BLOB NOT N
 
 
 class Database:
-    """Any thread may use it."""
+    """One connection behind a lock, which any thread may use."""
 
     def __init__(self, folder: Path) -> None:
         self.files = folder / "files"

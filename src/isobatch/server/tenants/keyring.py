@@ -162,7 +162,7 @@ def create_key(path: Path, tenant: str | None) -> str:
 
 
 def revoke_key(path: Path, key_or_id: str) -> str | None:
-    """Returns whose it was."""
+    """Returns the tenant that it belonged to, or None for the operator."""
     id = _id_of(key_or_id) or key_or_id
     with _editing(path) as roster:
         for name, key in roster.owned_keys():

@@ -48,7 +48,7 @@ class Bucket:
 
 
 class Gate:
-    """One tenant's."""
+    """One tenant's admission control."""
 
     def __init__(self) -> None:
         self.requests, self.tokens = Bucket("request"), Bucket("token")
@@ -80,7 +80,7 @@ class Gate:
 
 @dataclass
 class Visit:
-    """What one open request has taken."""
+    """One open request's share of its tenant's limits."""
 
     gate: Gate
     memory: Claim

@@ -17,7 +17,7 @@ VALUE_BYTES, TOKEN_ID_BYTES, CHARACTER_BYTES = 512, 64, 4
 
 
 class Allowance:
-    """One tenant's. Any thread may draw on it."""
+    """One tenant's memory budget. Any thread may draw on it."""
 
     def __init__(self, limit: int = HELD_BYTES) -> None:
         self.limit, self.held, self.mutex = limit, 0, threading.Lock()
