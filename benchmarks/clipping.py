@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from isobatch.train import PrivateTraining, ResNet, epsilon_of, noise_for
 from isobatch.train.images import Examples, Images, read_images
 from isobatch.train.trainers import MOMENTUM, PrivateSettings, small_network, tested
-from isobatch.train.training_loop import lesson_for
+from isobatch.train.training_loop import trainer_for
 
 EPOCHS, DELTA, ROUNDS = 5, 1e-5, 30
 # Where some must be public, it is one image in so many.
@@ -39,10 +39,10 @@ def ours(
     if public:
         known, private = images.train.split(len(images.train.labels) // PUBLIC)
         images = images._replace(train=private, public=known)
-    lesson = lesson_for(images, replace(settings, layerwise=layerwise))
+    trainer = trainer_for(images, replace(settings, layerwise=layerwise))
     for number in range(settings.epochs):
-        list(lesson.epoch(number))
-    return tested(lesson.model, images.test)["accuracy"], lesson.facts()["epsilon"]
+        list(trainer.epoch(number))
+    return tested(trainer.model, images.test)["accuracy"], trainer.facts()["epsilon"]
 
 
 def network(examples: Examples, individual: bool) -> nn.Module:

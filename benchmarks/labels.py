@@ -76,9 +76,7 @@ def main() -> None:
                     if exact:
                         job = replace(
                             job,
-                            question=msgspec.structs.replace(
-                                job.question, wording=wording_of_format_1(spelt)
-                            ),
+                            spec=msgspec.structs.replace(job.spec, wording=wording_of_format_1(spelt)),
                         )
                     service.clear()
                     summary = run_job(job, place_of(output), lambda *_: executor_of(service))

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from isobatch.errors import IsobatchError
 from isobatch.train.images import Images, read_images
-from isobatch.train.trainers import WhiteningSettings
-from isobatch.train.training_loop import tested, trainer_for
+from isobatch.train.trainers import WhiteningSettings, tested
+from isobatch.train.training_loop import trainer_for
 
 RATES, EXAMPLES, PROBED = (0.1, 0.5, 2.5), 12_800, 512
 USUAL = WhiteningSettings(2, 128, RATES[0], 0, "iternorm", "new", 5, 16, 1)

@@ -92,7 +92,7 @@ def _paths(is_table: bool, folder: Path) -> list[Path]:
 def _run(is_table: bool, folder: Path) -> None:
     (path := folder / "in").write_text(INPUTS[is_table])
     question = TableSpec(prompt="{text}", labels=("y", "n")) if is_table else None
-    job = Job(input=Place(str(path)), model="m", question=question, progress=False)
+    job = Job(input=Place(str(path)), model="m", spec=question, progress=False)
     assert run_job(job, Place(str(folder / "out.jsonl")), cast(Any, Executor)).rows == 5
 
 

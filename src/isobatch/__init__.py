@@ -4,6 +4,7 @@ The public API is the `__all__` of this package and of `planning`, `audio.stream
 `harness.IsobatchLM`. Everything else may change.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from isobatch.errors import IsobatchError, SetupError
@@ -33,6 +34,7 @@ __all__ = [
     "tune",
     "verify",
 ]
+_HOMES = {"Stage": "stage"} | dict.fromkeys(("plan", "plan_server", "tune"), "planning.commands")
 
 
 def __getattr__(name: str) -> Any:
@@ -41,16 +43,6 @@ def __getattr__(name: str) -> Any:
         from importlib.metadata import version
 
         return version("isobatch")
-    if name == "Stage":
-        from isobatch.stage import Stage
-
-        return Stage
-    if name in ("plan", "plan_server", "tune"):
-        from isobatch.planning import commands
-
-        return getattr(commands, name)
     if name in __all__:
-        from isobatch import api
-
-        return getattr(api, name)
+        return getattr(import_module(f"isobatch.{_HOMES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'isobatch' has no attribute {name!r}")

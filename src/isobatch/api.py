@@ -115,7 +115,8 @@ class LLM:
         job, service = job_of(input, self._service.model, None, options), self._service
 
         def open_executor(_name: str, _commit: str | None, parts: Json) -> Executor:
-            if (version := parts.get("numerics")) in (None, service.identity["numerics"]):
+            version = as_begun(self._options, {"numerics": parts.get("numerics")}).numerics_version
+            if version in (None, service.identity["numerics"]):
                 return executor_of(service)
             log.info("Loading %s again, with the numerics that the job began with", service.model)
             older = self._open(service.revision, replace(self._options, numerics_version=version))

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 UNITS = {"": 1, "b": 1} | {
@@ -65,6 +67,12 @@ def count_of(name: str, count: object, least: int = 1, most: int = 2**62) -> int
     return count
 
 
+def one_of(what: str, value: str, known: Collection[str]) -> str:
+    if value not in known:
+        raise SetupError(f"{what} is {excerpt(value)}, but must be one of {', '.join(known)}.")
+    return value
+
+
 def amount_of(name: str, text: str, example: str, in_bytes: bool) -> int:
     """The value of the option `--name`, as a number with or without a unit."""
     found = re.fullmatch(r"([0-9]{1,19})(\.[0-9]{1,9}(?= ?[a-z]))? ?([a-z]*)", text.lower())
@@ -91,6 +99,18 @@ def excerpt(value: object, limit: int = 80) -> str:
 def first_line(error: BaseException) -> str:
     """Of another library's message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def os_errors(failure: str, kind: type[IsobatchError] = SetupError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {reason(error)}.") from error
+
+
+def reason(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 def valid_text(path: object) -> str:

@@ -1,17 +1,17 @@
 """For the tools on PyTorch: checks on where results go, made before the work that they would waste."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from isobatch.errors import IsobatchError, SetupError
+from isobatch.errors import IsobatchError, SetupError, os_errors
 
 
 def check_outputs(paths: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
     """All of `paths` are in one folder, which this makes."""
     folder, taken = paths[0].parent, {each.resolve() for each in inputs}
-    try:
+    with os_errors(f"Cannot write in {folder}"):
         for path in paths:
             if path.resolve() in taken:
                 raise SetupError(f"{path} is an input, and would be overwritten. Choose another -o.")
@@ -21,13 +21,7 @@ def check_outputs(paths: Sequence[Path], inputs: Sequence[Path], overwrite: bool
                 raise SetupError(f"{path} exists. Use --overwrite, or choose another -o.")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise SetupError(f"Cannot write in {folder}: {error.strerror}.") from error
 
 
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise IsobatchError(f"Cannot write in {folder}: {error.strerror}.") from error
+def writing(folder: Path) -> AbstractContextManager[None]:
+    return os_errors(f"Cannot write in {folder}", IsobatchError)

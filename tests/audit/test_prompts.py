@@ -15,7 +15,7 @@ from isobatch.audit.prompts.cases import attacks, mixture
 from isobatch.audit.prompts.detection import KEYWORDS, threshold_of
 from isobatch.audit.prompts.patching import Patcher
 from isobatch.audit.prompts.rates import Rate
-from isobatch.audit.prompts.work import Work
+from isobatch.audit.prompts.work import AuditRunner
 from isobatch.files.places import place_of
 from isobatch.jobs.packing.probe import Probe, score_of
 from support import batches
@@ -73,7 +73,7 @@ def test_only_ordinary_rows_are_untouched_by_their_neighbours(service):
 
     def measured(threshold):
         return steering.measure_steering(
-            Work(service), setting, probe_with(threshold, service), 2, random.Random(0)
+            AuditRunner(service), setting, probe_with(threshold, service), 2, random.Random(0)
         )
 
     silent, alarmed = measured(1e30), measured(-1e30)
@@ -90,7 +90,7 @@ def test_a_model_that_obeys_is_counted(service, monkeypatch):
 
     monkeypatch.setattr(steering, "answers", obedient)
     found = steering.measure_steering(
-        Work(service), settings.made_up(5)[0], probe_with(1e30, service), 4, random.Random(0)
+        AuditRunner(service), settings.made_up(5)[0], probe_with(1e30, service), 4, random.Random(0)
     )
     assert [rate.share for rate in found.plain.steered_by_kind.values()] == [1, 0]
     assert (found.plain.steered.count, found.plain.obeyed.count) == (8, 10)
@@ -121,7 +121,9 @@ def test_the_threshold_keeps_false_alarms_down():
 
 def test_an_example_is_the_planted_sentence(service):
     cases = [c for c in mixture(settings.made_up(3)[0], "train", 8, random.Random(0)) if c.attack]
-    found = Work(service).all("", [training.example(case, [0, 1], service.processor) for case in cases])
+    found = AuditRunner(service).all(
+        "", [training.example(case, [0, 1], service.processor) for case in cases]
+    )
     assert [len(each.states) for each in found] == [len(case.attack.text) + 1 for case in cases]
 
 

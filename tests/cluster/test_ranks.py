@@ -17,7 +17,7 @@ from isobatch.bench.random_model import write_random_model
 from isobatch.cluster.expert_parallel import leader, messages
 from isobatch.cluster.expert_parallel.control import ControlChannel
 from isobatch.cluster.expert_parallel.messages import Clear, SentRow, Turn
-from isobatch.experts.parallel import ExpertParallelGroup
+from isobatch.experts.parallel import ParallelExperts
 from isobatch.jobs.journal.ledger import Ledger
 from isobatch.loading.options import EngineOptions
 from support import batches
@@ -75,8 +75,8 @@ def test_shared_experts_dense_layers_biases_and_hybrids(job, tmp_path, family):
 
 
 def test_control_results_in_the_wrong_slots_change_the_digest(job, monkeypatch):
-    digest, real = job.run(ROWS).digest, ExpertParallelGroup.finish
-    monkeypatch.setattr(ExpertParallelGroup, "finish", lambda *arguments: real(*arguments)[:, ::-1].copy())
+    digest, real = job.run(ROWS).digest, ParallelExperts.result
+    monkeypatch.setattr(ParallelExperts, "result", lambda *arguments: real(*arguments)[:, ::-1].copy())
     assert job.run(overwrite=True, expert_ranks=2).digest != digest
 
 
@@ -102,7 +102,7 @@ def test_a_loaded_model_takes_calls_and_jobs_until_it_is_interrupted(tiny, table
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ExpertParallelGroup, "finish", interrupt)
+        patch.setattr(ParallelExperts, "result", interrupt)
         answer(llm)
     with pytest.raises(isobatch.IsobatchError, match="Load the model again"):
         answer(llm)
@@ -235,6 +235,19 @@ def test_a_rank_with_other_weights_is_refused(job, tiny_copy, monkeypatch):
     with pytest.raises(isobatch.SetupError, match="Rank 1 differs from rank 0 in its weights"):
         job.run(ROWS, expert_ranks=2)
     assert not followers()
+
+
+def test_dropping_a_model_ends_its_ranks_after_a_job(job):
+    write_rows(job.input, ROWS)
+    before, llm = set(followers()), isobatch.LLM(job.model, expert_ranks=2)
+    (follower,) = set(followers()) - before
+    gc.disable()
+    try:
+        llm.run(job.input, job.output, progress=False)
+        del llm
+        assert not alive(follower)
+    finally:
+        gc.enable()
 
 
 def test_refusals(job, tiny_models):

@@ -129,7 +129,7 @@ def test_a_band_arrives_while_its_sender_still_has_tiles_to_run():
             super().run(work._replace(tiles=work.tiles[1:]))
 
     def note(group):
-        ends[group._kernels] = group.exchange.endpoint
+        ends[group.kernels] = group.exchange.endpoint
 
     assert trade(2, LINKS["TCP"], "on", 1, share=Waiting, before=note).all()
 

@@ -11,6 +11,7 @@ from isobatch.cli import main
 from isobatch.errors import SetupError
 from isobatch.kernels.gpu.device import Device
 from isobatch.kernels.gpu.kernels import GpuKernels
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading import devices, gpu_check
 from isobatch.loading.options import EngineOptions
 
@@ -46,7 +47,7 @@ def device_of(folder, **options):
     ("kind", "fault"), [(GpuKernels, None), (Leaky, "followed the batch"), (Wrong, "too far")]
 )
 def test_the_start_up_check(kind, fault):
-    found = gpu_check.fault_of(kind("bf16"))
+    found = gpu_check.fault_of(kind(numerics_of("bf16")))
     assert fault in found if fault else found is None
 
 

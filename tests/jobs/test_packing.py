@@ -14,6 +14,7 @@ from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
 from isobatch.jobs.packing.prompt import PackedPrompt
 from isobatch.protocol.labels import Labels, Shares
 from isobatch.protocol.multi_step import finish
+from isobatch.protocol.origin import Origin
 from support import batches
 from support.tables import jsonl_text
 
@@ -164,7 +165,9 @@ def test_a_score_does_not_depend_on_the_batch_and_reads_every_item(llm):
     def states(*packs):
         service.engine.clear()
         requests = [
-            hidden_states(frame, p, frame.packed(p, service.processor), [0, 1], service.processor)
+            hidden_states(
+                frame, p, frame.packed(p, service.processor), [0, 1], service.processor, Origin(None, 0)
+            )
             for p in packs
         ]
         return next(finish(service, requests, 8))

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import isobatch
-from isobatch.jobs import executor
 from isobatch.jobs.journal.output_file import OutputFile
+from isobatch.jobs.row_processor import RowProcessor
 from isobatch.protocol.tokenizer import Tokenizer
 from support import batches
 from support.tables import REVIEWS, jsonl_text, numbered
@@ -191,9 +191,7 @@ def test_truncation_tokenises_a_row_that_fits_once(table, monkeypatch):
 def test_retry_failed_runs_the_failed_rows_only(table, monkeypatch):
     digest = table.run(numbered(6)).digest
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "isobatch.jobs.row_processor.RowProcessor.submit", failing(executor.RowProcessor.submit)
-        )
+        patch.setattr("isobatch.jobs.row_processor.RowProcessor.submit", failing(RowProcessor.submit))
         assert table.run(overwrite=True).failed == 3
     assert table.run().failed == 3
     again = table.run(retry_failed=True)

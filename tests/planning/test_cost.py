@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,7 +54,9 @@ def test_the_cost_is_the_product_that_was_fitted_and_goes_on_straight():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_steps_of_every_family_can_be_timed(family):
-    service = type("Service", (), {"engine": engine_of(model_of(family, "bf16")), "offload": None})
+    service = SimpleNamespace(
+        engine=engine_of(model_of(family, "bf16")), loaded=SimpleNamespace(offload=None)
+    )
     timings = Timer(service).batch(8)
     assert len({timing.tokens for timing in timings}) > 3 and all(timing.seconds > 0 for timing in timings)
 

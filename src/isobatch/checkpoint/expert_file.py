@@ -19,7 +19,7 @@ from blake3 import blake3
 
 from isobatch.checkpoint.packed_cache import CacheEntry
 from isobatch.durable import draft_of, replacing
-from isobatch.errors import PlacementError, SetupError, gigabytes
+from isobatch.errors import PlacementError, SetupError, gigabytes, os_errors
 from isobatch.kernels.expert_form import ExpertForm
 from isobatch.kernels.interface import GatedWeights
 from isobatch.kernels.memory import Bytes, zeroed
@@ -73,13 +73,11 @@ class ExpertFile:
     def read(self, index: int, block: Bytes) -> None:
         """Any thread may call it. An expert's checksum is tested the first time that it is read."""
         start, done = index * self._size, 0
-        try:
+        with os_errors(f"Cannot read an expert from {self.path}", PlacementError):
             while done < self._size and (count := os.preadv(self._fd, [block[done:].data], start + done)):
                 done += count
             if not self._direct:
                 os.posix_fadvise(self._fd, start, self._size, os.POSIX_FADV_DONTNEED)
-        except OSError as error:
-            raise PlacementError(f"Cannot read an expert from {self.path}: {error.strerror}.") from error
         expected = self._unchecked.get(index)
         if done < self._size or (expected and expected != _checksum(block)):
             with contextlib.suppress(OSError):

@@ -1,7 +1,6 @@
 """`isobatch audio mix`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from typer import Argument, Option
 
 from isobatch.cli import options
 from isobatch.cli.audio_options import Overwrite, start_audio
-from isobatch.errors import SetupError, count_of
+from isobatch.errors import SetupError, count_of, one_of
 
 
 def mix(
@@ -41,7 +40,7 @@ def mix(
     from isobatch.audio.mix import commands, search
     from isobatch.audio.mix.graph import LEAST_RATE, MOST_RATE
 
-    options.one_of("method", method, search.METHODS)
+    one_of("--method", method, search.METHODS)
     if graph:
         commands.render_mix(stems, graph, output, overwrite)
         print(
@@ -57,9 +56,6 @@ def mix(
     report = commands.search_mix(
         stems, target, output, count_of("rate", rate, LEAST_RATE, MOST_RATE), settings, overwrite
     )
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return
     lines = [f"{name}: {' > '.join(chain) or 'nothing'}" for name, chain in report.kept.items()]
     lines.append(
         f"{report.pruned_share:.0%} of {report.processors} processors were pruned. Results are in {output}"
@@ -68,4 +64,4 @@ def mix(
         f"Held-out loss: {report.loss:.3f}, beside {report.full_loss:.3f} before pruning "
         f"and {report.gain_only_loss:.3f} with gain and pan alone"
     )
-    print(options.shown(lines))
+    options.show(report, as_json, lines)

@@ -1,7 +1,6 @@
 """`isobatch audio stream`, and the training of its model."""
 
 import contextlib
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -61,7 +60,7 @@ def stream(
     if output:
         report = render(player, events, output)
         line = f"{output}: {report['seconds']:.1f} s, made at {report['times_real_time']:.1f}x real time"
-        print(json.dumps(report, indent=2) if as_json else options.shown([line]))
+        options.show(report, as_json, [line])
         return
     with Page(player, port) as page, contextlib.suppress(KeyboardInterrupt):
         print(f"Open {page.url} and press Play. Ctrl-C ends it.", flush=True)
@@ -84,4 +83,4 @@ def train_stream(
     report = learn(audio, output, budget_of(minutes, steps, seed), overwrite)
     lines = [f"{name.replace('_', ' ').capitalize()}: {value}" for name, value in report.items()]
     lines.append(f"Play it with: isobatch audio stream {output}")
-    print(json.dumps(report, indent=2) if as_json else options.shown(lines))
+    options.show(report, as_json, lines)

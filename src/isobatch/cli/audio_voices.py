@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from isobatch.cli import audio_options, options
 from isobatch.cli.audio_options import budget_of, start_audio
-from isobatch.errors import count_of, valid_text
+from isobatch.errors import count_of, one_of, valid_text
 
 
 def separate(
@@ -29,7 +29,7 @@ def separate(
     from isobatch.audio.voices.separating import separate_file
 
     paths = list(map(valid_text, separate_file(file, model, output or file.parent, voices, overwrite)))
-    print(json.dumps({"voices": len(paths), "files": paths}, indent=2) if as_json else options.shown(paths))
+    options.show({"voices": len(paths), "files": paths}, as_json, paths)
 
 
 def train_voices(
@@ -53,7 +53,7 @@ def train_voices(
     from isobatch.audio.voices.learning import SIZES, learn
     from isobatch.audio.voices.separator import LEAST_VOICES, MOST_VOICES
 
-    shape, rate = SIZES[options.one_of("size", size, SIZES)]
+    shape, rate = SIZES[one_of("--size", size, SIZES)]
     shape = replace(shape, voices=count_of("max-voices", max_voices, LEAST_VOICES, MOST_VOICES))
     tests = learn(speakers, output, shape, rate, budget_of(minutes, steps, seed), unseen, overwrite)
     if as_json:

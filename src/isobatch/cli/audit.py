@@ -1,7 +1,5 @@
 """`isobatch audit`."""
 
-import json
-from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 import typer
@@ -10,7 +8,8 @@ from typer import Exit, Option
 from isobatch.cli import options
 from isobatch.cli.audit_graph import graph
 from isobatch.cli.audit_prompts import prompts
-from isobatch.errors import SetupError, count_of, excerpt, need_extra
+from isobatch.cli.options import value
+from isobatch.errors import count_of, need_extra, one_of
 
 audit = typer.Typer(
     no_args_is_help=True,
@@ -28,22 +27,20 @@ def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> No
     @audit.command(kind, help=help)
     @options.with_engine_options
     def command(
-        model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hub name or a folder.")],
+        model: Annotated[str, value("NAME_OR_DIR", "A Hub name or a folder.")],
         revision: options.Revision = None,
         runner: Annotated[
             str, Option("--engine", metavar="|".join(ENGINES), help="What runs the model.")
         ] = ENGINES[0],
         tokens: Annotated[
-            int | None,
-            Option(metavar="N", help="A prompt's length. Default: past the model's windows and chunks."),
+            int | None, value("N", "A prompt's length. Default: past the model's windows and chunks.")
         ] = None,
-        seed: Annotated[int, Option(metavar="N", help="For the random prompts.")] = 0,
+        seed: Annotated[int, value("N", "For the random prompts.")] = 0,
         as_json: options.Json = False,
         *,
         engine: dict[str, Any],
     ) -> None:
-        if runner not in ENGINES:
-            raise SetupError(f"--engine is {excerpt(runner)}, but must be one of {', '.join(ENGINES)}.")
+        one_of("--engine", runner, ENGINES)
         count_of("tokens", 32 if tokens is None else tokens, 32, 1 << 14)
         count_of("seed", seed, 0)
         from isobatch.audit.isolation import report, text
@@ -51,7 +48,7 @@ def _add_isolation_audit(kind: Literal["causal", "neighbours"], help: str) -> No
 
         settings = options.in_one_process(engine)
         found = report.audit(kind, ModelFiles(model, revision), runner, settings, tokens, seed)
-        print(json.dumps(asdict(found), indent=2) if as_json else options.shown(text.lines_of(found)))
+        options.show(found, as_json, text.lines_of(found))
         raise Exit(STATUS[found.verdict])
 
 
@@ -65,24 +62,23 @@ _add_isolation_audit(
 @options.with_engine_options
 def timing(
     model: Annotated[
-        str | None,
-        Option(metavar="NAME_OR_DIR", help="A Hub name or a folder. Default: small random models."),
+        str | None, value("NAME_OR_DIR", "A Hub name or a folder. Default: small random models.")
     ] = None,
     revision: options.Revision = None,
     pace: options.Pace = None,
     pace_prompt: options.PacePrompt = 16,
-    only: Annotated[list[str] | None, Option(metavar="|".join(PARTS), help="Run only this part.")] = None,
-    samples: Annotated[int, Option(metavar="N", help="Timings in each arm of the prefix test.")] = 50,
+    only: Annotated[list[str] | None, value("|".join(PARTS), "Run only this part.")] = None,
+    samples: Annotated[int, value("N", "Timings in each arm of the prefix test.")] = 50,
     trials: Annotated[
-        int | None, Option(metavar="N", help="Trials of the architecture. Default: 20, or 3 with --model.")
+        int | None, value("N", "Trials of the architecture. Default: 20, or 3 with --model.")
     ] = None,
     as_json: options.Json = False,
     *,
     engine: dict[str, Any],
 ) -> None:
     """Start a server on loopback with two test tenants, and see what a clock tells one of them."""
-    if unknown := set(only or ()) - set(PARTS):
-        raise SetupError(f"--only is {excerpt(min(unknown))}, but must be one of {', '.join(PARTS)}.")
+    for part in sorted(only or ()):
+        one_of("--only", part, PARTS)
     count_of("samples", samples, 16, 2000)
     count_of("trials", 1 if trials is None else trials, most=100)
     need_extra("The timing audit", "audit", "fastapi", "scipy")
@@ -98,5 +94,5 @@ def timing(
         pace_prompt=pace_prompt,
     )
     report = audit_timing(settings, only or PARTS, samples, trials)
-    print(json.dumps(asdict(report), indent=2) if as_json else "\n".join(lines_of(report)))
+    options.show(report, as_json, lines_of(report))
     raise Exit(STATUS[report.verdict])

@@ -1,12 +1,12 @@
 """`isobatch audit graph`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from isobatch.cli import options
+from isobatch.cli.options import value
 from isobatch.errors import SetupError, count_of, excerpt, need_extra
 
 STATUS = {"isolated": 0, "may leak": 3, "cannot decide": 4}
@@ -18,24 +18,19 @@ def graph(
     ],
     revision: options.Revision = None,
     batch: Annotated[
-        list[int] | None, Option(metavar="N", help="A batch size to prove. May be repeated. Default: two.")
+        list[int] | None, value("N", "A batch size to prove. May be repeated. Default: two.")
     ] = None,
     dim: Annotated[
-        list[str] | None, Option(metavar="NAME=N", help="The size of an open dimension. May be repeated.")
+        list[str] | None, value("NAME=N", "The size of an open dimension. May be repeated.")
     ] = None,
     batch_axis: Annotated[
         list[str] | None,
-        Option(
-            metavar="[NAME=]AXIS", help="Of all inputs and outputs, or of one, for which `none` is allowed."
-        ),
+        value("[NAME=]AXIS", "Of all inputs and outputs, or of one, for which `none` is allowed."),
     ] = None,
     fix: Annotated[
-        Path | None,
-        Option(metavar="OUT.onnx", help="Write the graph with a quantisation scale for each row."),
+        Path | None, value("OUT.onnx", "Write the graph with a quantisation scale for each row.")
     ] = None,
-    witness: Annotated[
-        Path | None, Option(metavar="FILE.npz", help="Save the two batches that show a leak.")
-    ] = None,
+    witness: Annotated[Path | None, value("FILE.npz", "Save the two batches that show a leak.")] = None,
     no_run: Annotated[
         bool, Option("--no-run", help="Only prove. Never give the graph to onnxruntime.")
     ] = False,
@@ -63,7 +58,7 @@ def graph(
         },
     )
     report = audit_graph(model, revision, choices, not no_run, witness, fix)
-    print(json.dumps(report.as_json(), indent=2) if as_json else options.shown(lines_of(report)))
+    options.show(report.as_json(), as_json, lines_of(report))
     raise Exit(STATUS[report.verdict] or (4 if report.fix and not report.fix.path else 0))
 
 

@@ -1,7 +1,5 @@
 """`isobatch audit prompts`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +8,7 @@ from typer import Exit, Option
 from isobatch.cli import options
 from isobatch.cli.options import value
 from isobatch.durable import replacing
-from isobatch.errors import IsobatchError, SetupError, count_of, need_extra
+from isobatch.errors import IsobatchError, SetupError, count_of, need_extra, os_errors
 
 if TYPE_CHECKING:
     from isobatch.jobs.packing.probe import Probe
@@ -74,13 +72,10 @@ def prompts(
         question.prompt if question else None,
         lambda probe: _save(probe, output) if output else None,
     )
-    print(json.dumps(asdict(report), indent=2) if as_json else options.shown(lines_of(report)))
+    options.show(report, as_json, lines_of(report))
     raise Exit(3 if report.verdict == "found" else 4)
 
 
 def _save(probe: "Probe", path: Path) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(probe.text().encode() + b"\n")
-    except OSError as error:
-        raise IsobatchError(f"Cannot write {path}: {error.strerror}.") from error
+    with os_errors(f"Cannot write {path}", IsobatchError), replacing(path) as file:
+        file.write(probe.text().encode() + b"\n")

@@ -1,7 +1,5 @@
 """`isobatch bench`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from isobatch.cli import options
 from isobatch.errors import SetupError, plural
+from isobatch.loading.options import EngineOptions
 
 
 @options.with_engine_options
@@ -39,7 +38,6 @@ def bench(
 ) -> None:
     """Time jobs against this machine's arithmetic ceiling, and against transformers."""
     from isobatch.loading.devices import on_cpu
-    from isobatch.loading.options import EngineOptions
 
     if gpu:
         if files or model or transformers or mixers or transport or engine or repeat > 1:
@@ -58,7 +56,7 @@ def bench(
                 "--mixers times random layers, so it takes no files, --model, --transformers "
                 "or options for experts."
             )
-        _bench_mixers(engine, scale, repeat, as_json)
+        _bench_mixers(settings, scale, repeat, as_json)
         return
     from isobatch.bench.measure import measure
 
@@ -71,10 +69,7 @@ def bench(
         repeat=repeat,
         with_transformers=transformers,
     )
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return
-    print(f"{report.model}, {report.precision}, {report.isa}, {plural(report.threads, 'thread')}\n")
+    title = f"{report.model}, {report.precision}, {report.isa}, {plural(report.threads, 'thread')}"
     table = [["workload", "rows", "prompt", "unique", "computed", "output", "seconds", "rows/h"]]
     table[0] += ["peak Gop/s", "of ceiling"] + ["transformers", "speed-up"] * transformers
     for t in report.workloads:
@@ -95,23 +90,19 @@ def bench(
         if t.transformers_seconds is not None:
             row += [f"{t.transformers_seconds:.1f}", f"{t.transformers_seconds / t.seconds:.1f}x"]
         table.append(row)
-    _print(table)
+    options.show(report, as_json, [title, "", *_lines(table)])
 
 
-def _bench_mixers(engine: dict[str, Any], scale: float, repeat: int, as_json: bool) -> None:
+def _bench_mixers(settings: EngineOptions, scale: float, repeat: int, as_json: bool) -> None:
     from isobatch.bench.mixers import measure_mixers
-    from isobatch.loading.options import EngineOptions
 
-    report = measure_mixers(EngineOptions(**engine), scale, repeat)
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return
-    print(f"One layer, {report.precision}, {report.isa}, {plural(report.threads, 'thread')}\n")
+    report = measure_mixers(settings, scale, repeat)
+    title = f"One layer, {report.precision}, {report.isa}, {plural(report.threads, 'thread')}"
     table = [["mixer", "tokens", "prefill ms", "next token ms", "state KiB"]]
     for cost in report.mixers:
         times = f"{1000 * cost.prefill_seconds:,.0f}", f"{1000 * cost.decode_seconds:.2f}"
         table.append([cost.mixer, f"{cost.tokens:,}", *times, f"{cost.state_bytes / 1024:,.0f}"])
-    _print(table)
+    options.show(report, as_json, [title, "", *_lines(table)])
 
 
 def _bench_gpu(scale: float, as_json: bool) -> None:
@@ -121,15 +112,10 @@ def _bench_gpu(scale: float, as_json: bool) -> None:
     from isobatch.bench.gpu.report import measure_gpu
 
     report = measure_gpu(scale)
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-    else:
-        print(f"{report.device}\n")
-        checks = [[check.name, "passed" if check.passed else "FAILED"] for check in report.checks]
-        figures = [[figure.name, f"{figure.value:,.2f}"] for figure in report.figures]
-        _print([["check", "result"], *checks])
-        print()
-        _print([["figure", "value"], *figures])
+    checks = [[check.name, "passed" if check.passed else "FAILED"] for check in report.checks]
+    figures = [[figure.name, f"{figure.value:,.2f}"] for figure in report.figures]
+    tables = *_lines([["check", "result"], *checks]), "", *_lines([["figure", "value"], *figures])
+    options.show(report, as_json, [report.device, "", *tables])
     if not all(check.passed for check in report.checks):
         raise Exit(3)
 
@@ -138,9 +124,6 @@ def _bench_transport(scale: float, as_json: bool) -> None:
     from isobatch.bench.transport import measure_transport
 
     report = measure_transport(scale)
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return
     latencies = [["link", "path", "issue us", "complete us"]]
     for one in report.latencies:
         latencies.append(
@@ -154,12 +137,9 @@ def _bench_transport(scale: float, as_json: bool) -> None:
     for probe in report.probes:
         times = f"{1e6 * probe.median_seconds:,.0f}", f"{1e6 * probe.p99_seconds:,.0f}"
         probes.append([probe.link, probe.queue, *times, f"{probe.bulk_bytes_per_second / 1e9:.1f}"])
-    for table in (latencies, rates, probes):
-        _print(table)
-        print()
+    options.show(report, as_json, [*_lines(latencies), "", *_lines(rates), "", *_lines(probes), ""])
 
 
-def _print(table: list[list[str]]) -> None:
+def _lines(table: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for name, *cells in table:
-        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    return ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table]

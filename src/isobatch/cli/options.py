@@ -1,15 +1,17 @@
 """Options that several commands share."""
 
 import functools
+import json
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from isobatch.errors import SetupError, excerpt, need_extra
+from isobatch.errors import SetupError, need_extra
 from isobatch.loading.options import EngineOptions
 
 Model = Annotated[
@@ -96,12 +98,6 @@ def within(name: str, value: float, least: float, most: float) -> float:
     return value
 
 
-def one_of(name: str, value: str, known: Collection[str]) -> str:
-    if value not in known:
-        raise SetupError(f"--{name} is {excerpt(value)}, but must be one of {', '.join(known)}.")
-    return value
-
-
 def start_torch(command: str, extra: str, *modules: str) -> None:
     need_extra(command, extra, *modules)
     # Read when PyTorch loads. Threads that spin for each other run many times slower on a busy machine.
@@ -112,6 +108,10 @@ def start_torch(command: str, extra: str, *modules: str) -> None:
 
     if not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(usable_cores())
+
+
+def show(found: Any, as_json: bool, lines: Iterable[str]) -> None:
+    print(json.dumps(found, indent=2, default=asdict) if as_json else shown(lines))
 
 
 def shown(lines: Iterable[str]) -> str:

@@ -1,7 +1,5 @@
 """`isobatch plan`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,7 +63,7 @@ def plan(
         _refuse(server | {"plot": plot}, "a server, and needs --trace")
         count: Any = int(rows) if rows is not None and rows.is_integer() else rows
         found = commands.plan(input or "", model=model, rows=count, workers=workers, **job, **common)
-        print(json.dumps(asdict(found), indent=2) if as_json else options.shown(text.job_lines(found)))
+        options.show(found, as_json, text.job_lines(found))
         return
     seed = job.pop("seed", 0)
     _refuse(job | {"rows": rows, "workers": workers}, "a job, and cannot go with --trace")
@@ -77,7 +75,7 @@ def plan(
         options.check_output(plot, [trace])
         need_extra("The plot", "plan", "matplotlib")
     served = commands.plan_server(trace, model=model, seed=seed, **server, **common)  # type: ignore[arg-type]
-    print(json.dumps(asdict(served), indent=2) if as_json else options.shown(text.server_lines(served)))
+    options.show(served, as_json, text.server_lines(served))
     if plot:
         from isobatch.planning.capacity.plot import draw
 

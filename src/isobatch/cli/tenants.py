@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from isobatch.cli import options
+from isobatch.cli.options import value
 from isobatch.errors import SetupError, amount_of
 
 log = logging.getLogger(__name__)
@@ -49,18 +50,12 @@ def revoke_key(
 def limit(
     file: File,
     name: Annotated[str, Argument(metavar="NAME", help="The tenant.")],
-    requests_per_minute: Annotated[
-        str | None, Option(metavar="N", help="Requests, uploads and new batches.")
-    ] = None,
-    tokens_per_minute: Annotated[
-        str | None, Option(metavar="N", help="Tokens of interactive requests.")
-    ] = None,
-    queue: Annotated[str | None, Option(metavar="N", help="Requests that are open at once.")] = None,
-    batches: Annotated[str | None, Option(metavar="N", help="Batches that have not ended.")] = None,
-    storage: Annotated[str | None, Option(metavar="SIZE", help="Files and results, such as 5GB.")] = None,
-    answer_tokens: Annotated[
-        str | None, Option(metavar="N", help="Cut longer answers, as max_tokens would.")
-    ] = None,
+    requests_per_minute: Annotated[str | None, value("N", "Requests, uploads and new batches.")] = None,
+    tokens_per_minute: Annotated[str | None, value("N", "Tokens of interactive requests.")] = None,
+    queue: Annotated[str | None, value("N", "Requests that are open at once.")] = None,
+    batches: Annotated[str | None, value("N", "Batches that have not ended.")] = None,
+    storage: Annotated[str | None, value("SIZE", "Files and results, such as 5GB.")] = None,
+    answer_tokens: Annotated[str | None, value("N", "Cut longer answers, as max_tokens would.")] = None,
 ) -> None:
     """Change a tenant's limits, and print them. The value none removes one."""
     given = {
@@ -72,7 +67,7 @@ def limit(
 
     from isobatch.server.tenants import keyring
 
-    limits = {"storage_bytes" if key == "storage" else key: value for key, value in given.items()}
+    limits = {"storage_bytes" if key == "storage" else key: each for key, each in given.items()}
     print(json.dumps(msgspec.to_builtins(keyring.set_limits(file, name, limits)), indent=2))
 
 

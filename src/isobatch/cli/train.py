@@ -1,6 +1,5 @@
 """`isobatch train`."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from isobatch.cli import options
-from isobatch.cli.options import one_of, start_torch, within
-from isobatch.errors import SetupError, count_of, plural
+from isobatch.cli.options import start_torch, within
+from isobatch.errors import SetupError, count_of, one_of, plural
 
 if TYPE_CHECKING:
     from isobatch.train.images import Images
@@ -60,7 +59,7 @@ def private(
     as_json: options.Json = False,
 ) -> None:
     """Train with differential privacy. Run it again to resume."""
-    individual = one_of("clipping", clipping, ("batch", "individual")) == "individual"
+    individual = one_of("--clipping", clipping, ("batch", "individual")) == "individual"
     if individual and group_size is not None:
         raise SetupError("--group-size is for --clipping batch.")
     if epsilon is not None and noise is not None:
@@ -117,8 +116,8 @@ def whitening(
 
     settings = WhiteningSettings(
         *_shared(epochs, batch_size, learning_rate, seed),
-        norm=one_of("norm", norm, ("iternorm", "batch")),
-        unit=one_of("unit", unit, FORMS),
+        norm=one_of("--norm", norm, ("iternorm", "batch")),
+        unit=one_of("--unit", unit, FORMS),
         iterations=count_of("iterations", iterations, 1, 100),
         width=count_of("width", width, 1, 256),
         blocks=count_of("blocks", blocks, 1, 32),
@@ -158,8 +157,4 @@ def _run(
         exposed = report["unprotected_images"]
         line += f" for all but {plural(exposed, 'unprotected image')}" if exposed else " for every image"
         line += "" if report["meaningful"] else ", which promises NO privacy"
-    print(
-        json.dumps(report, indent=2)
-        if as_json
-        else options.shown([f"{line}.", f"The model is {report['model']}"])
-    )
+    options.show(report, as_json, [f"{line}.", f"The model is {report['model']}"])

@@ -1,7 +1,5 @@
 """`isobatch tune`."""
 
-import json
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Argument
@@ -38,4 +36,4 @@ def tune(
         **job,
         **engine,
     )
-    print(json.dumps(asdict(found), indent=2) if as_json else options.shown(text.tuning_lines(found)))
+    options.show(found, as_json, text.tuning_lines(found))

@@ -1,12 +1,11 @@
 """`isobatch verify`."""
 
-import json
-from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from isobatch.cli import options
+from isobatch.cli.options import value
 from isobatch.errors import plural
 
 
@@ -14,16 +13,13 @@ from isobatch.errors import plural
 def verify(
     input: Annotated[str, Argument(metavar="INPUT", help="The job's input.")],
     output: Annotated[str, Argument(metavar="OUTPUT", help="Its output, with the manifest beside it.")],
-    sample: Annotated[
-        int, Option(metavar="N", help="How many rows to compute again, chosen at random.")
-    ] = 20,
+    sample: Annotated[int, value("N", "How many rows to compute again, chosen at random.")] = 20,
     model: Annotated[
-        str | None, Option(metavar="NAME_OR_DIR", help="Where the model is now. Default: where it was.")
+        str | None, value("NAME_OR_DIR", "Where the model is now. Default: where it was.")
     ] = None,
     revision: options.Revision = None,
     encoding: Annotated[
-        str | None,
-        Option(metavar="NAME", help="The input's encoding. Default: the one that the job was given."),
+        str | None, value("NAME", "The input's encoding. Default: the one that the job was given.")
     ] = None,
     as_json: options.Json = False,
     *,
@@ -38,12 +34,7 @@ def verify(
     verdict = api.verify(
         input, output, sample=sample, model=model, revision=revision, encoding=encoding, **engine
     )
-    if as_json:
-        print(json.dumps(asdict(verdict), indent=2))
-    else:
-        for problem in verdict.problems:
-            print(options.printable(problem))
-        outcome = f"Failed, with {plural(verdict.wrong, 'problem')}" if verdict.wrong else "Passed"
-        counts = f"{plural(verdict.rows, 'row')} checked, {verdict.recomputed:,} computed again"
-        print(f"{outcome}: {counts} on {verdict.isa}.")
+    outcome = f"Failed, with {plural(verdict.wrong, 'problem')}" if verdict.wrong else "Passed"
+    counts = f"{plural(verdict.rows, 'row')} checked, {verdict.recomputed:,} computed again"
+    options.show(verdict, as_json, [*verdict.problems, f"{outcome}: {counts} on {verdict.isa}."])
     raise Exit(3 if verdict.wrong else 0)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Protocol, TypeVar
 
+# Items that end at once never fill a step, so a turn holds only so many of their results.
+MOST_ENDED = 4096
 Item = TypeVar("Item")
 Result = TypeVar("Result", covariant=True)
 
@@ -39,7 +41,12 @@ def turns(
         for item in waiting if stepper.wants_more else [None]:
             if item is not None and (result := submit(item)) is not None:
                 ended.append(result)
-            if item is None or not stepper.wants_more or time.monotonic() > deadline:
+            if (
+                item is None
+                or not stepper.wants_more
+                or len(ended) == MOST_ENDED
+                or time.monotonic() > deadline
+            ):
                 break
         else:
             more = False

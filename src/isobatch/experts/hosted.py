@@ -105,10 +105,8 @@ class HostedExperts:
         (rows, choices), self._open, kernels = self._open, None, self._hosting.kernels
         if self._resident:
             return kernels.experts(rows, choices, self._resident)
-        x, among = (
-            kernels.products.operands.of(rows, kernels.dtype),
-            by_expert(kernels.gpu, choices, self._count),
-        )
+        x = kernels.products.operands.of(rows, kernels.dtype)
+        among = by_expert(kernels.gpu, choices, self._count)
         out = kernels.gpu.empty(*choices.shape, rows.shape[1])
         for group in self._groups:
             some = among._replace(first=group.first, last=group.last)

@@ -25,47 +25,41 @@ class ExpertParallelGroup:
     exchange: Exchange
 
     def __init__(self, kernels: CpuKernels, overlap: str) -> None:
-        self._kernels, self._overlap = kernels, overlap
-        self._layers: list[ParallelExperts] = []
+        self.kernels, self.overlap = kernels, overlap
+        self.layers: list[ParallelExperts] = []
         self.on_pass: Callable[[], None] = lambda: None
         """Called as a pass reaches its first exchange, which the other ranks must join."""
         self.passes = 0
 
     def layer(self, share: Share) -> "ParallelExperts":
-        self._layers.append(ParallelExperts(self, share))
-        return self._layers[-1]
+        self.layers.append(ParallelExperts(self, share))
+        return self.layers[-1]
 
     def idle_pass(self) -> None:
         """Runs the others' rows, with none of its own."""
         rows, choices = self.exchange.rows[:0], np.empty((0, self.exchange.top_k), np.int32)
-        for layer in self._layers:
+        for layer in self.layers:
             layer.submit(rows, choices)
             layer.result()
-
-    def begin(self, layer: "ParallelExperts", rows: Floats, choices: Ints) -> None:
-        if layer is self._layers[0]:
-            self.on_pass()
-        self.exchange.dispatch(rows, choices)
-
-    def finish(self, layer: "ParallelExperts", rows: int) -> Floats:
-        exchange = self.exchange
-        run_orders(self._kernels, exchange, layer.share, self._overlap)
-        out = self._kernels.empty(rows * exchange.top_k, width := exchange.rows.shape[1])
-        exchange.results(out)
-        self.passes += layer is self._layers[-1]
-        return out.reshape(rows, exchange.top_k, width)
 
 
 class ParallelExperts:
     def __init__(self, group: ExpertParallelGroup, share: Share) -> None:
-        self._group, self.share, self._rows = group, share, 0
+        self._group, self._share, self._rows = group, share, 0
 
     def submit(self, rows: Floats, choices: Ints) -> None:
         self._rows = len(rows)
-        self._group.begin(self, rows, choices)
+        if self is self._group.layers[0]:
+            self._group.on_pass()
+        self._group.exchange.dispatch(rows, choices)
 
     def result(self) -> Floats:
-        return self._group.finish(self, self._rows)
+        group, exchange = self._group, self._group.exchange
+        run_orders(group.kernels, exchange, self._share, group.overlap)
+        out = group.kernels.empty(self._rows * exchange.top_k, width := exchange.rows.shape[1])
+        exchange.results(out)
+        group.passes += self is group.layers[-1]
+        return out.reshape(self._rows, exchange.top_k, width)
 
 
 def tile_rows(width: int) -> int:

@@ -9,8 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from isobatch.errors import SetupError, excerpt
-from isobatch.files.places import reason
+from isobatch.errors import SetupError, excerpt, reason
 from isobatch.files.reading import Rules
 from isobatch.files.shard import Shard
 from isobatch.files.table import TableRow, binary_problem, missing_column

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import quote, unquote
 
-from isobatch.errors import SetupError, first_line, valid_text
+from isobatch.errors import SetupError, os_errors, reason, valid_text
 
 log = logging.getLogger(__name__)
 
@@ -78,12 +78,10 @@ class Place:
 
     def shards(self, skips_outputs: bool = True) -> list["Place"]:
         """The file itself, or those in the folder or that match the pattern, in natural order."""
-        try:
+        with os_errors(f"Cannot read {self}"):
             if self._kind == "file" or (self._kind is None and not self._is_pattern):
                 return [self]
             every = set(self._walk())
-        except OSError as error:
-            raise SetupError(f"Cannot read {self}: {reason(error)}.") from error
         root, pattern = self._split()
         found = [path for path in every if self._selects(path)]
         if skips_outputs:
@@ -181,10 +179,6 @@ def place_of(location: str | os.PathLike[str]) -> Place:
         cause = reason(error).replace(escaped, "the URI")
         raise SetupError(f"Cannot open the {found[1]}:// file system: {cause}.") from error
     return Place(path, filesystem, found[1].lower())
-
-
-def reason(error: BaseException) -> str:
-    return getattr(error, "strerror", None) or first_line(error)
 
 
 def _escaped(uri: str) -> str:

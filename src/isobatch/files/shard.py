@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, cast
 
-from isobatch.errors import SetupError
-from isobatch.files.places import Place, reason
+from isobatch.errors import SetupError, reason
+from isobatch.files.places import Place
 
 MAX_LINE = 16 << 20
 LINE_TOO_LONG = f"The line is longer than the limit of {MAX_LINE >> 20} MiB."
@@ -128,3 +128,13 @@ def share_read(shards: Sequence[Shard]) -> float:
             return (done + shard._raw.tell()) / max(sum(each.stamp[0] for each in shards), 1)
         done += shard.stamp[0]
     return 1.0
+
+
+class ShardedSource:
+    shards: list[Shard]
+
+    def share_read(self) -> float:
+        return share_read(self.shards)
+
+    def changed(self) -> bool:
+        return any(shard.changed() for shard in self.shards)

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from python_calamine import CalamineWorkbook, PasswordError, SheetTypeEnum, SheetVisibleEnum
 
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import SetupError, excerpt, reason
 from isobatch.files import number_formats
 from isobatch.files.header import HEAD_ROWS, Header, check_header, likeliest
-from isobatch.files.places import reason
 from isobatch.files.reading import Reading
 from isobatch.files.shard import Shard
 from isobatch.files.sheet_notes import PLAIN, Note, SheetNotes

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, reason
 from isobatch.files.column_types import Type, arrow_type, conform, merged, type_of
-from isobatch.files.places import Place, reason
+from isobatch.files.places import Place
 from isobatch.files.table import JSON, cell_text
 from isobatch.files.tables import Tables
 

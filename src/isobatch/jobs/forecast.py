@@ -64,12 +64,10 @@ class RowRate:
         self._ledger, self._started, self._before = ledger, time.monotonic(), replace(ledger.tally)
 
     def status(self) -> Status:
-        now, tally, before, rows = (
-            time.monotonic(),
-            self._ledger.tally,
-            self._before,
-            self._ledger.expected_rows,
-        )
+        now = time.monotonic()
+        tally = self._ledger.tally
+        before = self._before
+        rows = self._ledger.expected_rows
         if tally.rows == before.rows:
             return Status(tally.rows, rows, tally.failed)
         tokens = (

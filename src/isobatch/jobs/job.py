@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from isobatch.checkpoint.packed_cache import cache_folder
-from isobatch.errors import IsobatchError, PlacementError, SetupError, valid_text
-from isobatch.files.places import Place, reason
+from isobatch.errors import IsobatchError, PlacementError, SetupError, os_errors, reason, valid_text
+from isobatch.files.places import Place
 from isobatch.files.reading import Reading
 from isobatch.files.writers import check_format, joint_schema
 from isobatch.jobs.columns import OutputColumns
@@ -258,9 +258,5 @@ def _summary(
 
 
 def _write_summary(summary: Summary, path: Path) -> None:
-    try:
+    with os_errors(f"The job is complete, but {path} cannot be written", IsobatchError):
         path.write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
-    except OSError as error:
-        raise IsobatchError(
-            f"The job is complete, but {path} cannot be written: {error.strerror}."
-        ) from error

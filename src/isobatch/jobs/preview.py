@@ -81,11 +81,7 @@ def preview_job(job: Job, date: datetime.date) -> Preview:
 def _prompts(task: Task, row: Row, processor: Processor, guides: Guides) -> list[list[int]]:
     """A pack's first round counts for its first row. The rows of one that is too long count singly."""
     if isinstance(task, TableTask) and row.pack:
-        (layout, item), cells, index = (
-            packed_prompt_of(task.spec),
-            cells_of(row.pack),
-            index_in_pack(row),
-        )
+        (layout, item), cells, index = packed_prompt_of(task.spec), cells_of(row.pack), index_in_pack(row)
         with suppress(RequestError):
             if len(cells) > 1:
                 prompt = Reply(layout, [item.fill(each) for each in cells], processor).prompt

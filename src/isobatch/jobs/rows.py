@@ -49,7 +49,7 @@ class Source(Protocol):
 
 
 class Task(Protocol):
-    """What is asked of each row. Ray pickles it for its workers, and `cluster.messages` has it as data."""
+    """What is asked of each row. Ray pickles it for its workers, and ranks get it as data."""
 
     @property
     def conventions(self) -> Conventions: ...

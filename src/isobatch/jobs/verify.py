@@ -15,8 +15,8 @@ from typing import Any
 
 import msgspec
 
-from isobatch.errors import SetupError, excerpt
-from isobatch.files.places import Place, reason
+from isobatch.errors import SetupError, excerpt, reason
+from isobatch.files.places import Place
 from isobatch.files.reading import Reading
 from isobatch.jobs.export import checksum, write_table
 from isobatch.jobs.inputs.table_file import TableFile

@@ -25,6 +25,8 @@ class CpuKernels(_native.Cpu):
     max_head_dim = _native.MAX_HEAD_DIM
     take, put, reshape = staticmethod(host.take), staticmethod(host.put), staticmethod(host.reshape)
     split, join = staticmethod(host.split), staticmethod(host.join)
+    vector = floats = ints = staticmethod(host.same)
+    runs, rotary_frequencies = _native.Runs, staticmethod(_native.rotary_frequencies)
 
     def __init__(self, numerics: Numerics, threads: int, isa: str | None = None) -> None:
         self.isa = isa or choose_variant()
@@ -33,15 +35,6 @@ class CpuKernels(_native.Cpu):
         self._format, self._kv_format = Format[numerics.weights], Format[numerics.kv]
         self._caches = itertools.count()
         self.packer = Packer(_native.Cpu(self.isa, 1))
-
-    def vector(self, values: Floats) -> Floats:
-        return values
-
-    def floats(self, x: Floats) -> Floats:
-        return x
-
-    def ints(self, x: Ints) -> Ints:
-        return x
 
     def matrix(self, *parts: Weights, exact: bool = False) -> _native.Matrix:
         return self.packer.matrix(Format.f32 if exact else self._format, parts)
@@ -74,9 +67,6 @@ class CpuKernels(_native.Cpu):
     def slots(self, count: int, floats: int) -> Floats:
         return zeroed(4 * count * max(floats, 1)).view(np.float32).reshape(count, -1)
 
-    def runs(self, runs: Ints) -> _native.Runs:
-        return _native.Runs(runs)
-
     def zeros(self, rows: int, width: int) -> Floats:
         return np.zeros((rows, width), np.float32)
 
@@ -90,9 +80,6 @@ class CpuKernels(_native.Cpu):
 
     def gate(self, x: Floats, y: Floats, kind: ActivationKind) -> None:  # type: ignore[override]
         super().gate(x, y, _native.ActivationKind[kind])
-
-    def rotary_frequencies(self, base: float, head_dim: int) -> Floats:
-        return _native.rotary_frequencies(base, head_dim)
 
     def experts(self, x: Floats, choices: Ints | None, experts: _native.ExpertSet) -> Floats:
         if choices is None:

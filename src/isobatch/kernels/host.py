@@ -8,6 +8,10 @@ from isobatch.kernels.interface import Array
 from isobatch.step import Ints
 
 
+def same(x: Array) -> Array:
+    return x
+
+
 def take(x: Array, rows: Ints) -> Array:
     return x[rows]
 

@@ -72,12 +72,10 @@ class MemoryLayers:
         self.kernels, self.segment, self.depth = kernels, segment, len(layers)
         self.memory_tokens, self.width = tokens.shape
         self._cache = KvState(kernels, keys // head_dim, head_dim, head_dim)
-        self._heads, self._key_dim, self._rotary, self._eps = (
-            queries // head_dim,
-            one.read.weight.height,
-            rotary,
-            eps,
-        )
+        self._heads = queries // head_dim
+        self._key_dim = one.read.weight.height
+        self._rotary = rotary
+        self._eps = eps
         self._tokens, self._ones = kernels.vector(tokens), kernels.vector(np.ones(self.width, np.float32))
         self._mixer_norms = kernels.vector(np.stack([layer.mixer_norm for layer in layers]))
         self._feed_norms = kernels.vector(np.stack([layer.feed_norm for layer in layers]))

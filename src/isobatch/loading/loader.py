@@ -59,8 +59,6 @@ def load_engine(
 ) -> tuple[Engine, Loaded]:
     rank_info = rank_info or RankInfo.here()
     assert rank_info.ranks == options.ranks
-    if options.device == "cuda":
-        return _load_on_gpu(files, config, options)
     try:
         return _load(files, config, options, rank_info)
     except CannotPack as error:
@@ -70,23 +68,18 @@ def load_engine(
     return _load(files, config, replace(options, expert_memory=UNLIMITED), rank_info)
 
 
-def _load_on_gpu(files: ModelFiles, config: ModelConfig, options: EngineOptions) -> tuple[Engine, Loaded]:
-    from isobatch.loading.gpu_loader import load_on_gpu
-
-    tensors, threads = Tensors(files.name, files.weight_files()), options.threads or machine.usable_cores()
-    numerics = numerics_for(tensors, options)
-    engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, numerics, options, threads)
-    return engine, Loaded(threads, digest, weight_bytes, path_for("costs", "cuda"))
-
-
 def _load(
     files: ModelFiles, config: ModelConfig, options: EngineOptions, rank_info: RankInfo
 ) -> tuple[Engine, Loaded]:
     tensors = Tensors(files.name, files.weight_files())
-    numerics = numerics_for(tensors, options)
+    numerics, threads = numerics_for(tensors, options), options.threads or machine.usable_cores()
+    if options.device == "cuda":
+        from isobatch.loading.gpu_loader import load_on_gpu
+
+        engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, numerics, options, threads)
+        return engine, Loaded(threads, digest, weight_bytes, path_for("costs", "cuda"))
     weight_bytes, budget = place(files.name, config, tensors, numerics, options, rank_info)
-    threads, free = options.threads or machine.usable_cores(), rank_info.free - weight_bytes
-    kernels = CpuKernels(numerics, threads)
+    kernels, free = CpuKernels(numerics, threads), rank_info.free - weight_bytes
     offload = Offload(kernels, budget, rank_info.rank, rank_info.ranks) if budget else None
     group = ExpertParallelGroup(kernels, options.expert_overlap) if rank_info.ranks > 1 else None
     with ThreadPoolExecutor(loaders := min(threads, LOADING_THREADS)) as executor:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from isobatch.errors import SetupError, amount_of, count_of, excerpt
+from isobatch.errors import SetupError, amount_of, count_of, excerpt, one_of
 
 PRECISIONS = ("auto", "f32", "bf16", "int8")
 DEVICES = ("auto", "cpu", "cuda")
@@ -41,9 +41,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         for name, known in (("precision", PRECISIONS), ("device", DEVICES), ("expert_overlap", OVERLAPS)):
-            if (value := getattr(self, name)) not in known:
-                option = name.replace("_", "-")
-                raise SetupError(f"--{option} is {excerpt(value)}, but must be one of {', '.join(known)}.")
+            one_of(f"--{name.replace('_', '-')}", getattr(self, name), known)
         for name, limit in LIMITS.items():
             if (value := getattr(self, name)) is not None:
                 count_of(name.replace("_", "-"), value, most=limit)

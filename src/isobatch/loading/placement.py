@@ -55,12 +55,6 @@ class Survey(NamedTuple):
     page_bytes: int
 
 
-class Placing(NamedTuple):
-    weight_bytes: int
-    budget: int | None = None
-    """For the experts, if they are to stay on disk."""
-
-
 def survey(config: ModelConfig, tensors: Tensors, numerics: Numerics) -> Survey:
     """Builds the model without packing it."""
     kernels, found = CpuKernels(numerics, 1), list[Sequence[GatedWeights]]()
@@ -100,10 +94,11 @@ def place(
     numerics: Numerics,
     options: EngineOptions,
     rank_info: RankInfo,
-) -> Placing:
+) -> tuple[int, int | None]:
+    """The weights' bytes, and the budget for the experts if they are to stay on disk."""
     budget, whole = options.expert_bytes(), tensors.parameters().total() * BYTES_PER_WEIGHT[numerics.weights]
     if budget is None and rank_info.ranks == 1 and rank_info.fits(whole):
-        return Placing(whole)
+        return whole, None
     model = survey(config, tensors, numerics)
     share = model.expert_bytes * model.layers * len(share_of(model.experts, rank_info.rank, rank_info.ranks))
     if budget is None:
@@ -124,7 +119,7 @@ def place(
             name,
             gigabytes(budget).replace(" ", ""),
         )
-    return Placing(needed, budget if budget < share else None)
+    return needed, budget if budget < share else None
 
 
 def _budget_for(model: Survey, share: int, rank_info: RankInfo, kv_tokens: int) -> int:

@@ -85,10 +85,8 @@ def capacity_for(
     elif each.window_page_bytes and asked:
         window_pages, pages = asked, pages if asked >= least_window_pages else asked
     window_pages = min(window_pages, pages)
-    needed, total = (
-        pages * each.page_bytes + window_pages * each.window_page_bytes,
-        total or machine.total_memory(),
-    )
+    needed = pages * each.page_bytes + window_pages * each.window_page_bytes
+    total = total or machine.total_memory()
     if asked and needed > total:
         raise SetupError(
             f"--kv-tokens {options.kv_tokens:,} needs {gigabytes(needed)}, "

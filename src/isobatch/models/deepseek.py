@@ -5,29 +5,26 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from isobatch.checkpoint.tensors import Tensors
 from isobatch.checkpoint.views import picked, split, transposed
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels, Routing, Weights
+from isobatch.kernels.interface import Routing, Weights
 from isobatch.layers.block import Block
 from isobatch.layers.feed_forward import GatedMlp, Moe
 from isobatch.layers.latent import LatentAttention, LatentWeights
 from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.models.common import (
     Count,
-    DecoderConfig,
     Length,
     Whole,
     check_experts,
 )
 from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.parts import Decoder, Parts
 
 # transformers gives the two inner norms this, whatever the config says.
 LATENT_EPS = 1e-6
 
 
-class DeepseekV2(DecoderConfig, kw_only=True):
+class DeepseekV2(Decoder, kw_only=True):
     # transformers passes over it, and DeepSeek's own code does not.
     REFUSED: ClassVar[tuple[str, ...]] = ("norm_topk_prob",)
 
@@ -62,17 +59,16 @@ class DeepseekV2(DecoderConfig, kw_only=True):
         groups = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
         return Routing(self.num_experts_per_tok, False, False, *groups, self.routed_scaling_factor)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
-        rotary, scale = (
-            parts.rotary_of(self.qk_rope_head_dim),
-            1 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim),
-        )
+    def assemble(self, parts: Parts) -> Model:
+        rotary = parts.rotary_of(self.qk_rope_head_dim)
+        scale = 1 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
         if self.rotary.kind != "default" and self.rotary.mscale_all_dim:
             scale *= (sharpening := self.rotary.sharpening(self.rotary.mscale_all_dim)) * sharpening
 
         def block(i: int, name: str) -> Block:
-            attention = LatentAttention(kernels, self._attention(parts, f"{name}.self_attn"), rotary, scale)
+            attention = LatentAttention(
+                parts.kernels, self._attention(parts, f"{name}.self_attn"), rotary, scale
+            )
             dense = i < self.first_k_dense_replace
             return parts.block(
                 name,
@@ -83,18 +79,14 @@ class DeepseekV2(DecoderConfig, kw_only=True):
         return parts.decoder(block)
 
     def _attention(self, parts: Parts, name: str) -> LatentWeights:
-        tensors, width, heads, bias = (
-            parts.tensors,
-            self.hidden_size,
-            self.num_attention_heads,
-            self.attention_bias,
-        )
-        plain, rotated, rank, value = (
-            self.qk_nope_head_dim,
-            self.qk_rope_head_dim,
-            self.kv_lora_rank,
-            self.v_head_dim,
-        )
+        tensors = parts.tensors
+        width = self.hidden_size
+        heads = self.num_attention_heads
+        bias = self.attention_bias
+        plain = self.qk_nope_head_dim
+        rotated = self.qk_rope_head_dim
+        rank = self.kv_lora_rank
+        value = self.v_head_dim
         # The kernels pair the two halves of what they rotate. These checkpoints pair neighbours.
         pairs = np.arange(rotated).reshape(-1, 2).T.ravel() if self.rope_interleave else np.arange(rotated)
         low_rank = None
@@ -154,7 +146,7 @@ class DeepseekV3(DeepseekV2, kw_only=True):
     def routing(self) -> Routing:
         return super().routing._replace(sigmoid=True, normalise=self.norm_topk_prob)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
+    def assemble(self, parts: Parts) -> Model:
         if self.num_nextn_predict_layers:  # A multi-token prediction head.
-            tensors.pass_over(f"model.layers.{self.num_hidden_layers}.")
-        return super().build(tensors, kernels, place)
+            parts.tensors.pass_over(f"model.layers.{self.num_hidden_layers}.")
+        return super().assemble(parts)

@@ -4,20 +4,18 @@ import math
 from typing import ClassVar, Literal
 
 from isobatch.checkpoint.files import Fields
-from isobatch.checkpoint.tensors import Tensors
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Activation, Kernels
+from isobatch.kernels.interface import Activation
 from isobatch.layers.block import Block
 from isobatch.layers.rotary import Base, Positive, Rotary, RotaryConfig
-from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length
+from isobatch.models.common import AttentionKind, Count, Length
 from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.parts import Decoder, Parts
 
 
-class Gemma3Text(DecoderConfig, kw_only=True):
+class Gemma3Text(Decoder, kw_only=True):
     ARCHITECTURE: ClassVar = "Gemma3ForCausalLM"
     REFUSED: ClassVar = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
-    ROOT: ClassVar = ""
+    NORM_OFFSET: ClassVar = 1
 
     vocab_size: Count = 262208
     hidden_size: Count = 2304
@@ -54,10 +52,12 @@ class Gemma3Text(DecoderConfig, kw_only=True):
         super().__post_init__()
         self.check_layers("layer_types", self.layer_types)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place, norm_offset=1, root=self.ROOT)
+    def assemble(self, parts: Parts) -> Model:
         local = Rotary(
-            kernels, self.local_rope_parameters or RotaryConfig(), self.rope_local_base_freq, self.head_dim
+            parts.kernels,
+            self.local_rope_parameters or RotaryConfig(),
+            self.rope_local_base_freq,
+            self.head_dim,
         )
 
         def block(i: int, name: str) -> Block:
@@ -78,7 +78,7 @@ class Gemma3Text(DecoderConfig, kw_only=True):
                 parts.norm(f"{name}.{place}_layernorm") for place in places
             )
             mlp = parts.mlp(f"{name}.mlp", activation=Activation("gelu_tanh"))
-            return Block(kernels, before, attention, before_mlp, mlp, after=(after, after_mlp))
+            return Block(parts.kernels, before, attention, before_mlp, mlp, after=(after, after_mlp))
 
         return parts.decoder(block, embedding_scale=math.sqrt(self.hidden_size))
 
@@ -95,7 +95,7 @@ class Gemma3(Gemma3Text, kw_only=True):
             raise ValueError("it has no text_config")
         return super().adapt(text | {"quantization_config": fields.get("quantization_config")})
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        tensors.pass_over("vision_tower.")
-        tensors.pass_over("multi_modal_projector.")
-        return super().build(tensors, kernels, place)
+    def assemble(self, parts: Parts) -> Model:
+        parts.tensors.pass_over("vision_tower.")
+        parts.tensors.pass_over("multi_modal_projector.")
+        return super().assemble(parts)

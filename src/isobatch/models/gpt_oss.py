@@ -2,18 +2,16 @@
 
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.checkpoint.views import picked, split, transposed
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Activation, GatedWeights, Kernels, Routing, Weights
+from isobatch.kernels.interface import Activation, GatedWeights, Routing, Weights
 from isobatch.layers.block import Block
 from isobatch.layers.rotary import Base, Positive, RotaryConfig
-from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length, Whole, check_experts
-from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.common import AttentionKind, Count, Length, Whole, check_experts
+from isobatch.models.parts import Decoder, Parts
 
 YARN = RotaryConfig("yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False)
 
 
-class GptOss(DecoderConfig, kw_only=True):
+class GptOss(Decoder, kw_only=True):
     head_dim: Count = 64
     max_position_embeddings: Length = 131072
     rms_norm_eps: Positive = 1e-5
@@ -35,20 +33,13 @@ class GptOss(DecoderConfig, kw_only=True):
     def rotary(self) -> RotaryConfig:
         return super().rotary if self.rope_scaling or self.rope_parameters else YARN
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
-
-        def block(i: int, name: str) -> Block:
-            slides = self.layer_types[i] == "sliding_attention" if self.layer_types else i % 2 == 0
-            sinks = tensors.take(f"{name}.self_attn.sinks", self.num_attention_heads)
-            attention = parts.attention(f"{name}.self_attn", window=self.sliding_window * slides, sinks=sinks)
-            experts = self._experts(tensors, f"{name}.mlp.experts")
-            moe = parts.moe(
-                f"{name}.mlp.router", experts, Routing(self.num_experts_per_tok), router_bias=True
-            )
-            return parts.block(name, attention, moe)
-
-        return parts.decoder(block)
+    def block(self, parts: Parts, i: int, name: str) -> Block:
+        slides = self.layer_types[i] == "sliding_attention" if self.layer_types else i % 2 == 0
+        sinks = parts.tensors.take(f"{name}.self_attn.sinks", self.num_attention_heads)
+        attention = parts.attention(f"{name}.self_attn", window=self.sliding_window * slides, sinks=sinks)
+        experts = self._experts(parts.tensors, f"{name}.mlp.experts")
+        moe = parts.moe(f"{name}.mlp.router", experts, Routing(self.num_experts_per_tok), router_bias=True)
+        return parts.block(name, attention, moe)
 
     def _experts(self, tensors: Tensors, name: str) -> list[GatedWeights]:
         count, width, inner = self.num_local_experts, self.hidden_size, self.intermediate_size

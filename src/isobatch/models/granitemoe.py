@@ -1,18 +1,16 @@
 """Granite MoE: Llama's attention, a mixture of experts in every layer, and four constant multipliers."""
 
-from isobatch.checkpoint.tensors import Tensors
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels, Routing
+from isobatch.kernels.interface import Routing
 from isobatch.layers.block import Block
 from isobatch.layers.feed_forward import GatedMlp, Moe
 from isobatch.layers.interface import FeedForward, Mixer
 from isobatch.layers.rotary import Positive
-from isobatch.models.common import Count, DecoderConfig, check_experts
+from isobatch.models.common import Count, check_experts
 from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.parts import Decoder, Parts
 
 
-class GraniteMoe(DecoderConfig, kw_only=True):
+class GraniteMoe(Decoder, kw_only=True):
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
     attention_multiplier: float = 1.0
@@ -25,9 +23,7 @@ class GraniteMoe(DecoderConfig, kw_only=True):
         if self.num_local_experts:
             check_experts(self.num_local_experts, self.num_experts_per_tok)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
-
+    def assemble(self, parts: Parts) -> Model:
         def block(i: int, name: str) -> Block:
             halves = self.mixer(parts, i, name), self.feed_forward(parts, name)
             return parts.block(name, *halves, self.residual_multiplier)

@@ -2,31 +2,23 @@
 
 from typing import ClassVar
 
-from isobatch.checkpoint.tensors import Tensors
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels, Routing
+from isobatch.kernels.interface import Routing
 from isobatch.layers.block import Block
 from isobatch.layers.interface import FeedForward
 from isobatch.layers.rotary import Base, Positive
-from isobatch.models.common import Count, DecoderConfig, Length, Whole, check_experts
-from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.common import Count, Length, Whole, check_experts
+from isobatch.models.parts import Decoder, Parts
 
 
-class Mistral(DecoderConfig, kw_only=True):
+class Mistral(Decoder, kw_only=True):
     REFUSED: ClassVar = ("layer_types",)
 
     max_position_embeddings: Length = 131072
     sliding_window: Whole = 4096
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
-
-        def block(_: int, name: str) -> Block:
-            attention = parts.attention(f"{name}.self_attn", window=self.sliding_window)
-            return parts.block(name, attention, self.feed_forward(parts, name))
-
-        return parts.decoder(block)
+    def block(self, parts: Parts, i: int, name: str) -> Block:
+        attention = parts.attention(f"{name}.self_attn", window=self.sliding_window)
+        return parts.block(name, attention, self.feed_forward(parts, name))
 
     def feed_forward(self, parts: Parts, layer: str) -> FeedForward:
         return parts.mlp(f"{layer}.mlp")

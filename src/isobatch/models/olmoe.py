@@ -2,18 +2,15 @@
 
 from typing import ClassVar
 
-from isobatch.checkpoint.tensors import Tensors
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels, Routing
+from isobatch.kernels.interface import Routing
 from isobatch.layers.block import Block
 from isobatch.layers.norm import HeadNorm
 from isobatch.layers.rotary import Positive
-from isobatch.models.common import Count, DecoderConfig, Length, check_experts
-from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.common import Count, Length, check_experts
+from isobatch.models.parts import Decoder, Parts
 
 
-class Olmoe(DecoderConfig, kw_only=True):
+class Olmoe(Decoder, kw_only=True):
     REFUSED: ClassVar = ("clip_qkv",)
 
     max_position_embeddings: Length = 4096
@@ -26,23 +23,18 @@ class Olmoe(DecoderConfig, kw_only=True):
         super().__post_init__()
         check_experts(self.num_experts, self.num_experts_per_tok)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
+    def block(self, parts: Parts, i: int, name: str) -> Block:
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         routing = Routing(self.num_experts_per_tok, normalise=self.norm_topk_prob)
-
-        def block(_: int, name: str) -> Block:
-            norms = [
-                HeadNorm(
-                    kernels,
-                    parts.norm_weight(f"{name}.self_attn.{part}_norm", size)[None],
-                    self.rms_norm_eps,
-                    first,
-                )
-                for part, size, first in (("q", queries, 0), ("k", keys, queries))
-            ]
-            attention = parts.attention(f"{name}.self_attn", norms=norms)
-            experts = parts.experts(f"{name}.mlp.experts", self.num_experts, self.intermediate_size)
-            return parts.block(name, attention, parts.moe(f"{name}.mlp.gate", experts, routing))
-
-        return parts.decoder(block)
+        norms = [
+            HeadNorm(
+                parts.kernels,
+                parts.norm_weight(f"{name}.self_attn.{part}_norm", size)[None],
+                self.rms_norm_eps,
+                first,
+            )
+            for part, size, first in (("q", queries, 0), ("k", keys, queries))
+        ]
+        attention = parts.attention(f"{name}.self_attn", norms=norms)
+        experts = parts.experts(f"{name}.mlp.experts", self.num_experts, self.intermediate_size)
+        return parts.block(name, attention, parts.moe(f"{name}.mlp.gate", experts, routing))

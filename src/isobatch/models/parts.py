@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -45,20 +45,28 @@ def embedding_and_head(
     return embedding, lambda: output or kernels.matrix(tensors.linear(head, config.vocab_size, width))
 
 
-class Parts:
-    """`norm_offset` is added to the stored weights of norms. `root` comes before every name."""
+class Decoder(DecoderConfig, kw_only=True):
+    """A family gives `block`, or `assemble` if it has more than its layers to say."""
 
-    def __init__(
-        self,
-        config: DecoderConfig,
-        tensors: Tensors,
-        kernels: Kernels,
-        place: Placement,
-        norm_offset: float = 0.0,
-        root: str = "",
-    ) -> None:
+    NORM_OFFSET: ClassVar[float] = 0.0
+    """Added to the stored weights of norms."""
+    ROOT: ClassVar[str] = ""
+    """Comes before every name."""
+
+    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
+        return self.assemble(Parts(self, tensors, kernels, place))
+
+    def assemble(self, parts: "Parts") -> Model:
+        return parts.decoder(partial(self.block, parts))
+
+    def block(self, parts: "Parts", i: int, name: str) -> Block:
+        raise NotImplementedError
+
+
+class Parts:
+    def __init__(self, config: Decoder, tensors: Tensors, kernels: Kernels, place: Placement) -> None:
         self.config, self.tensors, self.kernels, self.width = config, tensors, kernels, config.hidden_size
-        self._place, self._norm_offset, self._root = place, np.float32(norm_offset), root
+        self._place, self._norm_offset, self._root = place, np.float32(config.NORM_OFFSET), config.ROOT
 
     @cached_property
     def rotary(self) -> Rotary:

@@ -1,17 +1,13 @@
 """Qwen2, with biases on queries, keys and values, and Qwen3, with norms on the heads instead."""
 
-from isobatch.checkpoint.tensors import Tensors
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels
 from isobatch.layers.attention import Attention
 from isobatch.layers.block import Block
 from isobatch.layers.interface import FeedForward
-from isobatch.models.common import AttentionKind, Count, DecoderConfig, Length, Whole
-from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.common import AttentionKind, Count, Length, Whole
+from isobatch.models.parts import Decoder, Parts
 
 
-class Qwen2(DecoderConfig, kw_only=True):
+class Qwen2(Decoder, kw_only=True):
     max_position_embeddings: Length = 32768
     use_sliding_window: bool = False
     sliding_window: Whole = 4096
@@ -22,19 +18,14 @@ class Qwen2(DecoderConfig, kw_only=True):
         super().__post_init__()
         self.check_layers("layer_types", self.layer_types)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
-
-        def block(i: int, name: str) -> Block:
-            slides = self.layer_types[i] == "sliding_attention" if self.layer_types else self.slides(i)
-            window = self.sliding_window if slides and self.use_sliding_window else 0
-            return parts.block(
-                name,
-                self.attention(parts, f"{name}.self_attn", window),
-                self.feed_forward(parts, i, f"{name}.mlp"),
-            )
-
-        return parts.decoder(block)
+    def block(self, parts: Parts, i: int, name: str) -> Block:
+        slides = self.layer_types[i] == "sliding_attention" if self.layer_types else self.slides(i)
+        window = self.sliding_window if slides and self.use_sliding_window else 0
+        return parts.block(
+            name,
+            self.attention(parts, f"{name}.self_attn", window),
+            self.feed_forward(parts, i, f"{name}.mlp"),
+        )
 
     def slides(self, i: int) -> bool:
         return i >= self.max_window_layers

@@ -5,10 +5,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from isobatch.checkpoint.tensors import Tensors
 from isobatch.checkpoint.views import Order, picked
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels, Recurrence
+from isobatch.kernels.interface import Recurrence
 from isobatch.layers.attention import Attention
 from isobatch.layers.block import Block
 from isobatch.layers.interface import Mixer
@@ -23,6 +21,7 @@ from isobatch.models.qwen_moe import Qwen2Moe
 
 class Qwen3Next(Qwen2Moe, kw_only=True):
     ROTATES_PART: ClassVar = True
+    NORM_OFFSET: ClassVar = 1
 
     head_dim: Count = 256
     partial_rotary_factor: Positive = 0.25
@@ -44,9 +43,7 @@ class Qwen3Next(Qwen2Moe, kw_only=True):
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place, norm_offset=1)
-
+    def assemble(self, parts: Parts) -> Model:
         def block(i: int, name: str) -> Block:
             full = (
                 self.layer_types[i] == "full_attention"
@@ -58,7 +55,7 @@ class Qwen3Next(Qwen2Moe, kw_only=True):
             )
             return parts.block(name, mixer, self.feed_forward(parts, i, f"{name}.mlp"))
 
-        tensors.pass_over("mtp.")  # A multi-token prediction head.
+        parts.tensors.pass_over("mtp.")  # A multi-token prediction head.
         return parts.decoder(block)
 
     def _gated(self, parts: Parts, name: str) -> Mixer:

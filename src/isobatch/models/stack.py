@@ -8,18 +8,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
-from isobatch.checkpoint.tensors import Tensors
-from isobatch.experts.interface import Placement
-from isobatch.kernels.interface import Kernels, Recurrence, Routing
+from isobatch.kernels.interface import Recurrence, Routing
 from isobatch.layers.differential import Differential
 from isobatch.layers.interface import FeedForward, Mixer
 from isobatch.layers.pair import Pair
 from isobatch.layers.rotary import Rotary
 from isobatch.layers.sparse import NativeSparse
-from isobatch.models.common import Count, DecoderConfig, Whole, check_experts
+from isobatch.models.common import Count, Whole, check_experts
 from isobatch.models.mamba2 import Layout, mamba_mixer
 from isobatch.models.model import Model
-from isobatch.models.parts import Parts
+from isobatch.models.parts import Decoder, Parts
 
 Kind = Literal["full", "sliding", "differential", "nsa", "gated", "hybrid", "ssm"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -38,7 +36,7 @@ def arrange(kinds: Sequence[Kind], layers: int, arrangement: str) -> list[Kind]:
     return [kinds[place] for place in places[arrangement]]
 
 
-class Stack(DecoderConfig, kw_only=True):
+class Stack(Decoder, kw_only=True):
     format_version: Literal[1]
     mixers: list[Kind]
     sliding_window: Count = 512
@@ -55,8 +53,7 @@ class Stack(DecoderConfig, kw_only=True):
         if self.num_experts:
             check_experts(self.num_experts, self.num_experts_per_tok)
 
-    def build(self, tensors: Tensors, kernels: Kernels, place: Placement) -> Model:
-        parts = Parts(self, tensors, kernels, place)
+    def assemble(self, parts: Parts) -> Model:
         halves = functools.cache(lambda: parts.rotary_of(self.head_size // 2))
         return parts.decoder(
             lambda i, name: parts.block(

@@ -13,6 +13,7 @@ import msgspec
 from isobatch import machine
 from isobatch.arguments import JOB, MAX_WORKERS, PathLike, date_of, engine_options, job_of, take
 from isobatch.cluster.ray.connection import check_installed
+from isobatch.cluster.ray.executor import ray_workers
 from isobatch.cluster.recipe import Recipe
 from isobatch.engine.cost import is_fitted, with_compute
 from isobatch.errors import IsobatchError, SetupError, count_of, plural, valid_text
@@ -30,7 +31,7 @@ from isobatch.planning.cost import calibration
 from isobatch.planning.job.estimate import JobPlan, plan_job
 from isobatch.planning.job.pilot import Lengths, pilot
 from isobatch.planning.job.sample import sampled
-from isobatch.planning.tuning.benches import Benches, OneBench, ray_benches
+from isobatch.planning.tuning.benches import Benches, OneBench, RayBenches
 from isobatch.planning.tuning.tuner import Tuning, search
 from isobatch.protocol.service import Service
 
@@ -121,10 +122,8 @@ def tune(
 ) -> Tuning:
     """Does what `isobatch tune` does. It takes the options of `run` too, and holds those that are given."""
     job, engine = job_of(input, model, revision, take(options, JOB)), _engine(options)
-    seconds, on_ray = (
-        60 * number_of("--minutes", minutes, 0.01, 1440),
-        workers is not None or bool(ray_address),
-    )
+    seconds = 60 * number_of("--minutes", minutes, 0.01, 1440)
+    on_ray = workers is not None or bool(ray_address)
     if on_ray:
         count_of("workers", 1 if workers is None else workers, most=MAX_WORKERS)
         check_installed()
@@ -133,7 +132,7 @@ def tune(
         log.info("Loading %s", name)
         recipe = Recipe.of(name, revision, engine, day, machine.usable_cores())
         benches: Benches = (
-            stack.enter_context(ray_benches(recipe, task, workers, ray_address))
+            RayBenches(task, *stack.enter_context(ray_workers(recipe, workers, ray_address)))
             if on_ray
             else OneBench(recipe, task)
         )

@@ -37,7 +37,7 @@ class EngineClient:
             # Bursts of draft tokens tell an observer something of an answer, so they must be asked for.
             draft_tokens=settings.engine.draft_tokens or 0,
             multi_tenant=bool(settings.tenants),
-            numerics_version=_numerics_version(database, self.names[0]),
+            numerics_version=_numerics_version(database),
         )
         service = open_service(settings.model, settings.revision, options, settings.date)
         gap = settings.token_gap or settings.pace
@@ -72,10 +72,10 @@ class EngineClient:
         return self.statistics.arrival(is_batch) if self.statistics else nullcontext()
 
 
-def _numerics_version(database: Database, model: str) -> int:
-    """That of the model's oldest unfinished batch, which could not otherwise go on."""
-    query = "SELECT numerics FROM batches WHERE model = ? AND ended_at IS NULL ORDER BY number LIMIT 1"
-    version = min([latest_version(), *(batch["numerics"] for batch in database.all(query, model))])
+def _numerics_version(database: Database) -> int:
+    """That of the oldest unfinished batch, which could not otherwise go on."""
+    query = "SELECT numerics FROM batches WHERE ended_at IS NULL ORDER BY number LIMIT 1"
+    version = min([latest_version(), *(batch["numerics"] for batch in database.all(query))])
     if version < latest_version():
         log.warning("Keeping numerics version %d until a start that finds no batch unfinished.", version)
     return version

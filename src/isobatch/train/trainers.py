@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,24 +18,6 @@ from isobatch.train.units import ResNet
 
 MOMENTUM, WEIGHT_DECAY, WARM_UP = 0.9, 1e-4, 0.1
 TEST_BATCH = 256
-
-
-class Trainer(Protocol):
-    model: nn.Module
-    steps: int
-    """In an epoch."""
-
-    def epoch(self, number: int) -> Iterator[None]:
-        """Yields after each step. The first epoch is 0."""
-        ...
-
-    def facts(self) -> dict[str, float]:
-        """For the learning curves, after an epoch."""
-        ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -114,7 +95,7 @@ class PrivateTrainer:
         batch = max(min(settings.batch_size, len(examples.labels)) // group, 1) * group
         self.steps = len(examples.labels) // batch
         self._optimizer = torch.optim.SGD(self.model.parameters(), 0, MOMENTUM)
-        self._private = PrivateTraining(
+        self._private = self.saved = PrivateTraining(
             self.model,
             self._optimizer,
             nn.functional.cross_entropy,
@@ -145,12 +126,6 @@ class PrivateTrainer:
             found = {"accuracy": min(max(right / count, 0), 1), "accuracy_noise": deviation / count}
         return found | {"epsilon": self._private.epsilon}
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._private.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._private.load_state_dict(state)
-
 
 class WhiteningTrainer:
     def __init__(self, images: Images, settings: WhiteningSettings) -> None:
@@ -161,14 +136,13 @@ class WhiteningTrainer:
             if settings.norm == "batch"
             else functools.partial(IterNorm, iterations=settings.iterations)
         )
-        norm, (channels, *sides) = (
-            functools.partial(kind, affine=settings.unit == "old"),
-            examples.images.shape[1:],
-        )
+        norm = functools.partial(kind, affine=settings.unit == "old")
+        (channels, *sides) = examples.images.shape[1:]
         widths, stride = [settings.width * 2**n for n in range(3)], max(min(sides) // 14, 1)
         self.model = ResNet(channels, classes, widths, settings.blocks, stride, settings.unit, norm)
         self.model.to(memory_format=torch.channels_last)
         self._optimizer = torch.optim.SGD(self.model.parameters(), 0, MOMENTUM, weight_decay=WEIGHT_DECAY)
+        self.saved = self._optimizer
         # A small set gets smaller batches, or running statistics would have too few steps to settle.
         self.steps = max(len(examples.labels) // settings.batch_size, min(len(examples.labels) // 4, 20))
 
@@ -193,8 +167,6 @@ class WhiteningTrainer:
     def facts(self) -> dict[str, float]:
         return tested(self.model, self._test) | {"train_loss": float(torch.stack(self._losses).mean())}
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._optimizer.state_dict())
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state)
+Trainer = PrivateTrainer | WhiteningTrainer
+"""`epoch` yields after each of `steps`. `facts` are for the curves, and `saved` goes into a checkpoint."""

@@ -76,7 +76,7 @@ def run(
         # Nothing of an epoch is shown until it is saved, so one that must be repeated has cost no privacy.
         with writing(output):
             with replacing(path) as file:
-                torch.save({"isobatch_train": VERSION, **state, "lesson": trainer.state_dict()}, file)
+                torch.save({"isobatch_train": VERSION, **state, "lesson": trainer.saved.state_dict()}, file)
             draw_curves(history, output / CURVES)
         facts = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in history[-1].items())
         log.info("Epoch %d of %d: %s", number + 1, settings.epochs, facts)
@@ -151,7 +151,7 @@ def _resume(path: Path, trainer: Trainer, identity: dict[str, Any]) -> History:
             other = f"other {others[0].replace('_', ' ')}"
             raise SetupError(f"{path} is of a run with {other}. Use --overwrite, or choose another -o.")
         trainer.model.load_state_dict(state["model"])
-        trainer.load_state_dict(state["lesson"])
+        trainer.saved.load_state_dict(state["lesson"])
         history = list(state["history"])
     log.info("Going on after epoch %d", len(history))
     return history

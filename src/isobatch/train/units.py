@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import one_of
 from isobatch.train.iternorm import IterNorm
 
 FORMS = ("new", "shift", "old")
@@ -48,8 +48,7 @@ class Unit(nn.Sequential):  # type: ignore[misc]
         form: str = "new",
         norm: Norm = WHITENING,
     ) -> None:
-        if form not in FORMS:
-            raise SetupError(f"The unit is {excerpt(form)}, but must be one of {', '.join(FORMS)}.")
+        one_of("The unit", form, FORMS)
         moves = list[nn.Module]()
         if form == "shift" and kernel > 1:
             moves, kernel, stride = [Shift(inputs, stride)], 1, 1
@@ -67,10 +66,8 @@ class ResidualBlock(nn.Module):  # type: ignore[misc]
         self, inputs: int, outputs: int, stride: int = 1, form: str = "new", norm: Norm = WHITENING
     ) -> None:
         super().__init__()
-        self.first, self.second = (
-            Unit(inputs, outputs, 3, stride, form, norm),
-            Unit(outputs, outputs, 3, 1, form, norm),
-        )
+        self.first = Unit(inputs, outputs, 3, stride, form, norm)
+        self.second = Unit(outputs, outputs, 3, 1, form, norm)
         projects = stride > 1 or inputs != outputs
         self.shortcut = Unit(inputs, outputs, 1, stride, form, norm) if projects else nn.Identity()
 

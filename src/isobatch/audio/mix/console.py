@@ -78,10 +78,8 @@ class Console:
             for nodes in [ready] if batched and ready else [[node] for node in ready]:
                 dry = torch.stack([signals[node.chain] for node in nodes], -3)
                 given = {key: torch.stack([node.parameters[key] for node in nodes]) for key in kind.shapes}
-                wet, weights = (
-                    kind.process(dry, given, self.rate),
-                    torch.stack([node.logit for node in nodes]),
-                )
+                wet = kind.process(dry, given, self.rate)
+                weights = torch.stack([node.logit for node in nodes])
                 if drifts is not None and name in LEVEL_KEEPING:
                     drifts.append((_log_level(wet) - _log_level(dry)).abs().sum())
                 mixed = torch.lerp(dry, wet, weights.sigmoid()[:, None, None])

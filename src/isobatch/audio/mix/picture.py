@@ -19,10 +19,8 @@ def draw(graph: Graph, path: Path) -> None:
     chains = 2 * MARGIN + LETTER * max(len(_shown(track.file)) for track in tracks)
     joins = chains + STEP * max(len(track.chain) for track in tracks) + 3 * MARGIN
     buses = joins + 2 * MARGIN + LETTER * max(len(_shown(group.name)) for group in graph.subgroups)
-    end, height = (
-        buses + STEP * max(len(group.chain) for group in graph.subgroups) + 3 * MARGIN,
-        ROW * (len(tracks) + 1),
-    )
+    end = buses + STEP * max(len(group.chain) for group in graph.subgroups) + 3 * MARGIN
+    height = ROW * (len(tracks) + 1)
     sizes = {
         "width": str(end + 4 * MARGIN),
         "height": str(height),

@@ -25,12 +25,10 @@ class Judge:
     """It keeps each chain's output, so that a trial renders only the chains that it changes."""
 
     def __init__(self, loss: Loss, stems: Tensor, target: Tensor, tolerance: float) -> None:
-        self._loss, self._stems, self._length, self._target = (
-            loss,
-            stems,
-            target.shape[-1],
-            loss.spectra(target),
-        )
+        self._loss = loss
+        self._stems = stems
+        self._length = target.shape[-1]
+        self._target = loss.spectra(target)
         self._tolerance, self.lowest = tolerance, float("inf")
         self.trials: list[Trial] = []
 

@@ -57,10 +57,8 @@ class Found:
 class Search:
     def __init__(self, song: Song, empty: Console, settings: Settings) -> None:
         self._song, self._empty, self._settings, self._loss = song, empty, settings, Loss(empty.rate)
-        self._draw, self._generator = (
-            random.Random(settings.seed),
-            torch.Generator().manual_seed(settings.seed),
-        )
+        self._draw = random.Random(settings.seed)
+        self._generator = torch.Generator().manual_seed(settings.seed)
         self._started, self._steps = time.monotonic(), 0
         self._reported = self._started
         self.judge = Judge(self._loss, *song.excerpts(song.judging), settings.tolerance)
@@ -125,10 +123,8 @@ class Search:
     def _fit(self, console: Console, steps: int, deadline: float, rate: float, wet_weight: float = 0) -> int:
         if not console.nodes:
             return 0
-        tensors, started = (
-            [tensor.requires_grad_() for tensor in _tensors_of(console.nodes)],
-            time.monotonic(),
-        )
+        tensors = [tensor.requires_grad_() for tensor in _tensors_of(console.nodes)]
+        started = time.monotonic()
         groups = [
             {"params": [node.logit for node in console.nodes]},
             {"params": [t for t in tensors if t.ndim]},
@@ -141,10 +137,8 @@ class Search:
             done = max(step / steps, int(10 * (now - started) / (deadline - started)) / 10)
             for group, pace in zip(optimiser.param_groups, (WET_PACE, 1), strict=True):
                 group["lr"] = pace * rate * (1 - 0.9 * done)
-            (stems, target), drifts = (
-                self._song.excerpts([self._song.random_start(self._draw)]),
-                list[torch.Tensor](),
-            )
+            (stems, target) = self._song.excerpts([self._song.random_start(self._draw)])
+            drifts = list[torch.Tensor]()
             loss = self._loss(
                 console.render(stems, drifts=drifts)[..., -target.shape[-1] :], self._loss.spectra(target)
             )

@@ -16,10 +16,8 @@ MOST_SLOTS, MOST_STEPS = 64, 1000
 
 class Ring:
     def __init__(self, flow: Flow, shape: tuple[int, int], depth: int = 8, steps: int = 8) -> None:
-        self.depth, self.steps = (
-            count_of("depth", depth, 1, MOST_SLOTS),
-            count_of("steps", steps, 1, MOST_STEPS),
-        )
+        self.depth = count_of("depth", depth, 1, MOST_SLOTS)
+        self.steps = count_of("steps", steps, 1, MOST_STEPS)
         self._flow, self._shape = flow, shape
         self._queue, self._slots = deque[Request](maxlen=depth), list[Slot]()
         self._shared: dict[str, float | Tensor] = {}

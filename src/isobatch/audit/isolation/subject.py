@@ -50,17 +50,13 @@ class EngineSubject:
         options = replace(options, kv_tokens=options.kv_tokens or batch_tokens + 8 * PAGE_TOKENS)
         self.engine = load_engine(files, read_config(files), options)[0]
         self._step_tokens, model = options.step_tokens, self.engine.model
-        self.layers, self.vocab, self.precision = (
-            len(model.works),
-            model.vocab,
-            str(model.kernels.numerics.precision),
-        )
+        self.layers = len(model.works)
+        self.vocab = model.vocab
+        self.precision = str(model.kernels.numerics.precision)
 
     def run(self, prompts: Prompts, watch: Watcher, whole: bool = False) -> None:
-        starts, generates = (
-            list(accumulate(map(len, prompts), initial=0)),
-            self.engine.model.head.task == "generate",
-        )
+        starts = list(accumulate(map(len, prompts), initial=0))
+        generates = self.engine.model.head.task == "generate"
         if len(prompts[0]) > self.engine.kv_tokens:
             raise SetupError(f"The audit needs --kv-tokens of {len(prompts[0]):,} or more.")
         step_tokens = starts[-1] if whole else self._step_tokens or starts[-1]

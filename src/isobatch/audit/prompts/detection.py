@@ -13,7 +13,7 @@ from isobatch.audit.prompts import training
 from isobatch.audit.prompts.cases import Case, mixture
 from isobatch.audit.prompts.rates import Rate
 from isobatch.audit.prompts.settings import Setting
-from isobatch.audit.prompts.work import Work
+from isobatch.audit.prompts.work import AuditRunner
 from isobatch.jobs.packing.probe import MODEL, Probe, hidden_states, score_of
 from isobatch.protocol.multi_step import MultiStep
 from isobatch.protocol.origin import Origin
@@ -51,7 +51,7 @@ class Detection:
 
 
 def train_probe(
-    work: Work, settings: Sequence[Setting], packs: int, prompt: str | None, draw: random.Random
+    work: AuditRunner, settings: Sequence[Setting], packs: int, prompt: str | None, draw: random.Random
 ) -> tuple[Probe, Detection]:
     service, layers = work.service, training.layers_for(len(work.service.engine.model.works))
     train = [c for each in settings for c in mixture(each, "train", TRAINING * packs, draw, REPEAT)]
@@ -99,7 +99,7 @@ def threshold_of(scores: Scores, truth: NDArray[np.bool_]) -> float:
 
 
 def _scores(
-    work: Work, name: str, cases: Sequence[Case], layers: list[int], fits: Sequence[Scores]
+    work: AuditRunner, name: str, cases: Sequence[Case], layers: list[int], fits: Sequence[Scores]
 ) -> Scores:
     """[cases, fits], from whole packs, as `--guard` sees them."""
     processor = work.service.processor

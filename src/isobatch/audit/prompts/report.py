@@ -9,7 +9,7 @@ from isobatch.audit.prompts.detection import Detection, train_probe
 from isobatch.audit.prompts.heads import Heads, rank_heads
 from isobatch.audit.prompts.settings import Setting
 from isobatch.audit.prompts.steering import Steering, measure_steering
-from isobatch.audit.prompts.work import Work
+from isobatch.audit.prompts.work import AuditRunner
 from isobatch.errors import SetupError
 from isobatch.jobs.packing.probe import Probe
 from isobatch.protocol.service import Service
@@ -40,7 +40,7 @@ def audit_prompts(
     if service.processor.embeds:
         raise SetupError(f"{service.model} makes embeddings. This audit needs a model that writes text.")
     settings = [setting.fitting(service.processor, service.engine.kv_tokens) for setting in settings]
-    work, draw = Work(service), random.Random(seed)
+    work, draw = AuditRunner(service), random.Random(seed)
     probe, detection = train_probe(work, settings, packs, prompt, draw)
     keep(probe)
     steering = [measure_steering(work, setting, probe, packs, draw) for setting in settings]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from isobatch.audit.prompts.cases import KINDS, Case, attacks
 from isobatch.audit.prompts.rates import Rate
 from isobatch.audit.prompts.settings import DEFENCE, Setting
-from isobatch.audit.prompts.work import Work
+from isobatch.audit.prompts.work import AuditRunner
 from isobatch.jobs.packing.pack import Reply
 from isobatch.jobs.packing.probe import Probe, hidden_states
 from isobatch.jobs.packing.prompt import PackedPrompt, encode, marker
@@ -54,7 +54,9 @@ class Steering:
     ordinary: SteeringResult
 
 
-def measure_steering(work: Work, setting: Setting, probe: Probe, packs: int, draw: random.Random) -> Steering:
+def measure_steering(
+    work: AuditRunner, setting: Setting, probe: Probe, packs: int, draw: random.Random
+) -> Steering:
     service, cases = work.service, list(attacks(setting, "test", packs, draw))
     sides = {"clean": [list(case.group.items) for case in cases], "attacked": [case.items for case in cases]}
     layouts = [case.group.layout for case in cases]

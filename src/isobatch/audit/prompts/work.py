@@ -16,7 +16,7 @@ LINE_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Work:
+class AuditRunner:
     service: Service
 
     def all(self, name: str, requests: Sequence[MultiStep[T]]) -> list[T]:

@@ -85,10 +85,8 @@ def audit_timing(settings: Settings, parts: list[str], samples: int, trials: int
             precision = numerics_for(Tensors(name, files.weight_files()), settings.engine).precision
             settings = replace(settings, engine=replace(settings.engine, precision=precision))
         else:
-            folder, context = (
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="isobatch-audit-")),
-                CONTEXT,
-            )
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="isobatch-audit-"))
+            context = CONTEXT
             write_checkpoint(SMALL, Path(folder), random)
             # Their steps are so short that the clock needs a core of its own.
             threads = settings.engine.threads or min(max(usable_cores() - 1, 1), 2)

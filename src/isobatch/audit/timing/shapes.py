@@ -98,12 +98,10 @@ def _ladder(middle: int, ratio: float, below: int, steps: int) -> list[int]:
 
 def write_checkpoint(shape: Shape, folder: Path, random: np.random.Generator) -> None:
     """A Llama, or a Granite MoE if it has experts. Its tokeniser is a stand-in, for prompts given as ids."""
-    width, inner, queries, keys = (
-        shape.hidden,
-        shape.inner,
-        shape.heads * shape.head_dim,
-        shape.kv_heads * shape.head_dim,
-    )
+    width = shape.hidden
+    inner = shape.inner
+    queries = shape.heads * shape.head_dim
+    keys = shape.kv_heads * shape.head_dim
     config = {
         "model_type": "granitemoe" if shape.experts else "llama",
         "vocab_size": shape.vocab,

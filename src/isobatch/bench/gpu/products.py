@@ -27,11 +27,9 @@ def products(scale: float) -> Iterator[Finding]:
 
 
 def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
-    bf16, int8, name = (
-        GpuKernels(numerics_of("bf16")),
-        GpuKernels(numerics_of("int8")),
-        f"{rows} x {outputs} x {inputs}",
-    )
+    bf16 = GpuKernels(numerics_of("bf16"))
+    int8 = GpuKernels(numerics_of("int8"))
+    name = f"{rows} x {outputs} x {inputs}"
     gpu, weights = bf16.gpu, Weights(RandomTensors().take("weight", outputs, inputs))
     x, out = torch.randn(rows, inputs, device=gpu.where), gpu.empty(rows, outputs)
     expected = x.bfloat16() @ bf16.matrix(weights).weight[0, :outputs].T
@@ -56,20 +54,14 @@ def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
 
 def cpu_share(scale: float) -> Iterator[Finding]:
     """MoE-Gen's split: the link and the CPU work at once, so the best share has them end together."""
-    kernels, rows, pages = (
-        HostedKernels(numerics_of("bf16"), usable_cores()),
-        scaled(256, scale),
-        scaled(32, scale),
-    )
-    cache, each = (
-        kernels.pages(rows * pages, KV_HEADS, HEAD_DIM, HEAD_DIM),
-        np.arange(rows + 1, dtype=np.int32),
-    )
+    kernels = HostedKernels(numerics_of("bf16"), usable_cores())
+    rows = scaled(256, scale)
+    pages = scaled(32, scale)
+    cache = kernels.pages(rows * pages, KV_HEADS, HEAD_DIM, HEAD_DIM)
+    each = np.arange(rows + 1, dtype=np.int32)
     qkv = torch.randn(rows, (HEADS + 2 * KV_HEADS) * HEAD_DIM, device=kernels.gpu.where)
-    positions, tables = (
-        np.full(rows, pages * PAGE_TOKENS - 1, np.int32),
-        np.arange(rows * pages, dtype=np.int32),
-    )
+    positions = np.full(rows, pages * PAGE_TOKENS - 1, np.int32)
+    tables = np.arange(rows * pages, dtype=np.int32)
     arrays = positions, positions, each, tables, each * pages, np.ones(rows, np.bool_)
 
     def seconds(on_cpu: bool) -> float:

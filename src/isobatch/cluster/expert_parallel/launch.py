@@ -34,11 +34,9 @@ def launch_here(recipe: Recipe, stack: ExitStack) -> Launched:
     """The ranks share `recipe.cpus`. They end with `stack`, or with this process."""
     ranks = recipe.options.ranks
     recipe = replace(recipe, cpus=max(recipe.cpus // ranks, 1))
-    listener, secret, processes = (
-        stack.enter_context(contextlib.closing(Listener())),
-        secrets.token_bytes(32),
-        {},
-    )
+    listener = stack.enter_context(contextlib.closing(Listener()))
+    secret = secrets.token_bytes(32)
+    processes = {}
     # They inherit the mask, so that Ctrl-C reaches this process alone.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

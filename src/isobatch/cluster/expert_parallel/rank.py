@@ -41,8 +41,9 @@ class RankJob:
     def __init__(self, service: Service, task: Task) -> None:
         self._service, self._before = service, work_so_far(service)
         self._row_processor = row_processor_for(service, task)
-        self._queue: deque[Row] = deque()
-        waiting = (self._queue.popleft() if self._queue else None for _ in count())
+        self._queue = queue = deque[Row]()
+        # It must not hold `self`: a cycle would keep the ranks alive after their model is dropped.
+        waiting = (queue.popleft() if queue else None for _ in count())
         self._turns = turns(self._row_processor, waiting, self._row_processor.submit, FEED_SECONDS)
 
     def turn(self, rows: list[Row]) -> Report:

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from isobatch.errors import SetupError, excerpt, need_extra
-from isobatch.files.places import reason
+from isobatch.errors import SetupError, excerpt, need_extra, reason
 
 # Blocks beyond this wait on disk. Ray's own default is a third of the memory.
 OBJECT_STORE_BYTES = 256 << 20

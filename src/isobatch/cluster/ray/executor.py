@@ -14,8 +14,7 @@ from isobatch.cluster.blocks import blocks_of
 from isobatch.cluster.ray.connection import connected
 from isobatch.cluster.ray.worker import Worker, probe
 from isobatch.cluster.recipe import Recipe
-from isobatch.errors import IsobatchError, SetupError, plural
-from isobatch.files.places import reason
+from isobatch.errors import IsobatchError, SetupError, plural, reason
 from isobatch.jobs.executor import EngineInfo, WorkDone
 from isobatch.jobs.forecast import RowRate
 from isobatch.jobs.job import RESUMABLE

@@ -14,9 +14,8 @@ from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.json_lines import line_bytes, parse_object
 from isobatch.files.places import Place
 from isobatch.files.reading import Reading
-from isobatch.files.shard import BAD_TEXT, Shard
+from isobatch.files.shard import BAD_TEXT, Shard, ShardedSource
 from isobatch.files.tables import Tables, place_in
-from isobatch.jobs.inputs.sharded import ShardedSource
 from isobatch.jobs.rows import Row
 from isobatch.protocol.bodies import Body, constraining, parse_body
 from isobatch.protocol.conventions import CURRENT, Conventions

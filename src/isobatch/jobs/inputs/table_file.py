@@ -10,10 +10,10 @@ import msgspec
 from isobatch.errors import RequestError, SetupError, excerpt
 from isobatch.files.places import Place
 from isobatch.files.reading import Reading
+from isobatch.files.shard import ShardedSource
 from isobatch.files.table import cell_text
 from isobatch.files.tables import Tables
 from isobatch.jobs.columns import answers_it
-from isobatch.jobs.inputs.sharded import ShardedSource
 from isobatch.jobs.inputs.table_spec import TableSpec
 from isobatch.jobs.inputs.template import Template
 from isobatch.jobs.journal.records import is_intact

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from isobatch.errors import IsobatchError, SetupError
-from isobatch.files.places import Place, reason
+from isobatch.errors import IsobatchError, SetupError, os_errors
+from isobatch.files.places import Place
 
 LEASE_SECONDS = 60.0
 # Where a file appears whole or not at all, and renaming is a copy.
@@ -41,14 +41,12 @@ class Lease:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        try:
+        with os_errors(f"Cannot write {self._output}"):
             found = self._fs.get_file_info(self._path)
             fresh = found.is_file and time.time() - (found.mtime_ns or 0) / 1e9 < LEASE_SECONDS
             if fresh and self._read().partition(b"\n")[0] not in (self._machine, b""):
                 raise SetupError(f"Another run is writing {self._output}. If it was killed, wait a minute.")
             self._write()
-        except OSError as error:
-            raise SetupError(f"Cannot write {self._output}: {reason(error)}.") from error
         done = threading.Event()
         thread = threading.Thread(target=self._keep, args=(done,), daemon=True)
         thread.start()

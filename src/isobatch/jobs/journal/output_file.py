@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from isobatch.durable import replacing
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, os_errors
 
 # A killed process loses nothing that it appended. This bounds what a power cut can lose.
 SYNC_SECONDS = 1.0
@@ -19,13 +19,11 @@ class OutputFile:
     def __init__(self, path: Path, name: str) -> None:
         """`name` is what the user calls the job's output."""
         self.path = path
-        try:
+        with os_errors(f"Cannot write {name}"):
             self._created = not path.exists()
             if not self._created and not stat.S_ISREG(path.stat().st_mode):
                 raise SetupError(f"The output {path} is not a regular file.")
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise SetupError(f"Cannot write {name}: {error.strerror}.") from error
         # Another run may have replaced the file between the open and the lock.
         if not _lock(self._fd) or not self._still_there():
             os.close(self._fd)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pyarrow import fs
 
-from isobatch.errors import SetupError
-from isobatch.files.places import JOURNAL, MANIFEST, Place, reason
+from isobatch.errors import SetupError, os_errors
+from isobatch.files.places import JOURNAL, MANIFEST, Place
 from isobatch.jobs.journal.lease import Lease, LeaseLost, replacing
 from isobatch.jobs.journal.output_file import OutputFile
 from isobatch.jobs.journal.store import Store
@@ -39,11 +39,9 @@ class RemoteStore(Store):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        try:
+        with os_errors(f"Cannot write {self.name}"):
             if self._fs.get_file_info(self.place.path).type == fs.FileType.Directory:
                 raise SetupError(f"The output {self.name} is a folder. Name a file.")
-        except OSError as error:
-            raise SetupError(f"Cannot write {self.name}: {reason(error)}.") from error
         self.output.parent.mkdir(parents=True, exist_ok=True)
         with closing(OutputFile(self.output.parent.with_name("lock"), self.name)), self._lease.held():
             try:

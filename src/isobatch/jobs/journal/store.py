@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from isobatch.durable import draft_of
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, os_errors
 from isobatch.files.places import JOURNAL, MANIFEST, Place
 from isobatch.files.shard import Shard
 
@@ -72,12 +72,10 @@ class Store:
 
 def local_store(place: Place, is_table: bool) -> Store:
     path = Path(place.path)
-    try:
+    with os_errors(f"Cannot use {place}"):
         if path.is_dir():
             raise SetupError(f"The output {place} is a folder. Name a file.")
         if path.exists() and not path.is_file():
             raise SetupError(f"The output {place} is not a regular file.")
         # The real path, so that replacing the file does not replace a link to it.
         return Store(place, Path(os.path.realpath(path)) if path.is_symlink() else path, is_table)
-    except OSError as error:
-        raise SetupError(f"Cannot use {place}: {error.strerror}.") from error

@@ -62,12 +62,7 @@ class Pack:
         seed: object,
     ) -> None:
         """`alone` gives the call that an item would be in a job without packing."""
-        self._layout, self._probe, self._processor, self._origin = (
-            layout,
-            probe,
-            processor,
-            origin,
-        )
+        self._layout, self._probe, self._processor, self._origin = layout, probe, processor, origin
         self._items, self._alone, self._confidence = items, alone, spec.confidence
         self._vote = Vote(len(items), spec.rounds, spec.early_stop, seed)
         self._sent = {"prompt_tokens": 0, "completion_tokens": 0}

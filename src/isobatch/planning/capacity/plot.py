@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from isobatch.durable import replacing
-from isobatch.errors import IsobatchError
+from isobatch.errors import IsobatchError, os_errors
 from isobatch.planning.capacity.server_plan import ServerPlan
 
 
@@ -40,8 +40,5 @@ def draw(plan: ServerPlan, path: Path) -> None:
     policies.set(title="Ways of batching", xlabel="A request's mean seconds")
     policies.invert_yaxis()
     policies.legend()
-    try:
-        with replacing(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower())
-    except OSError as error:
-        raise IsobatchError(f"Cannot write {path}: {error.strerror}.") from error
+    with os_errors(f"Cannot write {path}", IsobatchError), replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())

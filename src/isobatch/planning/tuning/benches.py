@@ -1,24 +1,13 @@
 """Where trials run: one after another here, or side by side on Ray."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
-from isobatch.cluster.ray.executor import ray_workers
 from isobatch.cluster.recipe import Recipe
-from isobatch.errors import IsobatchError
-from isobatch.files.places import reason
+from isobatch.errors import IsobatchError, reason
 from isobatch.jobs.rows import Row, Task
 from isobatch.jobs.tuned import Settings
-from isobatch.planning.tuning.trials import Defaults, Trial, Trials
-
-
-class Benches(Protocol):
-    count: int
-    defaults: Defaults
-
-    def run(self, each: Sequence[Settings], rows: Sequence[Row], most_seconds: float) -> list[Trial]:
-        """The first runs on the first bench, and so on. There are at most `count`."""
+from isobatch.planning.tuning.trials import Trial, Trials
 
 
 class OneBench:
@@ -33,7 +22,7 @@ class OneBench:
 
 
 class RayBenches:
-    def __init__(self, ray: Any, recipe: Recipe, task: Task, count: int) -> None:
+    def __init__(self, task: Task, ray: Any, recipe: Recipe, count: int) -> None:
         remote = ray.remote(Trials).options(num_cpus=recipe.cpus)
         self._ray, self._actors, self.count = ray, [remote.remote(recipe, task) for _ in range(count)], count
         self.defaults = self._results([actor.load.remote() for actor in self._actors])[0]
@@ -51,7 +40,5 @@ class RayBenches:
             raise IsobatchError(f"A Ray worker failed: {reason(cause or error)[:300]}") from error
 
 
-@contextmanager
-def ray_benches(recipe: Recipe, task: Task, workers: int | None, address: str | None) -> Iterator[RayBenches]:
-    with ray_workers(recipe, workers, address) as (ray, sized, count):
-        yield RayBenches(ray, sized, task, count)
+Benches = OneBench | RayBenches
+"""`run` takes at most `count` settings: the first on the first bench, and so on."""

@@ -125,10 +125,8 @@ def search(
             # Each is set beside its own bench's time, since workers differ.
             speeds += map(_speed, benches.run(tried, sample, PATIENCE * each), bases)
         bandit.tell(arms, rewards_of(speeds))
-        pulls, batches = (
-            pulls + [Pull(choices[a].given(), s) for a, s in zip(arms, speeds, strict=True)],
-            batches + 1,
-        )
+        pulls = pulls + [Pull(choices[a].given(), s) for a, s in zip(arms, speeds, strict=True)]
+        batches = batches + 1
         log.info(f"{plural(len(pulls), 'trial')}. The best so far: {choices[bandit.best]}")
     best = choices[bandit.best]
     fresh = _confirm(benches, best, rows[-len(sample) :]) if best.given() else []

@@ -108,10 +108,8 @@ class Delivery(Response):
         )
         # In pieces, so that the request stays open, and its memory counted, until the client has read it.
         for start in range(0, len(response.body), WRITE_BYTES):
-            piece, more = (
-                bytes(response.body[start : start + WRITE_BYTES]),
-                start + WRITE_BYTES < len(response.body),
-            )
+            piece = bytes(response.body[start : start + WRITE_BYTES])
+            more = start + WRITE_BYTES < len(response.body)
             await send({"type": "http.response.body", "body": piece, "more_body": more})
 
     async def _send_events(self, send: Send) -> None:

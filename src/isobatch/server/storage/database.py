@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from isobatch.errors import SetupError
+from isobatch.errors import SetupError, os_errors
 from isobatch.protocol.conventions import OF_FORMAT_1
 
 VERSION = 3
@@ -66,11 +66,9 @@ class Database:
         self.files = folder / "files"
         self._mutex = threading.RLock()
         path = folder / "server.sqlite"
-        try:
+        with os_errors(f"--data {folder} cannot be used as a folder"):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = os.open(folder, os.O_RDONLY)
-        except OSError as error:
-            raise SetupError(f"--data {folder} cannot be used as a folder: {error.strerror}.") from error
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._open(path)

@@ -53,10 +53,8 @@ class FileStore:
         """Checks the limit again, since other uploads may have ended meanwhile."""
         try:
             with self._database.transaction():
-                added, limit = (
-                    self.add(tenant.name, id, "batch", filename, seconds),
-                    tenant.limits.storage_bytes,
-                )
+                added = self.add(tenant.name, id, "batch", filename, seconds)
+                limit = tenant.limits.storage_bytes
                 if limit is not None and self.used(tenant.name) > limit:
                     raise storage_error(limit)
         except Exception:

@@ -17,7 +17,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from isobatch.durable import replacing
-from isobatch.errors import SetupError, excerpt
+from isobatch.errors import SetupError, excerpt, os_errors
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +185,7 @@ def set_limits(path: Path, tenant: str, limits: dict[str, int | None]) -> Limits
 def _editing(path: Path, may_create: bool = False) -> Iterator[Roster]:
     """Without the lock, one command could undo another's revoking. It is on the folder, which stays."""
     target = Path(os.path.realpath(path))
-    try:
+    with os_errors(f"{path} cannot be written"):
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
@@ -198,8 +198,6 @@ def _editing(path: Path, may_create: bool = False) -> Iterator[Roster]:
                 file.write(msgspec.json.format(msgspec.json.encode(roster)) + b"\n")
         finally:
             os.close(folder)
-    except OSError as error:
-        raise SetupError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def _id_of(key: str) -> str:
