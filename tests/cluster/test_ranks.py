@@ -41,7 +41,7 @@ def alive(pid):
 def followers(parent=None):
     """Only that process's own."""
     done = subprocess.run(
-        ["pgrep", "-P", str(parent or os.getpid()), "-f", "cluster.follower"], capture_output=True
+        ["pgrep", "-P", str(parent or os.getpid()), "-f", "cluster.expert_parallel.follower"], capture_output=True
     )
     return sorted(map(int, done.stdout.split()))
 
@@ -58,8 +58,8 @@ def followers(parent=None):
 )
 def test_ranks_share_the_rows_and_give_the_resident_digest(job, monkeypatch, options):
     alone = job.run(ROWS, precision=options.get("precision", "auto"))
-    real, works = leader.Work.total, []
-    monkeypatch.setattr(leader.Work, "total", lambda parts: real(works.extend(parts) or works))
+    real, works = leader.WorkDone.total, []
+    monkeypatch.setattr(leader.WorkDone, "total", lambda parts: real(works.extend(parts) or works))
     spread = job.run(overwrite=True, **options)
     assert (spread.digest, spread.fingerprint, spread.failed) == (alone.digest, alone.fingerprint, 3)
     assert len(works) == options["expert_ranks"] and all(work.prompt_tokens for work in works)
@@ -152,7 +152,7 @@ def test_a_rank_that_stops_reading_its_orders(job, monkeypatch):
         real(control, rank, order)
 
     monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
-    monkeypatch.setattr(ControlChannel, "tell", send)
+    monkeypatch.setattr(ControlChannel, "send", send)
     with pytest.raises(isobatch.IsobatchError, match="Rank 1 has not answered for 5 s"):
         job.run(ROWS, expert_ranks=2)
 
