@@ -41,7 +41,8 @@ def alive(pid):
 def followers(parent=None):
     """Only that process's own."""
     done = subprocess.run(
-        ["pgrep", "-P", str(parent or os.getpid()), "-f", "cluster.expert_parallel.follower"], capture_output=True
+        ["pgrep", "-P", str(parent or os.getpid()), "-f", "expert_parallel.follower"],
+        capture_output=True,
     )
     return sorted(map(int, done.stdout.split()))
 

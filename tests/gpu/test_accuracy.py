@@ -31,7 +31,7 @@ def test_linear(each, normal, rows, outputs, inputs):
         [weights(normal(outputs, inputs), normal(outputs)), weights(normal(7, inputs))],
         normal(rows, inputs),
     )
-    assert agrees(each, lambda k: k.linear(k.vector(x), k.matrix(*parts)), each.precision)
+    assert agrees(each, lambda k: k.linear(k.vector(x), k.matrix(*parts)), each.numerics.precision)
 
 
 def test_the_tile_for_wide_matrices_and_more_rows_than_a_band(gpu, normal):
@@ -65,7 +65,9 @@ def test_experts(each, normal, activation):
     ]
     for choices in (ints([[3, i % 2] for i in range(70)]), None):  # Expert 2 gets no rows, and 3 two tiles.
         assert agrees(
-            each, lambda k, c=choices: k.experts(k.vector(x), c, k.expert_set(experts)), each.precision
+            each,
+            lambda k, c=choices: k.experts(k.vector(x), c, k.expert_set(experts)),
+            each.numerics.precision,
         )
 
 
@@ -76,7 +78,7 @@ def test_mlp_and_grouped_linear(each, normal):
         lambda k: k.mlp(k.vector(x), *map(k.matrix, parts), "gelu_tanh"),
         lambda k: k.grouped_linear(k.vector(x), ints([1, 0, 1] * 3), k.matrix_set([*map(k.matrix, parts)])),
     ):
-        assert agrees(each, work, each.precision)
+        assert agrees(each, work, each.numerics.precision)
 
 
 @pytest.mark.parametrize("width", [20, 1100])
@@ -104,7 +106,7 @@ def test_norms_gates_and_rotation(gpu, normal, width):
     [Routing(5), Routing(3, normalise=False, groups=4, kept_groups=2), Routing(4, True, True, 6, 3, 2.5)],
 )
 def test_routing(gpu, normal, routing):
-    logits, bias, outputs = normal(30, 36), normal(36) / 9, normal(30, routing.slots, 21)
+    logits, bias, outputs = normal(30, 36), normal(36) / 9, normal(30, routing.top_k, 21)
     logits[0], logits[1, :2], logits[1, 2:] = 1, (-0.0, 0.0), -1
 
     def route(k):
