@@ -149,7 +149,7 @@ def test_a_rank_that_stops_reading_its_orders(job, monkeypatch):
     def send(control, rank, order):
         if isinstance(order, Turn):
             os.kill(*followers(), signal.SIGSTOP)
-            order = Turn([SentRow(1, "", None, "", bytes(1 << 22), b"", None)], order.spec)
+            order = Turn([SentRow(1, "", None, "", bytes(1 << 22), b"", None)], order.job)
         real(control, rank, order)
 
     monkeypatch.setenv("ISOBATCH_DEADLINE", "5")
@@ -239,7 +239,7 @@ def test_a_rank_with_other_weights_is_refused(job, tiny_copy, monkeypatch):
 
 
 def test_dropping_a_model_ends_its_ranks_after_a_job(job):
-    write_rows(job.input, ROWS)
+    write_rows(job.input, MANY[:4])
     before, llm = set(followers()), isobatch.LLM(job.model, expert_ranks=2)
     (follower,) = set(followers()) - before
     gc.disable()

@@ -13,6 +13,7 @@ from isobatch.kernels.gpu.device import Device
 from isobatch.kernels.gpu.kernels import GpuKernels
 from isobatch.kernels.numerics import numerics_of
 from isobatch.loading import devices, gpu_check
+from isobatch.loading.numerics import as_begun
 from isobatch.loading.options import EngineOptions
 
 
@@ -56,7 +57,7 @@ def test_auto_is_the_cpu_beside_a_gpu_that_passes_its_check(card, tiny, caplog, 
     assert device_of(tiny) == "cpu" and "only --device cuda takes it" in caplog.text
     assert device_of(tiny, device="cuda") == "cuda"  # The control.
     for begun in ("cpu", "cuda sm_90"):
-        assert devices.as_begun(EngineOptions(), {"device": begun}).device == begun.split()[0]
+        assert as_begun(EngineOptions(), {"device": begun}).device == begun.split()[0]
     assert isobatch.Stage(tiny, prompt="{text}")._service.identity["device"] == "cpu"
     monkeypatch.setattr(Device, "free_memory", lambda _: 1000)
     with pytest.raises(SetupError, match="and the GPU has"):

@@ -81,7 +81,7 @@ def test_a_product_does_not_depend_on_other_rows(each, normal, monkeypatch):
         )
 
     assert invariant()
-    if each.precision == "bf16":  # The control: few rows take K in two halves.
+    if each.numerics.precision == "bf16":  # The control: few rows take K in two halves.
         whole = products.Products.linear
 
         def split_k(self, x, matrix):
