@@ -58,7 +58,7 @@ void convert_row(const void* source, Source type, int64_t row, int count, uint16
 template <class Stored, class Convert>
 void pack_as(const Matrix& matrix, int first, int rows, Part part, const Convert& convert) {
   constexpr int kDepth = 4 / sizeof(Stored);
-  const int steps = matrix.steps();
+  const int steps = matrix.strip_lines();
   const int64_t stride =
       int64_t(steps + kStrip) * kDepth;  // staggered, so that rows use different cache sets
   std::vector<Stored> converted(stride * kStrip);
@@ -76,16 +76,42 @@ void pack_as(const Matrix& matrix, int first, int rows, Part part, const Convert
   }
 }
 
-uint32_t weight_bits(Format format, const Line* strip, int lane, int k) {
-  switch (format) {
-    case Format::f32:
-      return strip[k].words[lane];
-    case Format::bf16:
-      return strip[k / 2].words[lane] >> (k % 2 * 16) << 16;
-    case Format::int8:  // python/ refuses it as an embedding
-      break;
+// An int8 row with its mixing undone. The butterflies are exact, and then each number is rounded once.
+void unmix(const Matrix& matrix, int index, float* out) {
+  const Line* strip = matrix.strip(index / kStrip);
+  const int block = mix_block(matrix.inputs);
+  for (int first = 0; first < matrix.inputs; first += block) {
+    int32_t x[kLargestMix];
+    for (int i = 0; i < block; i++) x[i] = int8_t(strip[(first + i) / 4].words[index % kStrip] >> i % 4 * 8);
+    for (int distance = 1; distance < block; distance *= 2) {
+      for (int run = 0; run < block; run += 2 * distance) {
+        for (int i = run; i < run + distance; i++) {
+          const int32_t a = x[i], b = x[i + distance];
+          x[i] = a + b, x[i + distance] = a - b;
+        }
+      }
+    }
+    for (int i = 0; i < std::min(block, matrix.inputs - first); i++)
+      out[first + i] = float(mix((first + i) % kLargestMix) >> 63 ? -x[i] : x[i]) * matrix.scales()[index];
   }
-  __builtin_trap();
+}
+
+void unpack_row(const Matrix& matrix, int index, float* out) {
+  const Line* strip = matrix.strip(index / kStrip);
+  const int lane = index % kStrip;
+  switch (matrix.format) {
+    case Format::f32:
+      for (int k = 0; k < matrix.inputs; k++) out[k] = from_bits(strip[k].words[lane]);
+      return;
+    case Format::bf16:
+      for (int k = 0; k < matrix.inputs; k++)
+        out[k] = from_bits(strip[k / 2].words[lane] >> k % 2 * 16 << 16);
+      return;
+    case Format::int8:
+      return unmix(matrix, index, out);
+    case Format::int4:  // python/ refuses it as an embedding
+      __builtin_trap();
+  }
 }
 
 }  // namespace
@@ -94,33 +120,42 @@ void pack(const Matrix& matrix, const void* source, Source type, int first, int 
           Quantise quantise) {
   FloatMode mode;
   const auto convert = [&](int row, auto* out) { convert_row(source, type, row, matrix.inputs, out); };
+  std::vector<uint32_t> wide(matrix.inputs);
+  std::vector<int8_t> bytes(4 * matrix.steps());
+  // Returns the row's channel.
+  const auto to_int8 = [&](int row, int8_t* out) {
+    convert(row, wide.data());
+    const int64_t channel = packed_row(first + row, part);
+    // Mixing both sides of a product multiplies it by the size of a block.
+    matrix.scales()[channel] =
+        quantise(reinterpret_cast<float*>(wide.data()), matrix.inputs, out) / float(mix_block(matrix.inputs));
+    return channel;
+  };
   switch (matrix.format) {
     case Format::f32:
       return pack_as<uint32_t>(matrix, first, rows, part, convert);
     case Format::bf16:
       return pack_as<uint16_t>(matrix, first, rows, part, convert);
     case Format::int8:
-      break;
+      return pack_as<int8_t>(matrix, first, rows, part, [&](int row, int8_t* out) {
+        const int64_t channel = to_int8(row, out);
+        matrix.totals()[channel] = std::accumulate(out, out + bytes.size(), 0);
+      });
+    case Format::int4:
+      return pack_as<uint32_t>(matrix, first, rows, part, [&](int row, uint32_t* out) {
+        const int64_t channel = to_int8(row, bytes.data());
+        const auto [total, gain] = int4::encode(bytes.data(), matrix.steps(), out);
+        matrix.totals()[channel] = total, matrix.scales()[channel] *= gain;
+      });
   }
-  std::vector<uint32_t> wide(matrix.inputs);
-  pack_as<int8_t>(matrix, first, rows, part, [&](int row, int8_t* out) {
-    convert(row, wide.data());
-    const int64_t channel = packed_row(first + row, part);
-    // Mixing both sides of a product multiplies it by the size of a block.
-    matrix.scales()[channel] =
-        quantise(reinterpret_cast<float*>(wide.data()), matrix.inputs, out) / float(mix_block(matrix.inputs));
-    matrix.totals()[channel] = std::accumulate(out, out + 4 * matrix.steps(), 0);
-  });
 }
 
 void unpack(Threads& threads, const Matrix& matrix, const int32_t* indices, int rows, float scale,
             float* out) {
   threads.for_rows(rows, matrix.inputs * 4, [&](int64_t row) {
-    const Line* strip = matrix.strip(indices[row] / kStrip);
-    const int lane = indices[row] % kStrip;
-    for (int k = 0; k < matrix.inputs; k++) {
-      out[row * matrix.inputs + k] = from_bits(weight_bits(matrix.format, strip, lane, k)) * scale;
-    }
+    float* own = out + row * matrix.inputs;
+    unpack_row(matrix, indices[row], own);
+    for (int k = 0; k < matrix.inputs; k++) own[k] *= scale;
   });
 }
 

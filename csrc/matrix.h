@@ -4,11 +4,12 @@
 // 32-bit word for each channel: one f32, two neighbouring bf16 or four int8, the first in the low bits.
 // So one vector lane is one output, and no product ever sums across lanes.
 // After its strips, an int8 matrix has each channel's f32 scale, and then each channel's 32-bit sum of
-// weights.
+// weights. So has an int4 matrix, whose lines int4_codes.h describes.
 #pragma once
 
 #include <cstdint>
 
+#include "int4_codes.h"
 #include "threads.h"
 
 namespace isobatch {
@@ -27,7 +28,7 @@ constexpr int kMaxInt8Inputs = 133120;  // so that a sum of products of 127 fits
 
 // A format fixes the order of roundings. Every dispatch on one is a switch with no default, so that a new
 // format does not compile until each has a case for it.
-enum class Format { f32, bf16, int8 };
+enum class Format { f32, bf16, int8, int4 };
 enum class Source { f32, bf16, f16 };
 // Where a checkpoint's rows go: in order, or into the even or the odd strips of a gated pair.
 enum class Part { whole, gate, up };
@@ -40,7 +41,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 struct FormatTraits {
-  int depth;       // inputs in a 32-bit word
+  int depth;       // inputs in one step along K
   bool quantised;  // with padded rows, and a scale and a sum for each channel
 };
 
@@ -51,6 +52,7 @@ constexpr FormatTraits traits_of(Format format) {
     case Format::bf16:
       return {2, false};
     case Format::int8:
+    case Format::int4:
       return {4, true};
   }
   __builtin_unreachable();
@@ -72,8 +74,21 @@ struct Matrix {
     const auto [depth, quantised] = traits_of(format);
     return int(ceil_div(quantised ? round_up(inputs, kSmallestMix) : inputs, depth));
   }
-  Line* strip(int64_t index) const { return lines + index * steps(); }
-  int64_t line_count() const { return int64_t(strips()) * (steps() + (traits_of(format).quantised ? 2 : 0)); }
+  int strip_lines() const {
+    switch (format) {
+      case Format::f32:
+      case Format::bf16:
+      case Format::int8:
+        return steps();
+      case Format::int4:
+        return int4::lines_for(steps());
+    }
+    __builtin_unreachable();
+  }
+  Line* strip(int64_t index) const { return lines + index * strip_lines(); }
+  int64_t line_count() const {
+    return int64_t(strips()) * (strip_lines() + (traits_of(format).quantised ? 2 : 0));
+  }
   float* scales() const { return reinterpret_cast<float*>(strip(strips())); }
   int32_t* totals() const { return reinterpret_cast<int32_t*>(strip(strips()) + strips()); }
 };
@@ -90,7 +105,7 @@ using Quantise = float (*)(const float* row, int size, int8_t* out);
 // Several threads may pack different rows of one matrix.
 void pack(const Matrix&, const void* source, Source, int first, int rows, Part part, Quantise);
 
-// out[i] = scale * row indices[i] of an f32 or bf16 matrix. An embedding tied to the output head is thus
+// out[i] = scale * row indices[i] of a matrix that is not int4. An embedding tied to the output head is thus
 // stored once.
 void unpack(Threads&, const Matrix&, const int32_t* indices, int rows, float scale, float* out);
 

@@ -34,6 +34,8 @@ class Check {
     windows(Format::f32), windows(Format::bf16), close("windows");
     recurrences(), close("recurrences");
     associations(), close("associations");
+    linear(Format::int4), linear(Format::int4, 64), linear(Format::int4, 256), experts(Format::int4);
+    embed_int8(), close("int4");
     return results_;
   }
 
@@ -92,10 +94,17 @@ class Check {
       variant_.linear(threads_, x.data(), rows, weights, out.data());
       add(out);
     }
-    if (format == Format::int8) return;
+    if (traits_of(format).quantised) return;
     const int32_t index = 37;
     Floats row(width);
     unpack(threads_, weights, &index, 1, 12, row.data());
+    add(row);
+  }
+
+  void embed_int8() {
+    const int32_t index = 5;
+    Floats row(kWidth);
+    unpack(threads_, matrix(Format::int8, 7, kWidth), &index, 1, 12, row.data());
     add(row);
   }
 

@@ -9,3 +9,13 @@ INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return fma(a, b, c); }
 INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
   return Reg(_mm256_add_epi32(__m256i(c), _mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
+INLINE Reg byte_table(const int8_t* table) {
+  return Reg(_mm256_broadcastsi128_si256(_mm_load_si128(reinterpret_cast<const __m128i*>(table))));
+}
+INLINE Reg look_up(Reg table, Reg indices) {
+  return Reg(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+// Unsigned bytes times signed ones, with neighbours added in 16 bits. It saturates, so only int4 can use it.
+#define HAS_BYTE_PAIRS
+INLINE Reg byte_pair_products(Reg a, Reg b) { return Reg(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }

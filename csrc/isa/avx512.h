@@ -9,6 +9,15 @@ INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return fma(a, b, c); }
 INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
   return Reg(_mm512_add_epi32(__m512i(c), _mm512_madd_epi16(__m512i(a), __m512i(b))));
 }
+INLINE Reg byte_table(const int8_t* table) {
+  return Reg(_mm512_maskz_broadcast_i32x4(0xffff, _mm_load_si128(reinterpret_cast<const __m128i*>(table))));
+}
+INLINE Reg look_up(Reg table, Reg indices) {
+  return Reg(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+#define HAS_BYTE_PAIRS
+INLINE Reg byte_pair_products(Reg a, Reg b) { return Reg(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 
 #define HAS_NARROWING
 INLINE void store_low_bytes(int8_t* to, Reg x) {

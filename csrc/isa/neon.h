@@ -10,3 +10,5 @@ INLINE Reg add_exact_product(Reg a, Reg b, Reg c) { return fma(a, b, c); }
 INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
   return Reg(vpadalq_s16(int32x4_t(c), vmulq_s16(int16x8_t(a), int16x8_t(b))));
 }
+INLINE Reg byte_table(const int8_t* table) { return Reg(vld1q_s8(table)); }
+INLINE Reg look_up(Reg table, Reg indices) { return Reg(vqtbl1q_s8(int8x16_t(table), uint8x16_t(indices))); }

@@ -27,6 +27,21 @@ INLINE Reg add_short_products(Reg a, Reg b, Reg c) {
   return Reg(Words(c) + (products >> 16) + (Words(UnsignedWords(products) << 16) >> 16));
 }
 
+// Sixteen bytes, in every 128 bits of a register.
+INLINE Reg byte_table(const int8_t* table) {
+  Reg bytes;
+  std::memcpy(&bytes, table, sizeof bytes);
+  return bytes;
+}
+
+// Each byte of `indices` is below 16, and picks one from the same 128 bits of `table`.
+INLINE Reg look_up(Reg table, Reg indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes from = Bytes(table), bytes = Bytes(indices);
+  for (int i = 0; i < 16; i++) bytes[i] = from[bytes[i]];
+  return Reg(bytes);
+}
+
 #include "../ops/all.h"
 
 }  // namespace isobatch::portable

@@ -1,6 +1,6 @@
 // Every kernel, included once by each file of isa/ inside that variant's namespace, after its primitives:
-// Reg, kLanes, kAccumulators, splat, fma, add_exact_product and add_short_products, as portable.cpp describes
-// them.
+// Reg, kLanes, kAccumulators, splat, fma, add_exact_product, add_short_products, byte_table and look_up, as
+// portable.cpp describes them.
 
 // clang-format off
 #include "vector.h"
@@ -10,6 +10,7 @@
 #include "int8.h"
 #include "tile.h"
 #include "operands.h"
+#include "int4_product.h"
 #include "unit_product.h"
 #include "product.h"
 #include "linear.h"

@@ -1,4 +1,4 @@
-// The int8 format of a product's operands. See formats.h for what a format is.
+// The integer formats of a product's operands. See formats.h for what a format is.
 //
 // Order of summation: none matters, since 32-bit integer sums are exact and no instruction used can saturate.
 // The result is (float(sum) * the row's scale) * the channel's scale.
@@ -39,12 +39,28 @@ struct Int8Steps {
 };
 #endif
 
-struct Int8 : Int8Steps {
+#if defined(HAS_BYTE_PAIRS) && !defined(HAS_QUAD_DOT)
+#define MULTIPLIES_LEVELS
+// Rows for int4_product.h, which takes unsigned bytes.
+struct Int4Steps {
+  using Operand = int8_t;
+  static constexpr int kOffset = 128;
+
+  static INLINE void put(Operand* to, Ints q) { store_bytes(to, q); }
+};
+#else
+using Int4Steps = Int8Steps;  // The weights are expanded to int8, a panel at a time.
+#endif
+
+template <class Steps>
+struct Quantised : Steps {
+  using Steps::kOffset;
+  using typename Steps::Operand;
   static constexpr int kDepth = 4;
 
   // The row's scale follows its padded integers.
   static INLINE void put_row(Operand* to, const float* x, int size) {
-    const float scale = quantise(x, size, kOffset, [&](int i, Ints q) { put(to + i, q); });
+    const float scale = quantise(x, size, kOffset, [&](int i, Ints q) { Steps::put(to + i, q); });
     std::memcpy(to + round_up(size, kSmallestMix), &scale, sizeof scale);
   }
 
@@ -59,6 +75,12 @@ struct Int8 : Int8Steps {
   }
 };
 
+struct Int8 : Quantised<Int8Steps> {};
+struct Int4 : Quantised<Int4Steps> {};
+
+template <class F>
+constexpr bool kQuantised = std::is_same_v<F, Int8> || std::is_same_v<F, Int4>;
+
 // Calls `call` with a value of the format's type.
 template <class Call>
 INLINE auto with_format(Format format, const Call& call) {
@@ -69,6 +91,8 @@ INLINE auto with_format(Format format, const Call& call) {
       return call(Bf16());
     case Format::int8:
       return call(Int8());
+    case Format::int4:
+      return call(Int4());
   }
   __builtin_unreachable();
 }
@@ -82,6 +106,7 @@ INLINE void with_kv_format(Format format, const Call& call) {
     case Format::bf16:
       return call(Bf16());
     case Format::int8:
+    case Format::int4:
       __builtin_trap();
   }
 }

@@ -17,7 +17,7 @@ struct Operands {
 
   void fill(Threads& threads, const float* x, int rows, int width, int64_t x_stride) const {
     threads.for_rows(rows, width * F::kDepth, [&](int64_t r) {
-      if constexpr (std::is_same_v<F, Int8>) {
+      if constexpr (kQuantised<F>) {
         F::put_row(row(r), x + r * x_stride, width);
       } else {
         put_row<F>(row(r), x + r * x_stride, width);
@@ -30,7 +30,7 @@ struct Operands {
 // can scale any of it, so it keeps them in f32 until then.
 template <class F>
 struct Hidden {
-  using Stage = std::conditional_t<std::is_same_v<F, Int8>, F32, F>;
+  using Stage = std::conditional_t<kQuantised<F>, F32, F>;
   int rows, width;
   Operands<Stage> staged;
 

@@ -31,7 +31,8 @@ void product_in_tiles(const ProductTask& task, const RowOf& row_of, const Finish
   alignas(64) TileOutput sums;
   for (int strip = task.first_panel * kPanelStrips; strip < end_strip; strip += kPanelStrips) {
     Strips right = {{}, std::min(kPanelStrips, end_strip - strip), 1, matrix.steps()};
-    for (int s = 0; s < right.count; s++) right.starts[0][s] = matrix.strip(strip + s);
+    const Line* lines = lines_of<F>(matrix, strip, strip + right.count);
+    for (int s = 0; s < right.count; s++) right.starts[0][s] = lines + s * matrix.steps();
     if constexpr (std::is_same_v<F, WideBf16>) widen(right);
     Prefetch ahead = strips_after(task, strip, kPanelStrips, end_strip);
     ahead.lines = int(ceil_div(ahead.end - ahead.next, std::max(1, matrix.steps() / kBurstSteps) * calls));
@@ -39,7 +40,7 @@ void product_in_tiles(const ProductTask& task, const RowOf& row_of, const Finish
       count = next_tile_rows(end_row - row);
       const typename F::Operand* rows[kTileRows];
       for (int r = 0; r < count; r++) rows[r] = row_of(row + r);
-      tile<F>(rows, count, right, ahead, sums);
+      tile<std::conditional_t<kQuantised<F>, Int8, F>>(rows, count, right, ahead, sums);
       for (int r = 0; r < count; r++) finish(row + r, rows[r], sums[r], strip);
     }
   }
@@ -50,20 +51,26 @@ template <class F, class RowOf, class Emit>
 void run_product(const ProductTask& task, const RowOf& row_of, const Emit& emit) {
   const Matrix matrix = *task.group.matrix;
   const auto finish = [&](int64_t row, const typename F::Operand* operand, float* sums, int strip)
-      __attribute__((always_inline)) {
-    const int strips = std::min(kPanelStrips, matrix.strips() - strip);
-    if constexpr (std::is_same_v<F, Int8>) F::rescale(sums, strips * kStrip, operand, matrix, strip * kStrip);
-    for (int i = 0; matrix.bias && i < strips * kStrip; i += kLanes)
-      store(sums + i, load(sums + i) + load(matrix.bias + strip * kStrip + i));
-    emit(row, strip * kStrip, sums, strips);
-  };
+                          __attribute__((always_inline)) {
+                            const int strips = std::min(kPanelStrips, matrix.strips() - strip);
+                            if constexpr (kQuantised<F>)
+                              F::rescale(sums, strips * kStrip, operand, matrix, strip * kStrip);
+                            for (int i = 0; matrix.bias && i < strips * kStrip; i += kLanes)
+                              store(sums + i, load(sums + i) + load(matrix.bias + strip * kStrip + i));
+                            emit(row, strip * kStrip, sums, strips);
+                          };
 #ifdef HAS_MATRIX_UNIT
-  if constexpr (std::is_same_v<F, Int8>) return product_on_unit(task, row_of, finish);
+  if constexpr (kQuantised<F>) return product_on_unit<F>(task, row_of, finish);
 #endif
-  if constexpr (std::is_same_v<F, Bf16> && F::kPasses == 2 && kLanes == kStrip) {
+  if constexpr (std::is_same_v<F, Bf16> && Bf16::kPasses == 2 && kLanes == kStrip) {
     if (task.group.rows >= kRowsToWiden) return product_in_tiles<WideBf16>(task, row_of, finish);
   }
-  product_in_tiles<F>(task, row_of, finish);
+#ifdef MULTIPLIES_LEVELS
+  if constexpr (std::is_same_v<F, Int4>)
+    product_of_levels(task, row_of, finish);
+  else
+#endif
+    product_in_tiles<F>(task, row_of, finish);
 }
 
 template <class F, class RowOf, class Emit>

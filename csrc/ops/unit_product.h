@@ -1,4 +1,4 @@
-// int8 products on a matrix unit.
+// Integer products on a matrix unit.
 //
 // Order of summation: none matters, since the sums are exact integers. They are then finished as those of
 // tile.h are.
@@ -15,7 +15,7 @@ struct Pending {
 
 // finish(i, sums, strip) takes the sums of the task's row i for the panel at `strip`. The vector units finish
 // one block, a few rows at a time, while the matrix unit multiplies the next.
-template <class Finish>
+template <class F, class Finish>
 void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t stride, const Finish& finish) {
   const Matrix& matrix = *task.group.matrix;
   const int rows = task.group.rows, steps = matrix.steps();
@@ -34,13 +34,14 @@ void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t s
   };
   for (int first = task.first_panel * kPanelStrips; first < end_strip; first += chunk) {
     const int end = std::min(end_strip, first + chunk);
+    const Line* lines = lines_of<F>(matrix, first, end);
     Prefetch ahead = strips_after(task, first, chunk, end_strip);
     ahead.lines = int(ceil_div(ahead.end - ahead.next, ceil_div(end - first, kPanelStrips) * blocks * turns));
     for (int row = 0; row < rows; row += 2 * height) {
       const int upper = std::min(row, rows - height), lower = std::min(row + height, rows - height);
       for (int strip = first; strip < end; strip += kPanelStrips) {
         for (int s = strip; s < std::min(end, strip + kPanelStrips); s += 2) {
-          const Line *left = matrix.strip(s), *right = matrix.strip(std::min(s + 1, end - 1));
+          const Line *left = lines + (s - first) * steps, *right = s + 1 < end ? left + steps : left;
           unit.clear();
           for (int step = 0; step < steps; step += MatrixUnit::kSteps) {
             unit.add(operands + upper * stride + 4 * step, operands + lower * stride + 4 * step, stride,
@@ -62,7 +63,7 @@ void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t s
 }
 
 // The unit loads rows that are evenly spaced, so those of an expert are first copied together.
-template <class RowOf, class Finish>
+template <class F, class RowOf, class Finish>
 void product_on_unit(const ProductTask& task, const RowOf& row_of, const Finish& finish) {
   const int first = task.group.first_row, rows = task.group.rows;
   const int64_t stride = Operands<Int8>::stride_for(task.group.matrix->inputs);
@@ -80,9 +81,9 @@ void product_on_unit(const ProductTask& task, const RowOf& row_of, const Finish&
     }
     operands = copies;
   }
-  multiply_on_unit(
-      task, operands, stride, [&](int r, float* sums, int strip) __attribute__((always_inline)) {
-        finish(first + r, operands + r * stride, sums, strip);
-      });
+  multiply_on_unit<F>(task, operands, stride,
+                      [&](int r, float* sums, int strip) __attribute__((always_inline)) {
+                        finish(first + r, operands + r * stride, sums, strip);
+                      });
 }
 #endif

@@ -50,7 +50,7 @@ struct Cpu : Device {
   }
 
   Result<float> embed(const OwnedMatrix& matrix, Ints tokens, float scale) {
-    require(!traits_of(matrix.format).quantised, "an embedding cannot be quantised");
+    require(matrix.format != Format::int4, "an embedding cannot be int4");
     require_below(tokens, matrix.outputs, "a token is out of range");
     auto out = result<float>(tokens.size(), matrix.inputs);
     without_gil([&] { unpack(threads, matrix, tokens.data(), tokens.size(), scale, out.data()); });

@@ -129,7 +129,8 @@ void bind_objects(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("f32", Format::f32)
       .value("bf16", Format::bf16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Source>(module, "Source")
       .value("f32", Source::f32)
       .value("bf16", Source::bf16)

@@ -27,6 +27,7 @@ from isobatch.jobs.preview import Preview, preview_job
 from isobatch.jobs.summary import Summary
 from isobatch.jobs.tuned import with_profile
 from isobatch.jobs.verify import Verdict, verify_job
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.devices import on_cpu
 from isobatch.loading.numerics import as_begun
 from isobatch.loading.options import EngineOptions
@@ -115,8 +116,8 @@ class LLM:
         job, service = job_of(input, self._service.model, None, options), self._service
 
         def open_executor(_name: str, _commit: str | None, parts: Json) -> Executor:
-            version = as_begun(self._options, {"numerics": parts.get("numerics")}).numerics_version
-            if version in (None, service.identity["numerics"]):
+            version = numerics_of(service.identity["precision"], parts.get("numerics")).version
+            if version == service.identity["numerics"]:
                 return executor_of(service)
             log.info("Loading %s again, with the numerics that the job began with", service.model)
             older = self._open(service.revision, replace(self._options, numerics_version=version))

@@ -52,6 +52,7 @@ def followers(parent=None):
     [
         {"expert_ranks": 2, "expert_overlap": "on"},
         {"expert_ranks": 4, "expert_overlap": "off", "precision": "int8"},
+        {"expert_ranks": 2, "precision": "int4"},
         {"expert_ranks": 2, "expert_memory": "50KB", "expert_overlap": "on", "precision": "bf16"},
         {"expert_ranks": 3, "step_tokens": 5, "threads": 2},
     ],

@@ -31,10 +31,13 @@ GOLDEN = {
     ("llama", "int8"): "7e76745351772501f7756a4babd38b5f",
     ("llama", "f32"): "0ae359e22e1cdc9446b55113ce6b6159",
     ("llama", "bf16"): "38a5954760b152faecbe517577d67794",
+    # Version 2.
+    ("granitemoe", "int4"): "5baf78c1b7ad080910c39f78b1ee36ef",
+    ("llama", "int4"): "5a26a9ffa04884802435d96b93651382",
 }
 
 
-# The same for every family, over all three precisions.
+# The same for every family, over version 1's three precisions.
 FAMILY_GOLDEN = {
     "llama": "933e54421d791294",
     "granitemoe": "a7cee55a4c5ae09a",
@@ -89,7 +92,7 @@ def one_by_one(model, batch):
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=20)
 @given(
-    precision=st.sampled_from(PRECISIONS),
+    precision=st.sampled_from([*PRECISIONS, "int4"]),
     batch=st.lists(requests(), min_size=2, max_size=7).map(numbered).flatmap(st.permutations),
     step_tokens=st.sampled_from([1, 7, 17, 64, 4096]),
     spare=st.sampled_from([0, 1, 3, 100]),

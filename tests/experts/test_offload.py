@@ -50,7 +50,7 @@ def reads(monkeypatch):
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_every_family_has_the_resident_digest(job, tmp_path, family):
     write_random_model(job_model := tmp_path / family, fields_of(family))
-    for precision, budget in (("f32", 70_000), ("bf16", 40_000), ("int8", 20_000)):
+    for precision, budget in (("f32", 70_000), ("bf16", 40_000), ("int8", 20_000), ("int4", 20_000)):
         options = {"model": job_model, "precision": precision, "overwrite": True}
         resident, offloaded = job.run(ROWS, **options), job.run(expert_memory=budget, **options)
         assert (offloaded.digest, offloaded.fingerprint) == (resident.digest, resident.fingerprint)

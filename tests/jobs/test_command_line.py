@@ -83,7 +83,7 @@ def test_a_terminal_gets_a_bar(job):
 
 def test_info():
     facts = json.loads(isobatch("info", "--json", env={"ISOBATCH_ISA": "portable"}).stdout)
-    assert (facts["isa"], facts["numerics_version"]) == ("portable", 1)
+    assert (facts["isa"], facts["numerics_version"]) == ("portable", 2)
     assert 0 < facts["available_memory_bytes"] <= facts["memory_bytes"]
     assert "numerics version 1" in isobatch("info").stdout
 

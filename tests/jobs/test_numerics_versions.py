@@ -14,7 +14,7 @@ from isobatch.protocol.service import Service
 from support.batches import choices_by_id, completion
 from support.servers import Server
 
-SECOND = numerics.Numerics(99, "bf16", weights="bf16", activations="bf16", kv="f32", embeddings="bf16")
+SECOND = numerics.numerics_of("bf16", 1)._replace(version=99, kv="f32")
 ROWS = [completion(f"r{i}", f"Row {i} of many", max_tokens=30, logprobs=1) for i in range(400)]
 LATER_RELEASE = f"""
 from isobatch.cli import main

@@ -33,7 +33,7 @@ def test_against_transformers(tmp_path, pooling, modules):
     assert exact < 2e-5 < rough < 0.1
 
 
-@pytest.mark.parametrize("precision", ["f32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["f32", "bf16", "int8", "int4"])
 def test_the_same_bits(encoder, monkeypatch, precision):
     expected = vectors(encoder, precision=precision)
     assert (

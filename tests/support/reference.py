@@ -45,6 +45,8 @@ class ReferenceKernels(ReferenceMixers):
         biases = [part.bias.floats().ravel() if part.bias else np.zeros(part.weight.height) for part in parts]
         return weight.astype(np.float64), np.concatenate(biases)
 
+    head = matrix
+
     def table(self, weights: Weights, tied: bool) -> tuple[Matrix, Matrix | None]:
         table = self.matrix(weights)
         return table, table if tied else None

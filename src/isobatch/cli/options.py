@@ -29,7 +29,11 @@ PacePrompt = Annotated[
 ]
 
 ENGINE = {
-    "precision": (str, "auto|f32|bf16|int8", "auto is f32 for an f32 checkpoint and bf16 for any other."),
+    "precision": (
+        str,
+        "auto|f32|bf16|int8|int4",
+        "auto is f32 for an f32 checkpoint and bf16 for any other.",
+    ),
     "device": (str, "auto|cpu|cuda", "auto is the CPU, or the device that a stored job began on."),
     "threads": (int, "N", "Default: one for each usable core."),
     "step_tokens": (int, "N", "The most tokens in one pass through the model."),

@@ -16,6 +16,7 @@ class Format(Enum):
     f32 = 0
     bf16 = 1
     int8 = 2
+    int4 = 3
 
 class Source(Enum):
     f32 = 0

@@ -32,24 +32,27 @@ class CpuKernels(_native.Cpu):
         self.isa = isa or choose_variant()
         self.numerics = numerics
         super().__init__(self.isa, threads)
-        self._format, self._kv_format = Format[numerics.weights], Format[numerics.kv]
+        self._expert_format, self._kv_format = Format[numerics.feed_forward], Format[numerics.kv]
         self._caches = itertools.count()
         self.packer = Packer(_native.Cpu(self.isa, 1))
 
     def matrix(self, *parts: Weights, exact: bool = False) -> _native.Matrix:
-        return self.packer.matrix(Format.f32 if exact else self._format, parts)
+        return self.packer.matrix(Format["f32" if exact else self.numerics.weights], parts)
+
+    def head(self, weights: Weights) -> _native.Matrix:
+        return self.packer.matrix(Format[self.numerics.head], [weights])
 
     def table(self, weights: Weights, tied: bool) -> tuple[_native.Matrix, _native.Matrix | None]:
         table = self.packer.matrix(Format[self.numerics.embeddings], [weights])
         if not tied:
             return table, None
-        return table, table if self.numerics.weights == self.numerics.embeddings else self.matrix(weights)
+        return table, table if self.numerics.head == self.numerics.embeddings else self.head(weights)
 
     def matrix_set(self, matrices: Sequence[_native.Matrix]) -> _native.MatrixSet:
         return _native.MatrixSet(list(matrices))
 
     def expert_set(self, experts: Sequence[GatedWeights]) -> _native.ExpertSet:
-        return self.packer.expert_set(self._format, experts)
+        return self.packer.expert_set(self._expert_format, experts)
 
     def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
         return _native.page_bytes(self._kv_format, heads, head_dim, value_dim)
@@ -87,14 +90,14 @@ class CpuKernels(_native.Cpu):
         return super().experts(x, choices, experts)
 
     def expert_inputs(self, x: Floats) -> _native.ExpertInputs:  # type: ignore[override]
-        return super().expert_inputs(x, Format[self.numerics.activations])
+        return super().expert_inputs(x, self._expert_format)
 
     def expert_form(self, like: GatedWeights) -> ExpertForm:
-        return ExpertForm(self.packer, self._format, like)
+        return ExpertForm(self.packer, self._expert_format, like)
 
     def usable_rate(self) -> float:
         """A quick figure for the peak, as far as products can be fed at it."""
-        on_unit = self.isa == "amx" and self.numerics.weights == "int8"
+        on_unit = self.isa == "amx" and self.numerics.activations == "int8"
         return self.peak_rate(seconds=0.002, trials=3) * (MATRIX_UNIT_SHARE if on_unit else 1)
 
     def peak_rate(self, seconds: float, trials: int) -> float:
@@ -102,7 +105,7 @@ class CpuKernels(_native.Cpu):
         best, rounds = 0.0, 1000
         for _ in range(trials + 1):
             start = time.perf_counter()
-            operations = self.spin(self._format, rounds)
+            operations = self.spin(self._expert_format, rounds)
             elapsed = time.perf_counter() - start
             best, rounds = max(best, operations / elapsed), max(1, round(rounds * seconds / elapsed))
         return best

@@ -134,6 +134,9 @@ class Kernels(Protocol):
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrix:
         """Packs the parts one below another. An `exact` matrix multiplies in f32 at any precision."""
 
+    def head(self, weights: Weights) -> Matrix:
+        """The output head, which may keep more bits than other matrices."""
+
     def table(self, weights: Weights, tied: bool) -> tuple[Matrix, Matrix | None]:
         """An embedding table and, if `tied`, the same weights as a matrix. They share memory if they can."""
 

@@ -6,19 +6,20 @@ is a new format in the kernels and a new entry here. See docs/reference/numerics
 
 from typing import Literal, NamedTuple
 
-from isobatch.errors import SetupError, excerpt
-
-Precision = Literal["f32", "bf16", "int8"]
-Format = Literal["f32", "bf16", "int8"]
+Precision = Literal["f32", "bf16", "int8", "int4"]
+Format = Literal["f32", "bf16", "int8", "int4"]
 
 
 class Numerics(NamedTuple):
     version: int
     precision: Precision
     weights: Format
+    feed_forward: Format
+    """The weights of experts and of gated feed-forward blocks, in place of `weights`."""
+    head: Format
+    embeddings: Format
     activations: Format
     kv: Format
-    embeddings: Format
 
     @property
     def label(self) -> str:
@@ -27,9 +28,10 @@ class Numerics(NamedTuple):
 
 
 KNOWN = [
-    Numerics(1, "f32", weights="f32", activations="f32", kv="f32", embeddings="f32"),
-    Numerics(1, "bf16", weights="bf16", activations="bf16", kv="bf16", embeddings="bf16"),
-    Numerics(1, "int8", weights="int8", activations="int8", kv="bf16", embeddings="bf16"),
+    Numerics(1, "f32", "f32", "f32", head="f32", embeddings="f32", activations="f32", kv="f32"),
+    Numerics(1, "bf16", "bf16", "bf16", head="bf16", embeddings="bf16", activations="bf16", kv="bf16"),
+    Numerics(1, "int8", "int8", "int8", head="int8", embeddings="bf16", activations="int8", kv="bf16"),
+    Numerics(2, "int4", "int8", "int4", head="int8", embeddings="int8", activations="int8", kv="bf16"),
 ]
 
 
@@ -38,15 +40,9 @@ def latest_version() -> int:
 
 
 def numerics_of(precision: str, version: int | None = None) -> Numerics:
-    """New work takes the latest version."""
-    version = latest_version() if version is None else version
-    for numerics in KNOWN:
-        if numerics[:2] == (version, precision):
-            return numerics
-    raise SetupError(
-        f"This isobatch has no numerics version {excerpt(version)} for {precision}. "
-        f"Its latest is {latest_version()}."
-    )
+    """That version, if the precision has it, or else the latest. Stored work then fails its own check."""
+    versions = (numerics for numerics in KNOWN if numerics.precision == precision)
+    return max(versions, key=lambda numerics: (numerics.version == version, numerics.version))
 
 
 def splitmix64(x: int) -> int:

@@ -84,7 +84,7 @@ def _load(
     group = ExpertParallelGroup(kernels, options.expert_overlap) if rank_info.ranks > 1 else None
     with ThreadPoolExecutor(loaders := min(threads, LOADING_THREADS)) as executor:
         # Only quantising is worth a copy on disk. The other precisions pack as fast as the file is read.
-        if numerics.weights == "int8" and not (offload or group):
+        if numerics.activations == "int8" and not (offload or group):
             model, digest = _build_cached(config, tensors, kernels, executor)
         else:
             model = _build(config, tensors, kernels, executor, _placement(kernels, rank_info, offload, group))

@@ -6,7 +6,6 @@ from typing import Any
 
 from isobatch.checkpoint.tensors import Tensors
 from isobatch.errors import excerpt
-from isobatch.kernels import numerics
 from isobatch.kernels.numerics import Numerics, numerics_of
 from isobatch.loading.devices import need_gpu
 from isobatch.loading.options import EngineOptions
@@ -20,9 +19,7 @@ def numerics_for(tensors: Tensors, options: EngineOptions) -> Numerics:
 
 def as_begun(options: EngineOptions, parts: Mapping[str, Any]) -> EngineOptions:
     """A job keeps the numerics version that the parts of its fingerprint name, and for `auto` the device."""
-    # An unknown version is left for the manifest's check, which says what to do.
-    if any(known.version == parts.get("numerics") for known in numerics.KNOWN):
-        options = replace(options, numerics_version=parts["numerics"])
+    options = replace(options, numerics_version=parts.get("numerics"))
     if options.device != "auto" or "device" not in parts:
         return options
     if not str(parts["device"]).startswith("cuda"):

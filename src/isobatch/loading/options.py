@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from isobatch.errors import SetupError, amount_of, count_of, excerpt, one_of
 
-PRECISIONS = ("auto", "f32", "bf16", "int8")
+PRECISIONS = ("auto", "f32", "bf16", "int8", "int4")
 DEVICES = ("auto", "cpu", "cuda")
 OVERLAPS = ("auto", "on", "off")
 # Draft tokens stay within the pages that a sequence holds, so more would seldom fit.
@@ -53,6 +53,8 @@ class EngineOptions:
                 raise SetupError(f"--cpu-attention is {excerpt(share)}, but must be a share from 0 to 1.")
             if self.device != "cuda":
                 raise SetupError("--cpu-attention shares work with a GPU, so it needs --device cuda.")
+        if self.device == "cuda" and self.precision == "int4":
+            raise SetupError("--precision int4 is for CPUs, so it cannot go with --device cuda.")
         if self.device == "cuda" and self.ranks > 1:
             raise SetupError("--expert-ranks is for CPUs, so it cannot go with --device cuda.")
 

@@ -21,7 +21,7 @@ from isobatch.step import pages_for
 
 log = logging.getLogger(__name__)
 
-BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1}
+BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "int8": 1, "int4": 0.6}
 
 
 class RankInfo(NamedTuple):
@@ -96,7 +96,10 @@ def place(
     rank_info: RankInfo,
 ) -> tuple[int, int | None]:
     """The weights' bytes, and the budget for the experts if they are to stay on disk."""
-    budget, whole = options.expert_bytes(), tensors.parameters().total() * BYTES_PER_WEIGHT[numerics.weights]
+    budget, whole = (
+        options.expert_bytes(),
+        int(tensors.parameters().total() * BYTES_PER_WEIGHT[numerics.precision]),
+    )
     if budget is None and rank_info.ranks == 1 and rank_info.fits(whole):
         return whole, None
     model = survey(config, tensors, numerics)

@@ -42,7 +42,7 @@ def embedding_and_head(
         tensors.block = config.quantization_config.weight_block_size
     tied = config.tie_word_embeddings and f"{head}.weight" not in tensors
     embedding, output = kernels.table(tensors.linear(name, config.vocab_size, width), tied)
-    return embedding, lambda: output or kernels.matrix(tensors.linear(head, config.vocab_size, width))
+    return embedding, lambda: output or kernels.head(tensors.linear(head, config.vocab_size, width))
 
 
 class Decoder(DecoderConfig, kw_only=True):

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from isobatch.errors import valid_text
-from isobatch.kernels.numerics import latest_version
+from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
 from isobatch.loading.serving import for_serving
 from isobatch.privacy.load import Shape
@@ -40,6 +40,8 @@ class EngineClient:
             numerics_version=_numerics_version(database),
         )
         service = open_service(settings.model, settings.revision, options, settings.date)
+        if (used := service.engine.model.kernels.numerics) != numerics_of(used.precision):
+            log.warning("Keeping numerics version %d until a start finds no batch unfinished.", used.version)
         gap = settings.token_gap or settings.pace
         self.service = service.on(engine := for_serving(service.engine, gap and gap / 1000))
         self.service.processor.tokenizer.longest_text = LONGEST_TEXT
@@ -72,10 +74,7 @@ class EngineClient:
         return self.statistics.arrival(is_batch) if self.statistics else nullcontext()
 
 
-def _numerics_version(database: Database) -> int:
+def _numerics_version(database: Database) -> int | None:
     """That of the oldest unfinished batch, which could not otherwise go on."""
-    query = "SELECT numerics FROM batches WHERE ended_at IS NULL ORDER BY number LIMIT 1"
-    version = min([latest_version(), *(batch["numerics"] for batch in database.all(query))])
-    if version < latest_version():
-        log.warning("Keeping numerics version %d until a start that finds no batch unfinished.", version)
-    return version
+    oldest = database.all("SELECT numerics FROM batches WHERE ended_at IS NULL ORDER BY number LIMIT 1")
+    return oldest[0]["numerics"] if oldest else None

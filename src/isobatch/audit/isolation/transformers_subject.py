@@ -18,7 +18,7 @@ class TransformersSubject:
     exact = False
 
     def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
-        if options.precision == "int8":
+        if options.precision not in ("auto", "f32", "bf16"):
             raise SetupError("With --engine transformers, --precision must be f32 or bf16.")
         self.precision = "bf16" if options.precision == "bf16" else "f32"
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32

@@ -63,11 +63,14 @@ class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernel
     def matrix(self, *parts: Weights, exact: bool = False) -> Matrices:
         return self.packer.stacked(torch.float32 if exact else self.dtype, parts)
 
+    def head(self, weights: Weights) -> Matrices:
+        return self.packer.stacked(DTYPES[self.numerics.head], [weights])
+
     def table(self, weights: Weights, tied: bool) -> tuple[Matrices, Matrices | None]:
         table = self.packer.stacked(DTYPES[self.numerics.embeddings], [weights])
         if not tied:
             return table, None
-        return table, table if self.numerics.weights == self.numerics.embeddings else self.matrix(weights)
+        return table, table if self.numerics.head == self.numerics.embeddings else self.head(weights)
 
     def matrix_set(self, matrices: Sequence[Matrices]) -> Matrices:
         return self.packer.joined(matrices)
