@@ -29,7 +29,7 @@ def test_exit_status(job):
         (["--threads", "0"], "--threads"),
         (["--step-tokens", "many"], "--step-tokens"),
         (["--kv-tokens", "-1"], "--kv-tokens"),
-        (["--precision", "int4"], "--precision"),
+        (["--precision", "int3"], "--precision"),
         (["--device", "tpu"], "--device"),
         (["--date", "tomorrow"], "--date"),
         (["--seed", "9" * 30], "--seed"),
@@ -85,7 +85,7 @@ def test_info():
     facts = json.loads(isobatch("info", "--json", env={"ISOBATCH_ISA": "portable"}).stdout)
     assert (facts["isa"], facts["numerics_version"]) == ("portable", 2)
     assert 0 < facts["available_memory_bytes"] <= facts["memory_bytes"]
-    assert "numerics version 1" in isobatch("info").stdout
+    assert "numerics version 2" in isobatch("info").stdout
 
 
 def test_a_job_imports_neither_torch_nor_transformers(job):
