@@ -34,12 +34,12 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--peer", action="append", required=True, metavar="NAME=COMMAND")
     parser.add_argument("--once", action="append", default=[], metavar="NAME=COMMAND")
-    parser.add_argument("--precision", action="append", help="default: bf16 and int8")
+    parser.add_argument("--precision", action="append", help="default: bf16, int8 and int4")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     once = dict(peer.split("=", 1) for peer in args.once)
     peers = dict(peer.split("=", 1) for peer in args.peer) | once
-    ours = {f"isobatch {precision}": precision for precision in args.precision or ["bf16", "int8"]}
+    ours = {f"isobatch {precision}": precision for precision in args.precision or ["bf16", "int8", "int4"]}
     names = [file.stem for file in args.files]
 
     runs: dict[str, list[dict[str, dict]]] = defaultdict(list)
@@ -60,12 +60,13 @@ def main() -> None:
         stopped = any(run[name].get("stopped") for run in runs[engine])
         return f"{'over ' * stopped}{seconds(engine, name):.1f}"
 
-    table = [["", *names], ["---"] * (len(names) + 1)]
-    table += [[f"{engine}, seconds", *(cell(engine, n) for n in names)] for engine in runs]
+    table = [["", *names, "Geometric mean"], ["---"] * (len(names) + 2)]
+    table += [[f"{engine}, seconds", *(cell(engine, n) for n in names), ""] for engine in runs]
     for engine in ours:
         ratios = [min(seconds(peer, n) for peer in peers) / seconds(engine, n) for n in names]
+        ratios.append(statistics.geometric_mean(ratios))
         table.append([f"{engine}, against the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios)])
-        table.append([f"{engine}, share of the ceiling", *(f"{ceiling_share(engine, n):.0%}" for n in names)])
+        table.append([f"{engine}, share of the ceiling", *(f"{ceiling_share(engine, n):.0%}" for n in names), ""])
     for row in table:
         print("|", " | ".join(row), "|")
 

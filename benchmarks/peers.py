@@ -4,11 +4,12 @@
     peers.py transformers FILE...
     peers.py vllm FILE...                    (a CPU build of vLLM, in an environment of its own)
     peers.py llama.cpp FILE... --gguf F      (llama-server on PATH; it listens on loopback only)
+    peers.py ik_llama.cpp FILE... --gguf F   (the same, with that fork's llama-server)
 
 `--batch N` sets how many requests run together; give it once, or once for each file. `--patience S` stops a
 file after S seconds, and only transformers can go on to another. `--alone N` times nothing: it runs each
 file's first N rows together and then one at a time, and counts those whose text differs. That also works for
-the peer `isobatch`.
+the peer `isobatch`. `--texts DIR` keeps the answers, which should be read before a time is trusted.
 """
 
 import argparse
@@ -99,7 +100,7 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
             str(slots),
             "-c",
             str(max(8192, 1024 * slots)),
-            "--no-webui",
+            *(["--webui", "none", "-rtr"] if args.peer == "ik_llama.cpp" else ["--no-webui"]),
             *args.flag,
         ],
         stdout=subprocess.DEVNULL,
@@ -153,10 +154,10 @@ def isobatch(model: str, args: argparse.Namespace) -> Iterator[Run]:
     yield run
 
 
-PEERS = {"isobatch": isobatch, "transformers": transformers, "vllm": vllm, "llama.cpp": llama_cpp}
+PEERS = {"isobatch": isobatch, "transformers": transformers, "vllm": vllm, "llama.cpp": llama_cpp, "ik_llama.cpp": llama_cpp}
 
 
-def timed(run: Run, bodies: list[dict], patience: int) -> dict:
+def timed(run: Run, bodies: list[dict], patience: int, kept: Path | None) -> dict:
     def stop(*_: object) -> None:
         raise TimeoutError
 
@@ -164,11 +165,14 @@ def timed(run: Run, bodies: list[dict], patience: int) -> dict:
     signal.alarm(patience)
     start = time.perf_counter()
     try:
-        run(bodies)
+        texts = run(bodies)
     except TimeoutError:
         return {"seconds": patience, "stopped": True}
     signal.alarm(0)
-    return {"seconds": round(time.perf_counter() - start, 2)}
+    seconds = round(time.perf_counter() - start, 2)
+    if kept:
+        kept.write_text(json.dumps(texts, indent=0))
+    return {"seconds": seconds}
 
 
 def changed_by_the_batch(run: Run, rows: list[dict]) -> dict:
@@ -187,6 +191,7 @@ def main() -> None:
     parser.add_argument("--precision", default="bf16", help="isobatch's")
     parser.add_argument("--patience", type=int, default=0)
     parser.add_argument("--alone", type=int)
+    parser.add_argument("--texts", type=Path)
     args = parser.parse_args()
     batches = args.batches or [None]
     sizes = dict(zip(args.files, batches * len(args.files) if len(batches) == 1 else batches, strict=True))
@@ -199,7 +204,7 @@ def main() -> None:
                 if args.alone:
                     result = changed_by_the_batch(run, jobs[file][: args.alone])
                 else:
-                    result = timed(run, jobs[file], args.patience)
+                    result = timed(run, jobs[file], args.patience, args.texts and args.texts / f"{file.stem}.json")
                 print(json.dumps({"peer": args.peer, "workload": file.stem} | result), flush=True)
                 if result.get("stopped") and file != args.files[-1] and args.peer != "transformers":
                     raise SystemExit(f"{file} was stopped, and its leftovers would slow the next file.")
