@@ -66,7 +66,9 @@ def main() -> None:
         ratios = [min(seconds(peer, n) for peer in peers) / seconds(engine, n) for n in names]
         ratios.append(statistics.geometric_mean(ratios))
         table.append([f"{engine}, against the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios)])
-        table.append([f"{engine}, share of the ceiling", *(f"{ceiling_share(engine, n):.0%}" for n in names), ""])
+        table.append(
+            [f"{engine}, share of the ceiling", *(f"{ceiling_share(engine, n):.0%}" for n in names), ""]
+        )
     for row in table:
         print("|", " | ".join(row), "|")
 

@@ -3,7 +3,8 @@
 
     divergence.py DATA ARM... [--model NAME] [--passages N]
 
-An ARM is a precision, or a folder from from_gguf.py, which is run in bf16.
+An ARM is a precision, one with its numerics version such as int8:1, or a folder from from_gguf.py, which is
+run in bf16.
 """
 
 import argparse
@@ -42,8 +43,11 @@ def main() -> None:
     lines = (args.data / "boolq-dev.jsonl").read_text("utf-8").splitlines()[: args.passages]
 
     def load(arm: str) -> Service:
-        model, precision = (args.model, arm) if arm in PRECISIONS else (arm, "bf16")
-        return Service(model, None, EngineOptions(precision=precision, step_tokens=512), DEFAULT_DATE)
+        precision, _, version = arm.partition(":")
+        model, precision = (args.model, precision) if precision in PRECISIONS else (arm, "bf16")
+        chosen = int(version) if version else None
+        options = EngineOptions(precision=precision, step_tokens=512, numerics_version=chosen)
+        return Service(model, None, options, DEFAULT_DATE)
 
     encode = (service := load("bf16")).processor.tokenizer.encode_prompt
     prompts = [encode(json.loads(line)["passage"], service.processor.context) for line in lines]

@@ -118,8 +118,8 @@ def mixers(gpu: Compiler, k: GpuKernels) -> None:
         ("bf16 heads of 64", k, 16, 64, 64),
         ("bf16 heads of 128", k, 16, 128, 128),
         ("bf16 latent", k, 16, 576, 512),
-        ("f32", GpuKernels(numerics_of("f32"), gpu), 16, 64, 64),
-        ("bf16 in the host's memory", HostedKernels(numerics_of("bf16"), 1, gpu), 16, 64, 64),
+        ("f32", GpuKernels(numerics_of("f32", device="cuda"), gpu), 16, 64, 64),
+        ("bf16 in the host's memory", HostedKernels(numerics_of("bf16", device="cuda"), 1, gpu), 16, 64, 64),
     ):
         gpu.label = label
         qkv, cache = gpu.zeros(1, (heads + 8) * size + 8 * value), kernels.pages(2, 8, size, value)
@@ -172,9 +172,9 @@ def signals(gpu: Compiler, k: GpuKernels) -> None:
 def main() -> None:
     gpu = Compiler(int(sys.argv[1]))
     for precision in ("f32", "bf16", "int8"):
-        products(gpu, GpuKernels(numerics_of(precision), gpu))
+        products(gpu, GpuKernels(numerics_of(precision, device="cuda"), gpu))
     for part in (mixers, rows, signals):
-        part(gpu, GpuKernels(numerics_of("bf16"), gpu))
+        part(gpu, GpuKernels(numerics_of("bf16", device="cuda"), gpu))
     print(json.dumps(list(gpu.found.values()), indent=1))
 
 

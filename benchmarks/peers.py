@@ -154,7 +154,13 @@ def isobatch(model: str, args: argparse.Namespace) -> Iterator[Run]:
     yield run
 
 
-PEERS = {"isobatch": isobatch, "transformers": transformers, "vllm": vllm, "llama.cpp": llama_cpp, "ik_llama.cpp": llama_cpp}
+PEERS = {
+    "isobatch": isobatch,
+    "transformers": transformers,
+    "vllm": vllm,
+    "llama.cpp": llama_cpp,
+    "ik_llama.cpp": llama_cpp,
+}
 
 
 def timed(run: Run, bodies: list[dict], patience: int, kept: Path | None) -> dict:
@@ -204,7 +210,9 @@ def main() -> None:
                 if args.alone:
                     result = changed_by_the_batch(run, jobs[file][: args.alone])
                 else:
-                    result = timed(run, jobs[file], args.patience, args.texts and args.texts / f"{file.stem}.json")
+                    result = timed(
+                        run, jobs[file], args.patience, args.texts and args.texts / f"{file.stem}.json"
+                    )
                 print(json.dumps({"peer": args.peer, "workload": file.stem} | result), flush=True)
                 if result.get("stopped") and file != args.files[-1] and args.peer != "transformers":
                     raise SystemExit(f"{file} was stopped, and its leftovers would slow the next file.")

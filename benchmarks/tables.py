@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time jobs on tables, each beside what it is compared with. Engines take turns, and medians are printed.
 
-tables.py embed DATA     against sentence-transformers, on XQuAD's distinct passages and questions
+tables.py embed DATA     against ONNX Runtime and sentence-transformers, on XQuAD's distinct texts
 tables.py schema DATA    a JSON schema against free text of the same lengths, on GSM8K
 tables.py scale MODEL    100,000 rows against 1,000,000, best with a tiny model
 """
@@ -10,17 +10,24 @@ import argparse
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
+
 import isobatch
+from isobatch.machine import usable_cores
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+EXPORTED = "Xenova/all-MiniLM-L6-v2"
 FIELDS = {"working": {"type": "string"}, "answer": {"type": "integer"}}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 
@@ -40,37 +47,70 @@ def write_lines(path: Path, rows: list[dict]) -> Path:
     return path
 
 
+def onnx_peers(folder: Path) -> dict[str, Callable[[list[str], int], np.ndarray]]:
+    """The model's own ONNX export, and the same with ONNX Runtime's dynamic int8, on sorted batches."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(256)
+    exported = shutil.copyfile(hf_hub_download(EXPORTED, "onnx/model.onnx"), folder / "f32.onnx")
+    quantize_dynamic(exported, folder / "int8.onnx", weight_type=QuantType.QInt8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+
+    def encode(session: onnxruntime.InferenceSession, texts: list[str], size: int) -> np.ndarray:
+        rows = [each.ids for each in tokenizer.encode_batch(texts)]
+        order, vectors = sorted(range(len(rows)), key=lambda i: len(rows[i])), np.empty((len(rows), 384))
+        for group in (order[first : first + size] for first in range(0, len(order), size)):
+            ids = np.array([np.pad(rows[i], (0, len(rows[group[-1]]) - len(rows[i]))) for i in group])
+            mask = (ids != 0).astype(np.int64)
+            feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+            vectors[group] = (mask[:, None].astype(np.float32) @ session.run(None, feeds)[0])[:, 0]
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    return {
+        f"ONNX Runtime {kind}": partial(
+            encode, onnxruntime.InferenceSession(folder / f"{kind}.onnx", options)
+        )
+        for kind in ("f32", "int8")
+    }
+
+
 def embed(args: argparse.Namespace, folder: Path) -> None:
-    """isobatch's time includes reading the table and writing Parquet. The peer's is `encode` alone."""
+    """isobatch's time includes reading the table and writing Parquet. A peer's is its encoding alone."""
     from sentence_transformers import SentenceTransformer
 
-    peer = SentenceTransformer(MINILM, device="cpu")
-    ours = {
-        f"isobatch {precision}": isobatch.LLM(MINILM, precision=precision)
-        for precision in ("f32", "bf16", "int8")
-    }
+    reference, output = SentenceTransformer(MINILM, device="cpu"), folder / "out.parquet"
+    peers = {"sentence-transformers": lambda texts, size: reference.encode(texts, batch_size=size)}
+    peers |= onnx_peers(folder)
+    ours = {f"isobatch {kind}": isobatch.LLM(MINILM, precision=kind) for kind in ("f32", "int8")}
     question = {"prompt": "{text}", "embed": True, "truncate": True, "overwrite": True, "progress": False}
-    for language in ("en", "zh"):
-        articles = json.loads((args.source / f"xquad.{language}.json").read_text("utf-8"))["data"]
-        passages = [passage for article in articles for passage in article["paragraphs"]]
-        kinds = {
-            "passages": [p["context"] for p in passages],
-            "questions": [q["question"] for p in passages for q in p["qas"]],
+    articles = json.loads((args.source / "xquad.en.json").read_text("utf-8"))["data"]
+    passages = [passage for article in articles for passage in article["paragraphs"]]
+    kinds = {
+        "passages": [p["context"] for p in passages],
+        "questions": [q["question"] for p in passages for q in p["qas"]],
+    }
+    for kind, repeated in kinds.items():
+        texts = list(dict.fromkeys(repeated))
+        table, expected = (
+            write_lines(folder / "in.jsonl", [{"text": t} for t in texts]),
+            reference.encode(texts),
+        )
+        runs = {
+            f"{n}, by {size}": partial(peer, texts, size) for n, peer in peers.items() for size in (8, 32)
         }
-        for kind, repeated in kinds.items():
-            texts = list(dict.fromkeys(repeated))
-            table = write_lines(folder / "in.jsonl", [{"text": text} for text in texts])
-            runs = {f"peer {size}": lambda t=texts, n=size: peer.encode(t, batch_size=n) for size in (8, 32)}
-            runs |= {
-                name: lambda e=llm, t=table: e.run(t, folder / "out.parquet", **question)
-                for name, llm in ours.items()
-            }
-            rates = {name: len(texts) / seconds for name, seconds in in_turns(runs, args.rounds).items()}
-            best = max(rate for name, rate in rates.items() if name not in ours)
-            print(
-                f"{language} {kind}:",
-                *(f"{n} {rate:.1f} rows/s ({rate / best:.2f}x);" for n, rate in rates.items()),
-            )
+        runs |= {name: partial(llm.run, table, output, **question) for name, llm in ours.items()}
+        for name, seconds in in_turns(runs, args.rounds).items():
+            vectors = runs[name]()
+            if name in ours:
+                vectors = np.array(pq.read_table(output)["output"].to_pylist())
+            cosine = (vectors * expected).sum(axis=1).mean()
+            print(f"{kind}, {name}: {len(texts) / seconds:.1f} rows/s, cosine {cosine:.4f}", flush=True)
 
 
 def schema(args: argparse.Namespace, folder: Path) -> None:

@@ -16,6 +16,8 @@ constexpr int kPageTokens = kStrip;  // a page's keys are one strip of a packed 
 constexpr int kKeyBlock = 64;        // keys folded into the softmax at a time
 constexpr int kBlockPages = kKeyBlock / kPageTokens;
 constexpr int kMaxHeadDim = 1024;
+constexpr int kHeadMix =
+    32;  // int8 heads are padded to this, and mixed in blocks of up to four times as many
 constexpr int kMaxTaps = 16;
 constexpr int kStateColumns = 32;  // of a recurrent state, that stay in L1 while a run's tokens pass
 
@@ -54,17 +56,30 @@ struct Routing {
   const float* bias = nullptr;  // steers a sigmoid's choice, but not its weights
 };
 
-// One layer's keys and values: [page][head][key_lines(), value_lines()].
+// What a page of int8 keys and values holds besides, for each token.
+struct TokenScales {
+  float keys[kPageTokens], values[kPageTokens];
+  int32_t key_totals[kPageTokens];
+};
+
+// One layer's keys and values: [page][head][key_lines, value_lines, int8's TokenScales].
 struct KvPages {
   Line* lines;
   Format format;
   int pages, heads, head_dim, value_dim;
+  // These follow from the rest.
+  int key_steps = int(round_up(head_dim, quantised() ? kHeadMix : traits_of(format).padding)) / depth();
+  int64_t key_lines = round_up(key_steps, kStrip / depth());
+  int64_t value_lines = round_up(value_dim, quantised() ? kHeadMix : kStrip) / depth();
+  int64_t head_lines = key_lines + value_lines + (quantised() ? sizeof(TokenScales) / sizeof(Line) : 0);
 
-  int64_t key_lines() const { return round_up(head_dim, kStrip) / traits_of(format).depth; }
-  int64_t value_lines() const { return round_up(value_dim, kStrip) / traits_of(format).depth; }
-  int64_t head_lines() const { return key_lines() + value_lines(); }
-  Line* keys(int page, int head) const { return lines + (int64_t(page) * heads + head) * head_lines(); }
-  Line* values(int page, int head) const { return keys(page, head) + key_lines(); }
+  bool quantised() const { return traits_of(format).quantised; }
+  int depth() const { return traits_of(format).depth; }
+  Line* keys(int page, int head) const { return lines + (int64_t(page) * heads + head) * head_lines; }
+  Line* values(int page, int head) const { return keys(page, head) + key_lines; }
+  TokenScales* scales(int page, int head) const {
+    return reinterpret_cast<TokenScales*>(values(page, head) + value_lines);
+  }
   // Of a row of queries, keys and values.
   int64_t row_width(int query_heads) const {
     return int64_t(query_heads + heads) * head_dim + heads * value_dim;
@@ -210,6 +225,7 @@ struct Variant {
 std::vector<const Variant*> supported_variants();
 
 // A hash of each kernel's output on fixed inputs. Every variant on every CPU must give the same list.
-std::vector<std::pair<std::string, uint64_t>> self_check(const Variant&, Threads&);
+// A `thorough` one adds shapes that would take too long at every start.
+std::vector<std::pair<std::string, uint64_t>> self_check(const Variant&, Threads&, bool thorough);
 
 }  // namespace isobatch

@@ -76,24 +76,38 @@ void pack_as(const Matrix& matrix, int first, int rows, Part part, const Convert
   }
 }
 
-// An int8 row with its mixing undone. The butterflies are exact, and then each number is rounded once.
-void unmix(const Matrix& matrix, int index, float* out) {
-  const Line* strip = matrix.strip(index / kStrip);
-  const int block = mix_block(matrix.inputs);
-  for (int first = 0; first < matrix.inputs; first += block) {
-    int32_t x[kLargestMix];
-    for (int i = 0; i < block; i++) x[i] = int8_t(strip[(first + i) / 4].words[index % kStrip] >> i % 4 * 8);
-    for (int distance = 1; distance < block; distance *= 2) {
-      for (int run = 0; run < block; run += 2 * distance) {
-        for (int i = run; i < run + distance; i++) {
-          const int32_t a = x[i], b = x[i + distance];
-          x[i] = a + b, x[i + distance] = a - b;
-        }
+// Over `size` numbers, at distances from `distance` up.
+void butterflies(float* x, int size, int distance) {
+  for (; distance < size; distance *= 2) {
+    for (float* run = x; run < x + size; run += 2 * distance) {
+      for (int i = 0; i < distance; i++) {
+        const float a = run[i], b = run[i + distance];
+        run[i] = a + b, run[i + distance] = a - b;
       }
     }
-    for (int i = 0; i < std::min(block, matrix.inputs - first); i++)
-      out[first + i] = float(mix((first + i) % kLargestMix) >> 63 ? -x[i] : x[i]) * matrix.scales()[index];
   }
+}
+
+// A bounded row with the steps of mixing.h undone, from the last.
+void unmix(const Matrix& matrix, int index, float* out) {
+  const Line* strip = matrix.strip(index / kStrip);
+  const Windows windows(matrix.inputs);
+  const int block = windows.block;
+  std::vector<float> x(4 * matrix.steps());
+  for (size_t i = 0; i < x.size(); i++) x[i] = int8_t(strip[i / 4].words[index % kStrip] >> i % 4 * 8);
+  const auto flip = [&](float* at, const uint32_t* signs, float gain) {
+    for (int i = 0; i < block; i++) at[i] = from_bits(to_bits(at[i]) ^ signs[i]) * gain;
+  };
+  for (int window = windows.count - 1; window >= 0; window--) {
+    float* own = &x[windows.start(window)];
+    butterflies(own, windows.length * block, block);
+    for (int b = 0; b < windows.length; b++) flip(own + b * block, windows.signs(window, b), windows.gain);
+  }
+  for (size_t first = 0; first < x.size(); first += block) {
+    butterflies(&x[first], block, 1);
+    flip(&x[first], kSigns.bits + first % kLargestMix, matrix.scales()[index]);
+  }
+  std::copy_n(x.begin(), matrix.inputs, out);
 }
 
 void unpack_row(const Matrix& matrix, int index, float* out) {
@@ -104,12 +118,14 @@ void unpack_row(const Matrix& matrix, int index, float* out) {
       for (int k = 0; k < matrix.inputs; k++) out[k] = from_bits(strip[k].words[lane]);
       return;
     case Format::bf16:
+    case Format::bf16_blocked:
       for (int k = 0; k < matrix.inputs; k++)
         out[k] = from_bits(strip[k / 2].words[lane] >> k % 2 * 16 << 16);
       return;
-    case Format::int8:
+    case Format::int8_bounded:
       return unmix(matrix, index, out);
-    case Format::int4:  // python/ refuses it as an embedding
+    case Format::int8:
+    case Format::int4:  // python/ refuses these as embeddings
       __builtin_trap();
   }
 }
@@ -126,17 +142,19 @@ void pack(const Matrix& matrix, const void* source, Source type, int first, int 
   const auto to_int8 = [&](int row, int8_t* out) {
     convert(row, wide.data());
     const int64_t channel = packed_row(first + row, part);
+    const float scale = quantise(reinterpret_cast<float*>(wide.data()), matrix.inputs, matrix.format, out);
     // Mixing both sides of a product multiplies it by the size of a block.
-    matrix.scales()[channel] =
-        quantise(reinterpret_cast<float*>(wide.data()), matrix.inputs, out) / float(mix_block(matrix.inputs));
+    matrix.scales()[channel] = scale / float(mix_block(matrix.inputs));
     return channel;
   };
   switch (matrix.format) {
     case Format::f32:
       return pack_as<uint32_t>(matrix, first, rows, part, convert);
     case Format::bf16:
+    case Format::bf16_blocked:
       return pack_as<uint16_t>(matrix, first, rows, part, convert);
     case Format::int8:
+    case Format::int8_bounded:
       return pack_as<int8_t>(matrix, first, rows, part, [&](int row, int8_t* out) {
         const int64_t channel = to_int8(row, out);
         matrix.totals()[channel] = std::accumulate(out, out + bytes.size(), 0);

@@ -9,7 +9,9 @@
 
 #include <cstdint>
 
+#include "bounded.h"
 #include "int4_codes.h"
+#include "mixing.h"
 #include "threads.h"
 
 namespace isobatch {
@@ -22,13 +24,14 @@ constexpr int kPanel = kStrip * kPanelStrips;
 // of products is denormal, so it cannot matter how an instruction treats overflow or denormals.
 constexpr float kTiny = 0x1p-50f, kHuge = 0x1p63f;
 
-// int8 rows are padded to the smallest of these, and mixed in the largest block that then divides them.
-constexpr int kSmallestMix = 64, kLargestMix = 256;
+// Blocked bf16 sums so many products apart from the rest, and pads its rows to that.
+constexpr int kBf16Block = 32;
+
 constexpr int kMaxInt8Inputs = 133120;  // so that a sum of products of 127 fits 32 bits
 
 // A format fixes the order of roundings. Every dispatch on one is a switch with no default, so that a new
 // format does not compile until each has a case for it.
-enum class Format { f32, bf16, int8, int4 };
+enum class Format { f32, bf16, bf16_blocked, int8, int8_bounded, int4 };
 enum class Source { f32, bf16, f16 };
 // Where a checkpoint's rows go: in order, or into the even or the odd strips of a gated pair.
 enum class Part { whole, gate, up };
@@ -42,25 +45,24 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 struct FormatTraits {
   int depth;       // inputs in one step along K
-  bool quantised;  // with padded rows, and a scale and a sum for each channel
+  int padding;     // rows are padded to a multiple of so many inputs
+  bool quantised;  // with a scale and a sum for each channel
 };
 
 constexpr FormatTraits traits_of(Format format) {
   switch (format) {
     case Format::f32:
-      return {1, false};
+      return {1, 1, false};
     case Format::bf16:
-      return {2, false};
+      return {2, 2, false};
+    case Format::bf16_blocked:
+      return {2, kBf16Block, false};
     case Format::int8:
+    case Format::int8_bounded:
     case Format::int4:
-      return {4, true};
+      return {4, kSmallestMix, true};
   }
   __builtin_unreachable();
-}
-
-constexpr int mix_block(int size) {
-  const int padded = int(round_up(size, kSmallestMix));
-  return std::min(padded & -padded, kLargestMix);
 }
 
 struct Matrix {
@@ -70,15 +72,14 @@ struct Matrix {
   const float* bias = nullptr;  // in packed order, padded to whole strips
 
   int strips() const { return int(ceil_div(outputs, kStrip)); }
-  int steps() const {
-    const auto [depth, quantised] = traits_of(format);
-    return int(ceil_div(quantised ? round_up(inputs, kSmallestMix) : inputs, depth));
-  }
+  int steps() const { return int(round_up(inputs, traits_of(format).padding) / traits_of(format).depth); }
   int strip_lines() const {
     switch (format) {
       case Format::f32:
       case Format::bf16:
+      case Format::bf16_blocked:
       case Format::int8:
+      case Format::int8_bounded:
         return steps();
       case Format::int4:
         return int4::lines_for(steps());
@@ -99,14 +100,14 @@ inline int64_t packed_row(int64_t row, Part part) {
 }
 
 // Mixes and rounds one row into `out`, and returns its scale.
-using Quantise = float (*)(const float* row, int size, int8_t* out);
+using Quantise = float (*)(const float* row, int size, Format, int8_t* out);
 
 // Packs `rows` rows of a checkpoint tensor, which are rows `first` onwards of `part`.
 // Several threads may pack different rows of one matrix.
 void pack(const Matrix&, const void* source, Source, int first, int rows, Part part, Quantise);
 
-// out[i] = scale * row indices[i] of a matrix that is not int4. An embedding tied to the output head is thus
-// stored once.
+// out[i] = scale * row indices[i] of a matrix that is not plain int8 or int4. An embedding tied to the output
+// head is thus stored once.
 void unpack(Threads&, const Matrix&, const int32_t* indices, int rows, float scale, float* out);
 
 }  // namespace isobatch

@@ -11,12 +11,13 @@ namespace {
 
 using Floats = std::vector<float>;
 constexpr int kRows = 11, kWidth = 75, kVocab = 1100;
+constexpr int kUneven = 190;  // three blocks of mixing
 
 class Check {
  public:
   Check(const Variant& variant, Threads& threads) : variant_(variant), threads_(threads) {}
 
-  std::vector<std::pair<std::string, uint64_t>> run() {
+  std::vector<std::pair<std::string, uint64_t>> run(bool thorough) {
     for (Format format : {Format::f32, Format::bf16}) {
       const std::string suffix = format == Format::f32 ? " f32" : " bf16";
       linear(format), close("linear" + suffix);
@@ -34,8 +35,24 @@ class Check {
     windows(Format::f32), windows(Format::bf16), close("windows");
     recurrences(), close("recurrences");
     associations(), close("associations");
-    linear(Format::int4), linear(Format::int4, 64), linear(Format::int4, 256), experts(Format::int4);
+    linear(Format::int4), linear(Format::int4, 64), linear(Format::int4, kUneven), experts(Format::int4);
     embed_int8(), close("int4");
+    for (Format format : {Format::bf16_blocked, Format::int8_bounded}) {
+      linear(format), linear(format, kUneven), experts(format);
+      close(format == Format::bf16_blocked ? "blocked bf16" : "bounded int8");
+    }
+    attention(Format::bf16_blocked), windows(Format::bf16_blocked), close("attention blocked bf16");
+    attention(Format::int8), windows(Format::int8), close("attention int8");
+    if (!thorough) return results_;
+    for (Format format :
+         {Format::bf16, Format::bf16_blocked, Format::int8, Format::int8_bounded, Format::int4})
+      many_rows(format);
+    for (int width : {576, 1024, 64 * 33}) linear(Format::int8_bounded, width);
+    close("many rows");
+    for (Format format : {Format::bf16_blocked, Format::int8}) {
+      for (int size : {32, 80, 128}) attention(format, 5, size);
+    }
+    close("larger heads");
     return results_;
   }
 
@@ -101,10 +118,26 @@ class Check {
     add(row);
   }
 
+  // A matrix unit overlaps its last bands of rows, and copies an expert's together. Others widen the weights.
+  void many_rows(Format format) {
+    constexpr int kMost = 97, kWide = 130, kInner = 48;
+    const Expert expert = {matrix(format, 2 * kInner, kWide), matrix(format, kWide, kInner)};
+    const Floats x = random(kMost * kWide);
+    std::vector<int32_t> choices(kMost);
+    for (int i = 0; i < kMost; i++) choices[i] = i % 3 / 2;
+    Floats out(x.size());
+    for (int rows : {5, 33, kMost}) {
+      variant_.linear(threads_, x.data(), rows, expert.gate_up, out.data()), add(out);
+      variant_.experts(threads_, x.data(), rows, choices.data(), 1, {expert, expert}, out.data()), add(out);
+    }
+    Threads alone(1);
+    variant_.linear(alone, x.data(), kMost, expert.gate_up, out.data()), add(out);
+  }
+
   void embed_int8() {
     const int32_t index = 5;
-    Floats row(kWidth);
-    unpack(threads_, matrix(Format::int8, 7, kWidth), &index, 1, 12, row.data());
+    Floats row(kUneven);
+    unpack(threads_, matrix(Format::int8_bounded, 7, kUneven), &index, 1, 12, row.data());
     add(row);
   }
 
@@ -123,16 +156,16 @@ class Check {
     add(choices), add(shares), add(outputs), add(out);
   }
 
-  void attention(Format format) {
-    constexpr int kHeads = 2, kSize = 24, kLong = 66;
-    KvPages cache = {nullptr, format, 6, 1, kSize, kSize};
-    cache.lines = lines(cache.pages * cache.head_lines());
+  void attention(Format format, int heads = 2, int size = 24) {
+    constexpr int kLong = 66;
+    KvPages cache = {nullptr, format, 6, 1, size, size};
+    cache.lines = lines(cache.pages * cache.head_lines);
     // The second sequence shares a page and a part of one with the first, which ends in a NaN.
     const Batch batch = {
         kLong + 3, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}, {kLong, 3, 21, true, {4, 5}}}, {{0, 5, 5}}};
-    Floats qkv = random(batch.rows * (kHeads + 2) * kSize), out(batch.rows * kHeads * kSize);
-    qkv[kLong * (kHeads + 2) * kSize - 1] = from_bits(0x7fc00000);
-    variant_.attention(threads_, qkv.data(), {kHeads, 0.7f}, cache, batch, out.data());
+    Floats qkv = random(batch.rows * (heads + 2) * size), out(batch.rows * heads * size);
+    qkv[kLong * (heads + 2) * size - 1] = from_bits(0x7fc00000);
+    variant_.attention(threads_, qkv.data(), {heads, 0.7f}, cache, batch, out.data());
     add(out);
   }
 
@@ -247,12 +280,13 @@ class Check {
   void windows(Format format) {
     constexpr int kHeads = 2, kKey = 6, kValue = 18, kLong = 70, kBlock = 4;
     KvPages cache = {nullptr, format, 5, 1, kKey, kValue};
-    cache.lines = lines(cache.pages * cache.head_lines());
+    cache.lines = lines(cache.pages * cache.head_lines);
     const Batch batch = {kLong, {{0, kLong, 0, true, {4, 0, 2, 1, 3}}}, {}};
     const Floats qkv = random(kLong * cache.row_width(kHeads)), sinks = random(kHeads);
     Floats out(kLong * 2 * kHeads * kValue), means(cache.pages * kPageTokens / kBlock * (kKey + kValue));
     variant_.attention(threads_, qkv.data(), {kHeads, 0.7f, 5, sinks.data()}, cache, batch, out.data()),
         add(out);
+    if (cache.quantised()) return;
     variant_.sparse_attention(threads_, qkv.data(), {kHeads, 0.7f}, cache, batch, {kBlock, 3, means.data()},
                               out.data());
     add(out);
@@ -298,9 +332,10 @@ class Check {
 
 }  // namespace
 
-std::vector<std::pair<std::string, uint64_t>> self_check(const Variant& variant, Threads& threads) {
+std::vector<std::pair<std::string, uint64_t>> self_check(const Variant& variant, Threads& threads,
+                                                         bool thorough) {
   FloatMode mode;
-  return Check(variant, threads).run();
+  return Check(variant, threads).run(thorough);
 }
 
 }  // namespace isobatch

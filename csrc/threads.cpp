@@ -48,9 +48,10 @@ bool spin_until(const Ready& ready) {
 FloatMode::FloatMode() : saved_(read_mode()) { write_mode(kIeeeMode); }
 FloatMode::~FloatMode() { write_mode(saved_); }
 
-Threads::Threads(int count) {
+Threads::Threads(int count, std::vector<NumaNode> nodes)
+    : nodes_(std::move(nodes)), queues_(count > 1 ? std::max<size_t>(nodes_.size(), 1) : 0) {
   try {
-    for (int i = 1; i < count; i++) workers_.emplace_back([this] { serve(); });
+    for (int i = 1; i < count; i++) workers_.emplace_back([this, i] { serve(i % int(queues_.size())); });
   } catch (...) {
     stop();
     throw;
@@ -68,8 +69,36 @@ void Threads::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Threads::dispatch(int tasks, Call call, const void* context) {
+bool Threads::place(const void* memory, size_t bytes) {
+  if (nodes_.empty() || !bytes) return false;
+  const char *begin = static_cast<const char*>(memory), *end = begin + bytes;
+  std::atomic<bool> moved = true;
+  run(int(stripe_of(end - 1) - stripe_of(begin)) + 1, [&](int i) {
+    const uintptr_t stripe = stripe_of(begin) + i;
+    const char* first = reinterpret_cast<const char*>(stripe * kStripeBytes);
+    if (!move_to(nodes_[stripe % nodes_.size()], std::max(begin, first), std::min(end, first + kStripeBytes)))
+      moved = false;
+  });
+  return moved;
+}
+
+void Threads::run_traced(int tasks, Call call, const void* context) {
+  std::vector<double> busy(trace->threads);
+  double longest = 0;
+  for (int i = 0; i < tasks; i++) {
+    const auto start = std::chrono::steady_clock::now();
+    call(context, i);
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    *std::min_element(busy.begin(), busy.end()) += seconds;
+    trace->work += seconds, longest = std::max(longest, seconds);
+  }
+  trace->calls += tasks > 1, trace->longest += longest;
+  trace->span += *std::max_element(busy.begin(), busy.end());
+}
+
+void Threads::dispatch(int tasks, Call call, const void* context, const std::vector<int>& homes) {
   FloatMode mode;
+  if (trace) return run_traced(tasks, call, context);
   if (tasks <= 1 || workers_.empty()) {
     for (int i = 0; i < tasks; i++) call(context, i);
     return;
@@ -77,15 +106,17 @@ void Threads::dispatch(int tasks, Call call, const void* context) {
   std::lock_guard one_caller(caller_);
   call_ = call;
   context_ = context;
-  tasks_ = tasks;
   unfinished_ = tasks;
-  unclaimed_ = tasks;
+  for (Queue& queue : queues_) queue.tasks.clear();
+  // Tasks with no home go round the nodes, so that they still start in about their order.
+  for (int i = tasks - 1; i >= 0; i--)
+    queues_[homes.empty() ? i % queues_.size() : homes[i]].tasks.push_back(i);
+  for (Queue& queue : queues_) queue.unclaimed = int(queue.tasks.size());
   if (sleepers_ > 0) {
     std::lock_guard lock(sleep_);
     wake_.notify_all();
   }
-  while (work_once()) {
-  }
+  work(nodes_.size() > 1 ? current_node(nodes_) : 0);
   if (!spin_until([&] { return unfinished_ == 0; })) {
     while (unfinished_ != 0) std::this_thread::yield();
   }
@@ -95,26 +126,34 @@ void Threads::dispatch(int tasks, Call call, const void* context) {
   }
 }
 
-bool Threads::work_once() {
-  int left = unclaimed_;
-  do {
-    if (left == 0) return false;
-  } while (!unclaimed_.compare_exchange_weak(left, left - 1));
-  try {
-    call_(context_, tasks_ - left);
-  } catch (...) {
-    std::lock_guard lock(sleep_);
-    failure_ = std::current_exception();
-  }
-  unfinished_--;
-  return true;
+bool Threads::has_tasks() const {
+  return std::any_of(queues_.begin(), queues_.end(), [](const Queue& queue) { return queue.unclaimed > 0; });
 }
 
-void Threads::serve() {
+// Empties the node's queue and then the others. A claim is one subtraction, which never has to be retried.
+bool Threads::work(int node) {
+  int done = 0;
+  for (size_t turn = 0; turn < queues_.size(); turn++) {
+    Queue& queue = queues_[(node + turn) % queues_.size()];
+    for (int left; queue.unclaimed > 0 && (left = queue.unclaimed--) > 0; done++) {
+      try {
+        call_(context_, queue.tasks[left - 1]);
+      } catch (...) {
+        std::lock_guard lock(sleep_);
+        failure_ = std::current_exception();
+      }
+    }
+  }
+  if (done) unfinished_ -= done;
+  return done;
+}
+
+void Threads::serve(int node) {
   FloatMode mode;
-  const auto called = [&] { return unclaimed_ > 0 || stopping_; };
+  if (nodes_.size() > 1) bind_to(nodes_[node]);
+  const auto called = [&] { return has_tasks() || stopping_; };
   while (!stopping_) {
-    if (work_once() || spin_until(called)) continue;
+    if (work(node) || spin_until(called)) continue;
     std::unique_lock lock(sleep_);
     sleepers_++;
     // One wait, not a loop: the tasks may be gone on waking, and more usually follow at once.

@@ -1,4 +1,4 @@
-// A pool whose threads pull numbered tasks from one counter.
+// A pool whose threads pull numbered tasks from a counter, of which each NUMA node has its own.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +7,11 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
+
+#include "numa.h"
 
 namespace isobatch {
 
@@ -22,19 +25,41 @@ class FloatMode {
   uint64_t saved_;
 };
 
+// What a pool of `threads` would have done. The tasks are cut for so many, but run one by one and timed.
+struct Trace {
+  int threads;
+  int64_t calls = 0;
+  double work = 0;     // seconds in all tasks
+  double longest = 0;  // in the longest task of each call
+  double span = 0;     // until each call's last task ends, if each goes to the thread that is free first
+};
+
 class Threads {
  public:
-  explicit Threads(int count);
+  // The threads are shared evenly among the `nodes`, if there are several, and stay on theirs.
+  explicit Threads(int count, std::vector<NumaNode> nodes = {});
   ~Threads();
 
-  int count() const { return int(workers_.size()) + 1; }
+  int count() const { return trace ? trace->threads : int(workers_.size()) + 1; }
+
+  std::optional<Trace> trace;
+
+  // Spreads the range over the nodes, as numa.h describes. Says whether all of it could be moved.
+  bool place(const void* memory, size_t bytes);
 
   // Calls task(i) for each i below `tasks`. The caller works too, and waits for tasks rather than for
   // threads, so a worker that has lost its core delays nobody unless it holds a task.
   template <class Task>
   void run(int tasks, const Task& task) {
-    dispatch(
-        tasks, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); }, &task);
+    dispatch(tasks, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); }, &task);
+  }
+
+  // The same for tasks that read the weights at weights_of(i). A thread takes those of its own node first.
+  template <class WeightsOf, class Task>
+  void run_near(int tasks, const WeightsOf& weights_of, const Task& task) {
+    std::vector<int> homes(nodes_.size() > 1 ? tasks : 0);
+    for (size_t i = 0; i < homes.size(); i++) homes[i] = int(stripe_of(weights_of(int(i))) % nodes_.size());
+    dispatch(tasks, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); }, &task, homes);
   }
 
   // Calls task(row) for each row, in runs long enough to be worth handing to another thread.
@@ -50,20 +75,27 @@ class Threads {
   static constexpr int64_t kTaskElements = 16384;
   using Call = void (*)(const void*, int);
 
-  void dispatch(int tasks, Call call, const void* context);
-  bool work_once();
-  void serve();
+  struct alignas(64) Queue {
+    std::atomic<int> unclaimed{0};  // may fall below zero
+    std::vector<int> tasks;         // from the last to the first
+  };
+
+  void dispatch(int tasks, Call call, const void* context, const std::vector<int>& homes = {});
+  void run_traced(int tasks, Call call, const void* context);
+  bool has_tasks() const;
+  bool work(int node);
+  void serve(int node);
   void stop();
 
+  const std::vector<NumaNode> nodes_;
+  std::vector<Queue> queues_;
   std::vector<std::thread> workers_;
   std::mutex caller_, sleep_;
   std::condition_variable wake_;
-  // A thread reads these three only while it holds a task, when they cannot change.
+  // A thread reads these two, and its queue's list, only while it holds a task, when they cannot change.
   Call call_ = nullptr;
   const void* context_ = nullptr;
-  int tasks_ = 0;
   std::exception_ptr failure_;
-  alignas(64) std::atomic<int> unclaimed_{0};
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};

@@ -14,6 +14,7 @@ namespace isobatch {
 namespace portable { extern const Variant variant; }
 namespace neon { extern const Variant variant; }
 namespace neondot { extern const Variant variant; }
+namespace neoni8mm { extern const Variant variant; }
 namespace avx2 { extern const Variant variant; }
 namespace avxvnni { extern const Variant variant; }
 namespace avx512 { extern const Variant variant; }
@@ -25,10 +26,10 @@ namespace amx { extern const Variant variant; }
 #if defined(__x86_64__) && defined(__linux__)
 // A process must ask Linux for the tiles' state before it uses them. Its threads and forks then have it too.
 static bool may_use_amx() {
-  constexpr unsigned kTilesAndInt8 = 3 << 24, kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kTilesInt8AndBf16 = 3 << 24 | 1 << 22, kRequestPermission = 0x1023, kTileData = 18;
   unsigned features = 0, unused;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return (features & kTilesAndInt8) == kTilesAndInt8 &&
+  return (features & kTilesInt8AndBf16) == kTilesInt8AndBf16 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -55,6 +56,10 @@ std::vector<const Variant*> supported_variants() {
   if (has_avx2 && features >> 4 & 1) found.push_back(&avxvnni::variant);
   if (has_avx2) found.push_back(&avx2::variant);
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  constexpr unsigned long kI8mmAndBf16 = 3 << 13;
+  if ((getauxval(AT_HWCAP2) & kI8mmAndBf16) == kI8mmAndBf16) found.push_back(&neoni8mm::variant);
+#endif
 #if defined(__ARM_FEATURE_DOTPROD)
   found.push_back(&neondot::variant);
 #elif defined(__linux__)

@@ -12,6 +12,7 @@ import pytest
 
 import isobatch
 from isobatch.jobs.inputs.table_spec import TableSpec
+from isobatch.kernels import numerics
 from isobatch.loading import saved
 from isobatch.models.registry import FAMILIES
 from isobatch.protocol.conventions import Conventions
@@ -52,6 +53,7 @@ def test_a_saved_cost_keeps_its_name(tiny, monkeypatch):
     monkeypatch.setattr("isobatch.machine.cpu_name", lambda: "a CPU")
     monkeypatch.setattr("isobatch.machine.usable_cores", lambda: 2)
     monkeypatch.setattr(saved, "choose_variant", lambda: "portable")
+    monkeypatch.setattr(numerics, "KNOWN", [each for each in numerics.KNOWN if each.version == 1])
     assert (
         isobatch.LLM(tiny, precision="int8")._service.loaded.cost_path.name == "d2d80cb2600bb0aa5127a503.json"
     )

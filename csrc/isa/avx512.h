@@ -20,8 +20,9 @@ INLINE Reg look_up(Reg table, Reg indices) {
 INLINE Reg byte_pair_products(Reg a, Reg b) { return Reg(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 
 #define HAS_NARROWING
-INLINE void store_low_bytes(int8_t* to, Reg x) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+INLINE void store_low_bytes(int8_t* to, const Reg* x) {
+  UNROLL for (int r = 0; r < 2; r++)
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to) + r, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x[r])));
 }
 
 #ifdef HAS_QUAD_DOT

@@ -42,7 +42,8 @@ void run_sorted(Threads& threads, const Operands<F>& inputs, const SortedPairs& 
   if (int(sorted.blocks.size()) < 4 * threads.count())
     return run_experts(threads, sorted.blocks, inputs, sorted, activation, out);
   const std::vector<Group> blocks = largest_first(sorted.blocks);
-  threads.run(int(blocks.size()), [&](int i) {
+  const auto middle = [&](int i) { return blocks[i].matrix->strip(blocks[i].matrix->strips() * 3 / 4); };
+  threads.run_near(int(blocks.size()), middle, [&](int i) {
     Threads alone(1);
     run_experts(alone, {blocks[i]}, inputs, sorted, activation, out);
   });

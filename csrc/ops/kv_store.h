@@ -1,4 +1,5 @@
 // Writing a step's keys and values into pages. Each number is rounded once to the format; nothing is summed.
+// In int8 a key is mixed and scaled as quantise.h does it. A value is scaled in the same way, but not mixed.
 //
 // Both halves of a page are strips that a tile reads in place. Keys are one strip, with a lane for each
 // token. Values are a strip for every 16 dimensions, with the tokens along K.
@@ -34,22 +35,60 @@ INLINE void store_token(const KvPages& cache, int page, int offset, int head, co
   }
 }
 
+template <class Put>
+INLINE float quantise_head(const float* x, int size, int offset, const Put& put) {
+  alignas(64) float work[kMaxHeadDim];
+  return quantise_in<Rounding::in_blocks, kHeadMix>(work, x, size, offset, put);
+}
+
+template <>
+INLINE void store_token<Int8>(const KvPages& cache, int page, int offset, int head, const float* key,
+                              const float* value) {
+  TokenScales& scales = *cache.scales(page, head);
+  Line *keys = cache.keys(page, head), *values = cache.values(page, head) + offset / 4;
+  Largest sizes;
+  for (int d = 0; d < cache.value_dim; d += kLanes) sizes.add(load(value + d, cache.value_dim - d));
+  const float largest = sizes.value();
+  const bool kept = largest >= kTiny && largest < kHuge;
+  const float factor = 127 / largest;
+  const int shift = offset % 4 * 8;
+  for (int d = 0; d < cache.value_dim; d += kLanes) {
+    const Bits byte = kept ? Bits(load(value + d, cache.value_dim - d) * factor + kShifter) & 0xff : Bits{};
+    uint32_t* words = values[d / kStrip * (kPageTokens / 4)].words + d % kStrip;
+    store(words, Reg((Bits(load(words)) & ~(0xffu << shift)) | byte << shift));
+  }
+  scales.values[offset] = kept ? largest / 127 : 0;
+
+  Reg totals = {};
+  const float scale = quantise_head(key, cache.head_dim, 0, [&](int d, const Rounded& q) {
+    uint32_t words[bounded::kGroupSteps];
+    store_bytes(reinterpret_cast<int8_t*>(words), q);
+    UNROLL for (int i = 0; i < bounded::kGroupSteps; i++) keys[d / 4 + i].words[offset] = words[i];
+    UNROLL for (int r = 0; r < kGroupRegs; r++) totals += Reg(q[r]) - kShifter;
+  });
+  scales.keys[offset] = largest < kHuge ? scale : kNan;
+  scales.key_totals[offset] = int32_t(sum_lanes(totals));
+}
+
 template <class F>
 void copy_tokens(const KvPages& cache, const PageCopy& copy, int head) {
   constexpr int kSteps = kPageTokens / F::kDepth;
   const Line *keys = cache.keys(copy.source, head), *values = cache.values(copy.source, head);
   Line *new_keys = cache.keys(copy.target, head), *new_values = cache.values(copy.target, head);
-  for (int line = 0; line < cache.key_lines(); line++) {
+  for (int line = 0; line < cache.key_lines; line++) {
     std::memcpy(new_keys + line, keys + line, copy.tokens * sizeof(uint32_t));
   }
-  for (int line = 0; line < cache.value_lines(); line++) {
+  for (int line = 0; line < cache.value_lines; line++) {
     const int left = copy.tokens - line % kSteps * F::kDepth;
     if (left >= F::kDepth) {
       new_values[line] = values[line];
-    } else if (left > 0) {  // the even token of a pair, whose odd one belongs to the new owner
-      for (int i = 0; i < kStrip; i++) std::memcpy(&new_values[line].words[i], &values[line].words[i], 2);
+    } else if (left > 0) {  // The word's later tokens belong to the new owner.
+      for (int i = 0; i < kStrip; i++)
+        std::memcpy(&new_values[line].words[i], &values[line].words[i], left * 4 / F::kDepth);
     }
   }
+  for (int64_t line = cache.key_lines + cache.value_lines; line < cache.head_lines; line++)
+    std::memcpy(new_keys + line, keys + line, copy.tokens * sizeof(uint32_t));
 }
 
 // Copies come after the writes and in order, so that a sequence can take over tokens of this same step.

@@ -10,7 +10,9 @@ struct Operands {
 
   // The extra line keeps the rows of a tile in different cache sets, and holds int8's scale.
   static int64_t stride_for(int width) {
-    return round_up(width, kSmallestMix) + sizeof(Line) / sizeof(Operand);
+    constexpr int64_t kLine = sizeof(Line) / sizeof(Operand);
+    if constexpr (kQuantised<F>) return round_up(F::length(width), kLine) + kLine;
+    return round_up(width, kSmallestMix) + kLine;
   }
 
   Operand* row(int64_t index) const { return memory.as<Operand>() + index * stride; }
@@ -34,7 +36,12 @@ struct Hidden {
   int rows, width;
   Operands<Stage> staged;
 
-  Hidden(int rows, int width) : rows(rows), width(width), staged(rows, width) {}
+  Hidden(int rows, int width) : rows(rows), width(width), staged(rows, width) {
+    // A product writes whole strips, which may end half way through a block.
+    const int64_t written = round_up(width, kStrip);
+    for (int r = 0; written % kPadding<Stage> && r < rows; r++)
+      std::fill_n(staged.row(r) + written, kStrip, 0);
+  }
 
   INLINE void put(int64_t row, int column, Reg x) const { Stage::put(staged.row(row) + column, x); }
 

@@ -43,7 +43,7 @@ class Reader {
       : cache_(cache),
         scale_(how.scale),
         group_(how.heads / cache.heads),
-        operands_(group_, cache.head_dim),
+        operands_(group_ + Multiplier<F>::kSlack, cache.head_dim),
         outputs_(group_, cache.value_dim),
         memory_(group_ * sizeof(Query)) {}
 
@@ -80,19 +80,19 @@ class Reader {
     scores_.resize(group_ * stride_);
     for (int g = 0; g < group_; g++) {
       std::fill_n(outputs_.row(g), round_up(from.value_dim, kStrip), 0.0f);
-      queries[g] = {{}, -__FLT_MAX__, 1, 0, 0, nullptr, outputs_.row(g)};
+      queries[g] = {{}, -__FLT_MAX__, scale_, 0, 0, nullptr, outputs_.row(g)};
     }
     for (int first = 0; first < count; first += kBlockPages) {
       const int used = std::min(kBlockPages, count - first);
       uint64_t seen = 0;
       std::memcpy(&seen, &masks_[first], used * sizeof(uint16_t));
       for (int g = 0, rows; g < group_; g += rows) {
-        rows = next_tile_rows(group_ - g);
-        const typename F::Operand* starts[kTileRows];
-        for (int r = 0; r < rows; r++) starts[r] = operands_.row(g + r), queries[g + r].seen = seen;
+        rows = std::min(Multiplier<F>::kRows, group_ - g);
+        for (int r = 0; r < rows; r++) queries[g + r].seen = seen;
         Prefetch none[kBlockPages];
-        alignas(64) TileOutput kept;
-        fold<F>(queries + g, starts, rows, from, head, &pages_[first], used, scale_, none, &kept);
+        alignas(64) float kept[Multiplier<F>::kRows][kPanel];
+        fold<F>(multiply_, queries + g, operands_.row(g), operands_.stride, rows,
+                {from, head, &pages_[first], used, none}, kept);
         for (int r = 0; r < rows; r++)
           std::copy_n(kept[r], kKeyBlock, &scores_[(g + r) * stride_ + first * kPageTokens]);
       }
@@ -124,6 +124,7 @@ class Reader {
   const Operands<F> operands_;
   const Operands<F32> outputs_;
   const Scratch memory_;
+  Multiplier<F> multiply_;
   int64_t stride_ = 0;
   std::vector<int32_t> pages_, chosen_;
   std::vector<uint16_t> masks_;
@@ -147,13 +148,13 @@ void sparse_as(Threads& threads, const float* qkv, const Attending& how, const K
   for (const Span& span : batch.spans)
     firsts.push_back(firsts.back() + int(ceil_div(ended(span), kPageTokens)));
   KvPages summary = cache;
-  const Scratch memory((firsts.back() + 1) * cache.heads * cache.head_lines() * sizeof(Line));
+  const Scratch memory((firsts.back() + 1) * cache.heads * cache.head_lines * sizeof(Line));
   summary.lines = memory.as<Line>();
   threads.run(int(batch.spans.size()) * cache.heads, [&](int task) {
     const int s = task / cache.heads, head = task % cache.heads;
     for (int block = 0; block < ended(batch.spans[s]); block++) {
       const int page = firsts[s] + block / kPageTokens, at = block * blocks.size;
-      if (block % kPageTokens == 0) std::fill_n(summary.keys(page, head), summary.head_lines(), Line{});
+      if (block % kPageTokens == 0) std::fill_n(summary.keys(page, head), summary.head_lines, Line{});
       const float* mean =
           means_of(cache, blocks, batch.spans[s].pages[at / kPageTokens], head, at % kPageTokens);
       store_token<F>(summary, page, block % kPageTokens, head, mean, mean + cache.head_dim);
@@ -178,6 +179,9 @@ void sparse_as(Threads& threads, const float* qkv, const Attending& how, const K
 // out is [row][compressed, selected][head][value].
 void sparse_attention(Threads& threads, const float* qkv, const Attending& how, const KvPages& cache,
                       const Batch& batch, const Blocks& blocks, float* out) {
-  with_kv_format(cache.format,
-                 [&](auto f) { sparse_as<decltype(f)>(threads, qkv, how, cache, batch, blocks, out); });
+  with_kv_format(cache.format, [&](auto f) {
+    // python/ refuses a cache in int8.
+    if constexpr (!kQuantised<decltype(f)>)
+      sparse_as<decltype(f)>(threads, qkv, how, cache, batch, blocks, out);
+  });
 }

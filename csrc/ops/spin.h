@@ -8,43 +8,67 @@ double spin_as(Threads& threads, int64_t rounds) {
     for (int64_t round = 0; round < rounds; round++) {
       UNROLL for (int i = 0; i < kAccumulators; i++) {
         hide(factor);
-        sums[i] = F::add(factor, factor, sums[i]);
+#ifdef HAS_OCTET_DOT
+        if constexpr (kQuantised<F>)
+          sums[i] = add_octet_products(factor, factor, sums[i]);
+        else
+#endif
+          sums[i] = F::add(factor, factor, sums[i], 0);
         hide(sums[i]);
       }
     }
     UNROLL for (int i = 0; i < kAccumulators; i++) hide(sums[i]);
   });
+#ifdef HAS_OCTET_DOT
+  if (kQuantised<F>) rounds *= 2;
+#endif
   return 2.0 * kLanes * F::kDepth / F::kPasses * kAccumulators * rounds * threads.count();
 }
 
-#ifdef MULTIPLIES_LEVELS
-template <>
-double spin_as<Int4>(Threads& threads, int64_t rounds) {
+#ifdef SUMS_IN_16_BITS
+double spin_in_groups(Threads& threads, int64_t rounds) {
   threads.run(threads.count(), [&](int) {
     Reg sums[kAccumulators] = {}, factor = {};
     for (int64_t round = 0; round < rounds; round++) {
       UNROLL for (int i = 0; i < kAccumulators; i++) {
         Shorts partial = {};
-        UNROLL for (int step = 0; step < int4::kGroupSteps; step++) hide(factor),
-            partial += Shorts(byte_pair_products(factor, factor));
+        UNROLL for (int step = 0; step < bounded::kGroupSteps; step++) {
+          hide(factor);
+          partial += Shorts(byte_pair_products(factor, factor));
+        }
         sums[i] = add_short_products(Reg(partial), factor, sums[i]);
         hide(sums[i]);
       }
     }
   });
-  return 2.0 * kLanes * int4::kGroupInputs * kAccumulators * rounds * threads.count();
+  return 2.0 * kLanes * bounded::kGroupInputs * kAccumulators * rounds * threads.count();
+}
+#endif
+
+#ifdef HAS_MATRIX_UNIT
+template <class F>
+double spin_on_unit(Threads& threads, int64_t rounds) {
+  threads.run(threads.count(), [&](int) {
+    const MatrixUnit unit(MatrixUnit::kMostHeight);
+    for (int64_t round = 0; round < rounds; round++) unit.spin<F>();
+  });
+  return 2.0 * 4 * MatrixUnit::kMostHeight * MatrixUnit::kSteps * kStrip * F::kDepth * rounds *
+         threads.count();
 }
 #endif
 
 double spin(Threads& threads, Format format, int64_t rounds) {
-#ifdef HAS_MATRIX_UNIT
-  if (traits_of(format).quantised) {
-    threads.run(threads.count(), [&](int) {
-      const MatrixUnit unit(MatrixUnit::kMostHeight);
-      for (int64_t round = 0; round < rounds; round++) unit.spin();
-    });
-    return double(MatrixUnit::kOperations) * rounds * threads.count();
-  }
+  return with_format(format, [&](auto f) {
+    using F = decltype(f);
+#if defined(HAS_MATRIX_UNIT)
+    if constexpr (kOnUnit<F>)
+      return spin_on_unit<F>(threads, rounds);
+    else
+#elif defined(SUMS_IN_16_BITS)
+    if constexpr (std::is_same_v<F, Int4> || std::is_same_v<F, BoundedInt8>)
+      return spin_in_groups(threads, rounds);
+    else
 #endif
-  return with_format(format, [&](auto f) { return spin_as<decltype(f)>(threads, rounds); });
+      return spin_as<F>(threads, rounds);
+  });
 }

@@ -1,7 +1,6 @@
-// Integer products on a matrix unit.
+// Products on a matrix unit.
 //
-// Order of summation: none matters, since the sums are exact integers. They are then finished as those of
-// tile.h are.
+// Order of summation: that of matrix_unit.h. The sums are then finished as those of a tile are.
 
 #ifdef HAS_MATRIX_UNIT
 // Weights that stay in L2 while all of a task's rows pass over them.
@@ -34,7 +33,9 @@ void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t s
   };
   for (int first = task.first_panel * kPanelStrips; first < end_strip; first += chunk) {
     const int end = std::min(end_strip, first + chunk);
-    const Line* lines = lines_of<F>(matrix, first, end);
+    Line* lines = std::is_same_v<F, Int4> ? panel_memory(chunk * steps) : matrix.strip(first);
+    for (int s = first; std::is_same_v<F, Int4> && s < end; s++)
+      decode_strip(matrix.strip(s), steps, lines + (s - first) * steps);
     Prefetch ahead = strips_after(task, first, chunk, end_strip);
     ahead.lines = int(ceil_div(ahead.end - ahead.next, ceil_div(end - first, kPanelStrips) * blocks * turns));
     for (int row = 0; row < rows; row += 2 * height) {
@@ -44,10 +45,9 @@ void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t s
           const Line *left = lines + (s - first) * steps, *right = s + 1 < end ? left + steps : left;
           unit.clear();
           for (int step = 0; step < steps; step += MatrixUnit::kSteps) {
-            unit.add(operands + upper * stride + 4 * step, operands + lower * stride + 4 * step, stride,
-                     left + step, right + step);
-            for (const Line* stop = std::min(ahead.end, ahead.next + ahead.lines); ahead.next < stop;)
-              __builtin_prefetch(ahead.next++, 0, 2);
+            unit.add<F>(operands + upper * stride + 4 * step, operands + lower * stride + 4 * step, stride,
+                        left + step, right + step);
+            ahead.burst();
             drain(share);
           }
           const int column = (s - strip) * kStrip;
@@ -65,25 +65,27 @@ void multiply_on_unit(const ProductTask& task, const int8_t* operands, int64_t s
 // The unit loads rows that are evenly spaced, so those of an expert are first copied together.
 template <class F, class RowOf, class Finish>
 void product_on_unit(const ProductTask& task, const RowOf& row_of, const Finish& finish) {
+  using Operand = typename F::Operand;
   const int first = task.group.first_row, rows = task.group.rows;
-  const int64_t stride = Operands<Int8>::stride_for(task.group.matrix->inputs);
-  const int8_t* operands = row_of(first);
+  const int64_t stride = Operands<F>::stride_for(task.group.matrix->inputs) * sizeof(Operand);
+  const auto bytes_of = [&](int r) { return reinterpret_cast<const int8_t*>(row_of(first + r)); };
+  const int8_t* operands = bytes_of(0);
   bool even = true;
-  for (int r = 1; even && r < rows; r++) even = row_of(first + r) == operands + r * stride;
+  for (int r = 1; even && r < rows; r++) even = bytes_of(r) == operands + r * stride;
   if (!even) {
     static thread_local std::vector<Line> memory;
     if (memory.size() * sizeof(Line) < size_t(rows * stride)) memory.resize(rows * stride / sizeof(Line));
     int8_t* copies = reinterpret_cast<int8_t*>(memory.data());
     for (int r = 0; r < rows; r++) {
-      const int8_t *from = row_of(first + r), *later = row_of(first + std::min(r + 2, rows - 1));
+      const int8_t *from = bytes_of(r), *later = bytes_of(std::min(r + 2, rows - 1));
       for (int i = 0; i < stride; i += sizeof(Line))
         __builtin_prefetch(later + i), store(copies + r * stride + i, load(from + i));
     }
     operands = copies;
   }
-  multiply_on_unit<F>(task, operands, stride,
-                      [&](int r, float* sums, int strip) __attribute__((always_inline)) {
-                        finish(first + r, operands + r * stride, sums, strip);
-                      });
+  multiply_on_unit<F>(
+      task, operands, stride, [&](int r, float* sums, int strip) __attribute__((always_inline)) {
+        finish(first + r, reinterpret_cast<const Operand*>(operands + r * stride), sums, strip);
+      });
 }
 #endif

@@ -40,9 +40,9 @@ INLINE void store(float* to, Reg x, int64_t left) {
 
 // Pins a value to a register here, and keeps the compiler from reasoning about it.
 INLINE void hide(Reg& x) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(MODELLED)
   asm volatile("" : "+v"(x));
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && !defined(MODELLED)
   asm volatile("" : "+w"(x));
 #else
   asm volatile("" : "+m"(x));

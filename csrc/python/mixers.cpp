@@ -34,6 +34,7 @@ Result<float> attention(Device& cpu, Rows qkv, int heads, const OwnedPages& cach
 Result<float> sparse_attention(Device& cpu, Rows qkv, int heads, const OwnedPages& cache, Memory means,
                                const Batch& batch, float scale, int block, int chosen) {
   check_attention(qkv, heads, cache, batch);
+  require(!cache.quantised(), "sparse attention needs keys in floating point");
   require(block > 0 && kPageTokens % block == 0 && chosen > 0, "a block must divide a page");
   require(
       means.shape(0) == size_t(cache.pages) &&

@@ -39,7 +39,31 @@ SamplingParams read_params(nb::handle tuple, int vocab) {
 }
 
 struct Cpu : Device {
-  Cpu(const std::string& name, int count) : Device{find_variant(name), Threads(count)} {}
+  using Nodes = std::vector<std::pair<int, std::vector<int>>>;
+
+  Cpu(const std::string& name, int count, const Nodes& nodes)
+      : Device{find_variant(name), Threads(count, nodes_of(nodes))} {}
+
+  static std::vector<NumaNode> nodes_of(const Nodes& given) {
+    std::vector<NumaNode> nodes;
+    for (const auto& [id, cpus] : given) nodes.push_back({id, cpus});
+    return nodes;
+  }
+
+  bool place(Bytes memory) {
+    nb::gil_scoped_release released;
+    return threads.place(memory.data(), memory.size());
+  }
+
+  void start_trace(int count) {
+    require(count > 0, "a trace needs threads");
+    threads.trace = Trace{count};
+  }
+
+  std::tuple<int64_t, double, double, double> end_trace() {
+    const Trace trace = std::exchange(threads.trace, std::nullopt).value();
+    return {trace.calls, trace.work, trace.longest, trace.span};
+  }
 
   void fill(const OwnedMatrix& matrix, Array<const uint8_t, 2> source, Source type, int first, Part part) {
     const int rows = int(source.shape(0));
@@ -50,7 +74,7 @@ struct Cpu : Device {
   }
 
   Result<float> embed(const OwnedMatrix& matrix, Ints tokens, float scale) {
-    require(matrix.format != Format::int4, "an embedding cannot be int4");
+    require(matrix.format != Format::int8 && matrix.format != Format::int4, "no such format of embeddings");
     require_below(tokens, matrix.outputs, "a token is out of range");
     auto out = result<float>(tokens.size(), matrix.inputs);
     without_gil([&] { unpack(threads, matrix, tokens.data(), tokens.size(), scale, out.data()); });
@@ -250,10 +274,13 @@ NB_MODULE(_native, module) {
     for (const Variant* variant : supported_variants()) names.push_back(variant->name);
     return names;
   });
-  module.def("self_check", [](const std::string& name) {
-    Threads threads(1);
-    return self_check(find_variant(name), threads);
-  });
+  module.def(
+      "self_check",
+      [](const std::string& name, bool thorough) {
+        Threads threads(1);
+        return self_check(find_variant(name), threads, thorough);
+      },
+      nb::arg(), nb::arg("thorough") = false);
   module.def("rotary_frequencies", [](double base, int head_dim) {
     require(base >= 1 && base < 1e30 && head_dim > 0, "the rotary base is out of range");
     auto out = result<float>(head_dim / 2);
@@ -266,7 +293,11 @@ NB_MODULE(_native, module) {
   bind_mixers(device);
   bind_tiles(module, device);
   nb::class_<Cpu, Device>(module, "Cpu")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, const Cpu::Nodes&>(), nb::arg(), nb::arg(),
+           nb::arg("nodes") = Cpu::Nodes())
+      .def("place", &Cpu::place)
+      .def("start_trace", &Cpu::start_trace)
+      .def("end_trace", &Cpu::end_trace)
       .def("fill", &Cpu::fill)
       .def("embed", &Cpu::embed)
       .def("linear", &Cpu::linear)

@@ -18,8 +18,8 @@ size_t matrix_bytes(Format format, int outputs, int inputs) {
 size_t page_bytes(Format format, int heads, int head_dim, int value_dim) {
   require(value_dim > 0 && value_dim <= kMaxHeadDim, "unsupported head size");
   require(heads > 0 && head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "unsupported head size");
-  require(!traits_of(format).quantised, "keys and values cannot be quantised");
-  return sizeof(Line) * heads * KvPages{nullptr, format, 1, heads, head_dim, value_dim}.head_lines();
+  require(!traits_of(format).quantised || format == Format::int8, "no such format of keys and values");
+  return sizeof(Line) * heads * KvPages{nullptr, format, 1, heads, head_dim, value_dim}.head_lines;
 }
 
 Line* lines_of(const Bytes& memory, size_t bytes) {
@@ -129,7 +129,9 @@ void bind_objects(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("f32", Format::f32)
       .value("bf16", Format::bf16)
+      .value("bf16_blocked", Format::bf16_blocked)
       .value("int8", Format::int8)
+      .value("int8_bounded", Format::int8_bounded)
       .value("int4", Format::int4);
   nb::enum_<Source>(module, "Source")
       .value("f32", Source::f32)

@@ -116,7 +116,8 @@ class LLM:
         job, service = job_of(input, self._service.model, None, options), self._service
 
         def open_executor(_name: str, _commit: str | None, parts: Json) -> Executor:
-            version = numerics_of(service.identity["precision"], parts.get("numerics")).version
+            precision, device = service.identity["precision"], service.identity["device"]
+            version = numerics_of(precision, parts.get("numerics"), device).version
             if version == service.identity["numerics"]:
                 return executor_of(service)
             log.info("Loading %s again, with the numerics that the job began with", service.model)

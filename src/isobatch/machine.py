@@ -31,6 +31,19 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(cores, 1)
 
 
+def numa_nodes(threads: int, root: Path = Path("/")) -> list[tuple[int, list[int]]]:
+    """The nodes to spread over, each with its usable CPUs. There are none if the threads fit on one."""
+    nodes = []
+    for folder in root.glob("sys/devices/system/node/node[0-9]*"):
+        listed = {int(entry.name.removeprefix("cpu")) for entry in folder.glob("cpu[0-9]*")}
+        if cpus := sorted(listed & os.sched_getaffinity(0)):
+            nodes.append((int(folder.name.removeprefix("node")), cpus))
+    # Threads are shared evenly, which would crowd a node that has only a few of the CPUs.
+    sizes = [len(cpus) for _, cpus in nodes]
+    spread = len(nodes) > 1 and min(sizes) == max(sizes) and threads * len(nodes) > usable_cores(root)
+    return sorted(nodes) if spread else []
+
+
 def cpu_name(root: Path = Path("/")) -> str:
     """Enough to tell kinds of CPU apart, also where a hypervisor gives them all one name."""
     wanted = ("model name", "cpu family", "model", "CPU implementer", "CPU part")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import isobatch
 from isobatch.engine.request import Request, Sampling
 from isobatch.engine.speculative import Speculation
+from isobatch.kernels import numerics
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.numerics import numerics_of
 from isobatch.kernels.variants import usable_variants
@@ -21,43 +22,46 @@ from support.engines import build_model, engine_of, run_requests
 from support.families import FAMILIES, model_of
 from support.tiny import POISON, edit_tensors
 
-PRECISIONS = ["f32", "bf16", "int8"]
+PRECISIONS = {1: ["f32", "bf16", "int8"], 2: ["bf16", "int8", "int4"]}
 STEM = [(i * 37) % 251 for i in range(130)]
-# Numerics version 1, for every CPU. A change here changes results: see docs/reference/numerics.md.
+# For every CPU, by numerics version. A change here changes results: see docs/reference/numerics.md.
 GOLDEN = {
-    ("granitemoe", "f32"): "fb1de07a22a3f1c2a856eff89afadd67",
-    ("granitemoe", "bf16"): "640153659c632b75f08db4795a7971b4",
-    ("granitemoe", "int8"): "a79dfa3406fcbd0145943dbecb82f6b9",
-    ("llama", "int8"): "7e76745351772501f7756a4babd38b5f",
-    ("llama", "f32"): "0ae359e22e1cdc9446b55113ce6b6159",
-    ("llama", "bf16"): "38a5954760b152faecbe517577d67794",
-    # Version 2.
-    ("granitemoe", "int4"): "5baf78c1b7ad080910c39f78b1ee36ef",
-    ("llama", "int4"): "5a26a9ffa04884802435d96b93651382",
+    ("granitemoe", "f32", 1): "fb1de07a22a3f1c2a856eff89afadd67",
+    ("granitemoe", "bf16", 1): "640153659c632b75f08db4795a7971b4",
+    ("granitemoe", "int8", 1): "a79dfa3406fcbd0145943dbecb82f6b9",
+    ("llama", "int8", 1): "7e76745351772501f7756a4babd38b5f",
+    ("llama", "f32", 1): "0ae359e22e1cdc9446b55113ce6b6159",
+    ("llama", "bf16", 1): "38a5954760b152faecbe517577d67794",
+    ("granitemoe", "bf16", 2): "f04cd4c56665f181d6df7b067bd532a7",
+    ("granitemoe", "int8", 2): "e3d784a66a9339cb8885c801ae688e25",
+    ("granitemoe", "int4", 2): "61ccde953cf916a331dff298c9fc0cf3",
+    ("llama", "bf16", 2): "c032e3731665ede3d0759be3131b7fdb",
+    ("llama", "int8", 2): "a870ce17473135f0325d2fe334594992",
+    ("llama", "int4", 2): "244f185e7dbd7102c1e2fcb3727c7c3c",
 }
 
 
-# The same for every family, over version 1's three precisions.
+# The same for every family, over each version's three precisions.
 FAMILY_GOLDEN = {
-    "llama": "933e54421d791294",
-    "granitemoe": "a7cee55a4c5ae09a",
-    "mistral": "b03fb7c88ede15d4",
-    "mixtral": "1984bb2d76864970",
-    "qwen2": "37e24415782b4afe",
-    "qwen3": "0a47689c3cb52c1c",
-    "qwen2_moe": "a6d0f5cd7de9aa53",
-    "qwen3_moe": "daa4d12ab5ae7804",
-    "olmoe": "67754ca609d62f56",
-    "deepseek_v2": "17854c5a74650c7d",
-    "deepseek_v3": "8c90d7ae3ad0ffea",
-    "gpt_oss": "bf369dc2afe32b7b",
-    "gemma3_text": "df0205d9e04ce2eb",
-    "gpt2": "820ba106323f33a9",
-    "mamba2": "b4d769e705b5ca13",
-    "granitemoehybrid": "e6d30aa54c602229",
-    "qwen3_next": "ff65ab6c1a1c43cf",
-    "isobatch_stack": "fbe7ccc2fd54333e",
-    "isobatch_armt": "f3da1790ac17a054",
+    "llama": ("933e54421d791294", "42a4eaa64b711dde"),
+    "granitemoe": ("a7cee55a4c5ae09a", "72ba0420eb690ce4"),
+    "mistral": ("b03fb7c88ede15d4", "74e3ba6b252cae4a"),
+    "mixtral": ("1984bb2d76864970", "df6bada1cb00ef88"),
+    "qwen2": ("37e24415782b4afe", "9e64c4f380c68b0f"),
+    "qwen3": ("0a47689c3cb52c1c", "1865bcdc7755c13e"),
+    "qwen2_moe": ("a6d0f5cd7de9aa53", "d0dd403c53723c02"),
+    "qwen3_moe": ("daa4d12ab5ae7804", "8570dadb9eb25e32"),
+    "olmoe": ("67754ca609d62f56", "51ad5cc8185ba49d"),
+    "deepseek_v2": ("17854c5a74650c7d", "a656b62f27036dc5"),
+    "deepseek_v3": ("8c90d7ae3ad0ffea", "e7a003eb4c1164dc"),
+    "gpt_oss": ("bf369dc2afe32b7b", "dee99d2e04a301e8"),
+    "gemma3_text": ("df0205d9e04ce2eb", "0daa0479ed1aa33f"),
+    "gpt2": ("820ba106323f33a9", "a21491e94b768790"),
+    "mamba2": ("b4d769e705b5ca13", "1813e067f5f63113"),
+    "granitemoehybrid": ("e6d30aa54c602229", "4a124bfe7fb0c590"),
+    "qwen3_next": ("ff65ab6c1a1c43cf", "2033f25dc9989475"),
+    "isobatch_stack": ("fbe7ccc2fd54333e", "c926a9ccfd3fdd23"),
+    "isobatch_armt": ("f3da1790ac17a054", "0eaf117fef52e9b8"),
 }
 
 
@@ -92,7 +96,7 @@ def one_by_one(model, batch):
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=20)
 @given(
-    precision=st.sampled_from([*PRECISIONS, "int4"]),
+    precision=st.sampled_from(["f32", *PRECISIONS[2]]),
     batch=st.lists(requests(), min_size=2, max_size=7).map(numbered).flatmap(st.permutations),
     step_tokens=st.sampled_from([1, 7, 17, 64, 4096]),
     spare=st.sampled_from([0, 1, 3, 100]),
@@ -114,34 +118,34 @@ def test_a_row_depends_on_nothing_but_itself(
     assert run_requests(engine, batch) == expected  # Now from a warm cache.
 
 
-def every_pair(family, precision):
+def every_pair(family, place):
     return usable_variants()
 
 
-def in_turn(family, precision):
+def in_turn(family, place):
     """A family meets every variant and every precision, and three families in a row meet every pair."""
-    turn = (FAMILIES.index(family) + PRECISIONS.index(precision)) % len(PRECISIONS)
-    return usable_variants()[turn :: len(PRECISIONS)] or usable_variants()[:1]
+    return usable_variants()[(FAMILIES.index(family) + place) % 3 :: 3] or usable_variants()[:1]
 
 
 @pytest.mark.parametrize("variants_of", [in_turn, every_pair])
+@pytest.mark.parametrize("version", PRECISIONS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(family, variants_of):
+def test_batch_chunks_prefixes_preemption_and_variants_all_give_the_golden_bits(family, version, variants_of):
     prompts = [[*STEM[:21], POISON, 1], [*STEM[:21], 2], STEM[:18], [POISON], STEM[40:60], STEM[:70]]
     sampling, digest = Sampling(temperature=1, logit_bias={POISON: -100}), blake3()
     batch = numbered(Request(0, prompt, 50, sampling, logprobs=1) for prompt in prompts)
-    for precision, step_tokens in zip(PRECISIONS, (7, 64, 33), strict=True):
-        expected = one_by_one(model_of(family, precision), batch)
+    for place, precision in enumerate(PRECISIONS[version]):
+        expected = one_by_one(model_of(family, precision, version=version), batch)
         assert [len(updates) for updates in expected.values()] == [1, 50, 50, 1, 50, 50]
-        for isa in variants_of(family, precision):
-            engine = engine_of(model_of(family, precision, 2, isa), 8, step_tokens)
+        for isa in variants_of(family, place):
+            engine = engine_of(model_of(family, precision, 2, isa, version), 8, (7, 64, 33)[place])
             assert run_requests(engine, batch) == expected
             assert engine._scheduler.preemptions and engine.counters.cached_tokens >= 21
         scores = [
             (token, score.logprob) for updates in expected.values() for token, score, _, _ in updates if score
         ]
         digest.update(np.array(scores, "<f4").tobytes())
-    assert digest.hexdigest(8) == FAMILY_GOLDEN.get(family)
+    assert digest.hexdigest(8) == FAMILY_GOLDEN[family][version - 1]
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_next", "isobatch_stack"])
@@ -182,10 +186,11 @@ def digest(folder, tmp_path, **options):
 
 
 @pytest.mark.parametrize("isa", usable_variants())
-@pytest.mark.parametrize(("family", "precision"), GOLDEN)
-def test_golden_digests(tiny_models, tmp_path, monkeypatch, family, precision, isa):
+@pytest.mark.parametrize(("family", "precision", "version"), GOLDEN)
+def test_golden_digests(tiny_models, tmp_path, monkeypatch, family, precision, version, isa):
     monkeypatch.setenv("ISOBATCH_ISA", isa)
-    assert digest(tiny_models[family], tmp_path, precision=precision) == GOLDEN[family, precision]
+    monkeypatch.setattr(numerics, "KNOWN", [each for each in numerics.KNOWN if each.version <= version])
+    assert digest(tiny_models[family], tmp_path, precision=precision) == GOLDEN[family, precision, version]
 
 
 def test_control_the_last_bit_of_one_weight_changes_the_digest(tiny_copy, tmp_path):
@@ -193,4 +198,4 @@ def test_control_the_last_bit_of_one_weight_changes_the_digest(tiny_copy, tmp_pa
         tensors["model.norm.weight"].view(np.uint32)[1] ^= 1
 
     edit_tensors(tiny_copy, wake)
-    assert digest(tiny_copy, tmp_path, precision="f32") != GOLDEN["granitemoe", "f32"]
+    assert digest(tiny_copy, tmp_path, precision="f32") != GOLDEN["granitemoe", "f32", 1]

@@ -52,7 +52,10 @@ def test_int8_has_the_cpus_bits(normal, inputs):
     x[1], x[2, 3], x[3, 0] = 0, np.inf, 300
     ours, cpu = (
         k.floats(k.linear(k.vector(x), k.matrix(part)))
-        for k in (GpuKernels(numerics_of("int8")), CpuKernels(numerics_of("int8"), 1))
+        for k in (
+            GpuKernels(numerics_of("int8", device="cuda")),
+            CpuKernels(numerics_of("int8", device="cuda"), 1),
+        )
     )
     assert np.isnan(ours[2]).all() and bits(np.delete(ours, 2, 0)) == bits(np.delete(cpu, 2, 0))
 
@@ -141,7 +144,7 @@ def test_attention(normal, precision, heads, size, value, window, causal):
             out = k.attention(k.vector(qkv), heads, cache, k.batch(step), size**-0.5, window, own)
         return out
 
-    assert agrees(GpuKernels(numerics_of(precision)), work, precision)
+    assert agrees(GpuKernels(numerics_of(precision, device="cuda")), work, precision)
 
 
 def test_sparse_attention_over_more_means_than_one_fold_takes(normal):
@@ -155,7 +158,7 @@ def test_sparse_attention_over_more_means_than_one_fold_takes(normal):
             out = k.sparse_attention(qkv, 2, cache, means, k.batch(step), 0.5, 2, 5)
         return out
 
-    assert agrees(GpuKernels(numerics_of("f32")), work)
+    assert agrees(GpuKernels(numerics_of("f32", device="cuda")), work)
 
 
 @pytest.mark.parametrize("shape", [Recurrence(4, 2, 9, 40, True), Recurrence(2, 2, 128, 32)])

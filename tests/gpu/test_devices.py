@@ -48,7 +48,7 @@ def device_of(folder, **options):
     ("kind", "fault"), [(GpuKernels, None), (Leaky, "followed the batch"), (Wrong, "too far")]
 )
 def test_the_start_up_check(kind, fault):
-    found = gpu_check.fault_of(kind(numerics_of("bf16")))
+    found = gpu_check.fault_of(kind(numerics_of("bf16", device="cuda")))
     assert fault in found if fault else found is None
 
 

@@ -189,6 +189,6 @@ def test_a_whole_job(tmp_path, family):
     # A resume and a check find the device by themselves, and the other one is refused.
     assert isobatch.run(source, output, model=folder, precision="bf16").resumed == 3
     verdict = isobatch.verify(source, output, sample=1)
-    assert (verdict.wrong, verdict.isa) == (0, GpuKernels(numerics_of("bf16")).isa)
+    assert (verdict.wrong, verdict.isa) == (0, GpuKernels(numerics_of("bf16", device="cuda")).isa)
     with pytest.raises(SetupError, match=r"device \(was .cuda"):
         isobatch.run(source, output, model=folder, precision="bf16", device="cpu")

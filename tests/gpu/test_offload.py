@@ -49,7 +49,9 @@ def as_resident(kernels, normal, layers):
     ("precision", "held", "copied"), [("bf16", 1, 15), ("int8", 4, 15), ("bf16", 15, 10)]
 )
 def test_each_expert_crosses_once_a_step_and_changes_no_bit(normal, precision, held, copied):
-    hosting, each, layers = layers_of(kernels := GpuKernels(numerics_of(precision)), normal, held)
+    hosting, each, layers = layers_of(
+        kernels := GpuKernels(numerics_of(precision, device="cuda")), normal, held
+    )
     assert as_resident(
         kernels, normal, layers[:2]
     )  # A step that stops early leaves the wrong ones on their way.
@@ -67,7 +69,10 @@ def test_control_a_missing_wait_is_caught(gpu, normal, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 def test_the_cpu_reads_the_pages_that_the_gpu_wrote(normal, precision):
-    hosted, cpu = HostedKernels(numerics_of(precision), 1), CpuKernels(numerics_of(precision), 1)
+    hosted, cpu = (
+        HostedKernels(numerics_of(precision, device="cuda"), 1),
+        CpuKernels(numerics_of(precision, device="cuda"), 1),
+    )
     step, qkv = step_of((0, 21, [2, 0]), (0, 3, [1])), normal(24, 6 * 24 + 2 * 40)
     marked = np.isin(range(24), [19, 20, 23])
     batch = hosted.batch(replace(step, keys=(SharingKey(cpu_from=19), SharingKey(cpu_from=2))))
@@ -84,7 +89,7 @@ def test_a_model_in_the_hosts_memory_has_the_resident_bits(family):
         else {"num_hidden_layers": 4}
     )
     kernels, batch = (
-        HostedKernels(numerics_of("bf16"), 1),
+        HostedKernels(numerics_of("bf16", device="cuda"), 1),
         [Request(i, [*STEM[:9], i], 2, logprobs=0) for i in range(2)],
     )
     engine = engine_of(gpu_model(family, kernels, Hosting(kernels, 400_000), **fields), 20, 7)
@@ -93,7 +98,7 @@ def test_a_model_in_the_hosts_memory_has_the_resident_bits(family):
 
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
 def test_shared_attention_follows_the_request_alone(family):
-    model = gpu_model(family, kernels := HostedKernels(numerics_of("bf16"), 1))
+    model = gpu_model(family, kernels := HostedKernels(numerics_of("bf16", device="cuda"), 1))
     # A tiny model's next rounding would hide which side attended, so the CPU's is made to differ by more.
     attend = kernels.cpu.attention
     kernels.cpu.attention = lambda *given: 2 * attend(*given)

@@ -28,7 +28,7 @@ def ranks_of(kernels, seconds=10.0):
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_every_epoch_has_the_plain_products_bits(precision):
-    ranks = ranks_of(GpuKernels(numerics_of(precision)))
+    ranks = ranks_of(GpuKernels(numerics_of(precision, device="cuda")))
     for epoch in range(2):
         assert ranks.is_exact(np.roll(COUNTS, epoch, 1), overlap=epoch == 0)
 

@@ -67,7 +67,7 @@ def test_a_job_of_an_unknown_version_is_refused(job, upgrade, monkeypatch):
     upgrade()
     job.run(ROWS[:2], precision="bf16")
     monkeypatch.setattr(numerics, "KNOWN", known)
-    with pytest.raises(isobatch.SetupError, match=r"numerics \(was 99, now 1\).*--overwrite"):
+    with pytest.raises(isobatch.SetupError, match=r"numerics \(was 99, now 2\).*--overwrite"):
         job.run(precision="bf16")
 
 

@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.cpu import CpuKernels
-from isobatch.kernels.numerics import numerics_of
+from isobatch.kernels.numerics import KNOWN
 from isobatch.kernels.variants import usable_variants
 
 
-@pytest.fixture(params=[(p, isa) for p in ("f32", "bf16", "int8") for isa in usable_variants()], ids="-".join)
+@pytest.fixture(
+    params=[(each, isa) for each in KNOWN if each.precision != "int4" for isa in usable_variants()],
+    ids=lambda param: f"{param[0].label}-{param[1]}",
+)
 def cpu(request):
-    precision, isa = request.param
-    return CpuKernels(numerics_of(precision), 2, isa)
+    numerics, isa = request.param
+    return CpuKernels(numerics, 2, isa)
 
 
 @pytest.fixture

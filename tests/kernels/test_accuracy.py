@@ -6,6 +6,7 @@ import pytest
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights, Routing, SamplingParams, Weights
 from isobatch.kernels.numerics import numerics_of
+from isobatch.kernels.variants import usable_variants
 from support.engines import InMemory, ints, step_of, weights
 from support.reference import ReferenceKernels
 
@@ -99,23 +100,25 @@ def test_attention(cpu, normal, heads, kv_heads, size, causal):
     for step in steps:
         qkv = normal(len(step.tokens), (heads + 2 * kv_heads) * size)
         got, expected = (k.attention(qkv, heads, cache, k.batch(step), size**-0.5) for k, cache in caches)
-        assert error(got, expected) < PRODUCT_ERROR["f32" if cpu.numerics.precision == "f32" else "bf16"]
+        assert error(got, expected) < PRODUCT_ERROR[cpu.numerics.kv.removesuffix("_blocked")]
 
 
 @pytest.mark.parametrize("inputs", [64, 384, 1024])
-def test_int8_survives_an_outlying_channel(normal, inputs):
+@pytest.mark.parametrize(("version", "gain"), [(1, 2), (2, 2 / 1.25)])  # See test_bounded.py for the quarter.
+def test_int8_survives_an_outlying_channel(normal, inputs, version, gain):
     x, weight = normal(20, inputs), normal(50, inputs)
     x[:, 5], weight[:, 5] = 300, 0
-    expected, int8 = doubles(x) @ weight.T, CpuKernels(numerics_of("int8"), 1)
+    expected, int8 = doubles(x) @ weight.T, CpuKernels(numerics_of("int8", version), 1)
     plain = (
         np.round(x * 127 / 300) * 300 / 127 @ weight.T
     )  # The control: a scale for the row, with no mixing.
-    assert np.std(int8.linear(x, int8.matrix(weights(weight))) - expected) < np.std(plain - expected) / 2
+    assert np.std(int8.linear(x, int8.matrix(weights(weight))) - expected) < np.std(plain - expected) / gain
 
 
-def test_int8_sums_cannot_saturate(cpu):
+@pytest.mark.parametrize("isa", usable_variants())
+def test_plain_int8_sums_cannot_saturate(isa):
     """A lone channel in each block is mixed into 127s, which makes the largest sum that there can be."""
-    x = np.zeros((2, 8192), np.float32)
+    cpu, x = CpuKernels(numerics_of("int8", 1), 2, isa), np.zeros((2, 8192), np.float32)
     x[0, ::256], x[1, ::256] = 1, -1
     np.testing.assert_allclose(cpu.linear(x, cpu.matrix(weights(x))), [[32, -32], [-32, 32]], rtol=1e-6)
 

@@ -102,19 +102,26 @@ def round_bf16(x):
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-49])
-def test_bf16_adds_the_odd_product_of_each_pair_first(cpu, normal, scale):
-    x, weight = mixed(normal, 9, 64) * np.float32(scale), mixed(normal, 40, 64) * np.float32(scale)
+@pytest.mark.parametrize("isa", usable_variants())
+def test_bf16_sums_in_the_order_of_its_version(isa, normal, scale):
+    x, weight = mixed(normal, 9, 75) * np.float32(scale), mixed(normal, 40, 75) * np.float32(scale)
 
     def chain(order):
         total = np.zeros((9, 40), np.float32)
         for k in order:
             total += np.outer(round_bf16(x)[:, k], round_bf16(weight)[:, k])
-        return bits(total)
+        return total
 
-    bf16 = CpuKernels(numerics_of("bf16"), 1, cpu.isa)
-    got = bits(bf16.linear(x, bf16.matrix(weights(weight))))
-    assert got == chain(k ^ 1 for k in range(64))
-    assert got != chain(range(64))
+    def product(version):
+        kernels = CpuKernels(numerics_of("bf16", version), 1, isa)
+        return bits(kernels.linear(x, kernels.matrix(weights(weight))))
+
+    def blocks(size):
+        starts = range(0, 75, size)
+        return sum(sum(chain(range(k + odd, min(k + size, 75), 2)) for odd in (0, 1)) for k in starts)
+
+    assert product(1) == bits(chain([*(k ^ 1 for k in range(74)), 74])) != bits(chain(range(75)))
+    assert product(2) == bits(blocks(32)) != bits(blocks(16))
 
 
 def attend_in_chunks(cpu, qkv, chunk, cache=None):

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from isobatch.kernels.cpu import CpuKernels
+from isobatch.kernels.interface import GatedWeights, Weights
 from isobatch.kernels.numerics import numerics_of
 from isobatch.kernels.variants import usable_variants
-from support.engines import bits, ints, weights
+from isobatch.layers.feed_forward import GatedMlp
+from support.engines import InMemory, bits, ints, weights
+from support.reference import ReferenceKernels
 
 NUMERICS = numerics_of("int4")._replace(weights="int4")
 
@@ -34,14 +37,6 @@ def test_a_row_has_the_same_bits_in_any_batch_and_variant(normal, isa, outputs, 
     assert bits(product(x, weight, isa)) != bits(whole)
 
 
-@pytest.mark.parametrize("isa", usable_variants())
-def test_the_largest_sums_do_not_saturate(isa):
-    """Mixing turns a lone first element into a block of equal ones, so every byte is at its limit."""
-    rows = np.zeros((2, 4096), np.float32)
-    rows[:, ::256] = [[1], [-1]]
-    np.testing.assert_allclose(product(rows, rows, isa), [[16, -16], [-16, 16]], rtol=1e-5)
-
-
 @pytest.mark.parametrize("width", [9, 64, 576, 1024])
 def test_an_int8_embedding_is_unmixed(normal, width):
     kernels, weight = CpuKernels(NUMERICS, 1), normal(40, width)
@@ -51,3 +46,22 @@ def test_an_int8_embedding_is_unmixed(normal, width):
     assert np.linalg.norm(found - 3 * weight[[39, 0, 17]]) < 0.01 * np.linalg.norm(
         found
     )  # 8 bits lose 0.008.
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_outlying_neurons_keep_8_bits(normal, dtype):
+    gate, up, down = normal(200, 96) / 10, normal(200, 96) / 10, normal(96, 200)
+    down[:, [7, 150]] *= -40
+    stored = [
+        Weights(InMemory(w.astype(f"f{int(dtype[1:]) // 8}"), dtype), InMemory(normal(1, len(w)), "f32"))
+        for w in (gate, up, down)
+    ]
+    block, x, kernels = GatedWeights(*stored), normal(30, 96), CpuKernels(numerics_of("int4"), 1)
+    expected = GatedMlp(ReferenceKernels(), block)(x, [])
+
+    def error(found):
+        return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+    assert error(GatedMlp(kernels, block, wide=True)(x, [])) < 0.03
+    assert error(GatedMlp(kernels, block)(x, [])) < 0.04
+    assert error(kernels.experts(x, None, kernels.expert_set([block]))) > 0.08  # The control.

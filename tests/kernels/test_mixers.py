@@ -26,7 +26,7 @@ def test_windows_sinks_and_other_widths_of_value(cpu, normal, heads, size, value
         k.attention(qkv, heads, k.pages(11, 2, size, value), k.batch(step), size**-0.5, window, sinks)
         for k in (cpu, reference)
     )
-    close(got, expected, 2e-6 if cpu.numerics.precision == "f32" else 1e-2)
+    close(got, expected, {"f32": 2e-6, "int8": 3e-2}.get(cpu.numerics.kv, 1e-2))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every variant, on every CPU, gives one set of bits."""
 
+import itertools
 import os
 import platform
 import shutil
@@ -13,7 +14,7 @@ import pytest
 from isobatch.errors import SetupError
 from isobatch.kernels import _native, variants
 
-SOURCES = Path(__file__).parents[2] / "csrc"
+SOURCES, NATIVE = Path(__file__).parents[2] / "csrc", Path(__file__).with_name("native")
 # Numerics version 1. A change here is a change to users' results: see docs/reference/numerics.md.
 GOLDEN = {
     "linear f32": 199475474119005249,
@@ -34,13 +35,19 @@ GOLDEN = {
     "recurrences": 1874256441817740589,
     "associations": 13920149055432637815,
     # Version 2.
-    "int4": 17780457118658818596,
+    "int4": 9135366078463337788,
+    "blocked bf16": 14242290036957026401,
+    "bounded int8": 8631955265443475504,
+    "attention blocked bf16": 17854184178299292884,
+    "attention int8": 12947825660175628120,
+    "many rows": 16408306581732911649,
+    "larger heads": 9210513418804925533,
 }
 
 
 @pytest.mark.parametrize("variant", _native.supported_variants())
 def test_each_variant_has_the_golden_bits(variant):
-    assert dict(_native.self_check(variant)) == GOLDEN
+    assert dict(_native.self_check(variant, thorough=True)) == GOLDEN
 
 
 def test_a_variant_that_differs_is_dropped(monkeypatch, caplog):
@@ -62,40 +69,74 @@ def test_the_environment_forces_a_variant(monkeypatch):
         variants.choose_variant()
 
 
+class Builder:
+    """Builds the self-check as a program of its own."""
+
+    def __init__(self, compiler, folder):
+        self.compiler, self.folder, self.count = compiler, folder, itertools.count()
+
+    def compile(self, *jobs):
+        """A job is a source and more options."""
+        flags = ["-std=c++17", f"-I{SOURCES}", *(SOURCES / "flags.txt").read_text().split()]
+
+        def one(job):
+            target = self.folder / f"{next(self.count)}.o"
+            subprocess.run([self.compiler, *flags, "-c", *job, "-o", target], check=True)
+            return target
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(one, jobs))
+
+    def link(self, objects):
+        program = self.folder / f"check{next(self.count)}"
+        subprocess.run([self.compiler, "-static", "-pthread", *objects, "-o", program], check=True)
+        return program
+
+
+def hashes_from(*command):
+    found = {}
+    for line in subprocess.check_output(command, text=True).splitlines():
+        variant, kernel, value = line.split(",")
+        found.setdefault(variant, {})[kernel] = int(value)
+    return found
+
+
+def test_amx_and_avx512_have_the_golden_bits_on_models_of_their_instructions(tmp_path, monkeypatch):
+    builder, model = Builder("g++", tmp_path), [NATIVE / "modelled_variant.cpp", "-O0", "-Wno-psabi"]
+    common = {*SOURCES.glob("*.cpp"), NATIVE / "self_check_main.cpp", NATIVE / "modelled_variants.cpp"}
+    objects = builder.compile(
+        [*model, "-DNAME=amx", "-DHAS_QUAD_DOT", "-DHAS_MATRIX_UNIT"],
+        [*model, "-DNAME=avx512bf16", "-DHAS_QUAD_DOT", "-DHAS_PAIR_DOT"],
+        [*model, "-DNAME=avx512"],
+        *([source, "-O0"] for source in common - {SOURCES / "variants.cpp"}),
+    )
+    program = builder.link(objects)
+    assert hashes_from(program) == dict.fromkeys(["amx", "avx512bf16", "avx512"], GOLDEN)
+    # The control: the check that runs at every start sees a unit that sums in another order.
+    monkeypatch.setenv("ONE_CHAIN", "1")
+    differing = dict(hashes_from(program, "amx")["amx"].items() - GOLDEN.items())
+    assert differing.keys() == {"blocked bf16", "attention blocked bf16", "many rows", "larger heads"}
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs no emulation")
 def test_arm_has_the_golden_bits_under_emulation(tmp_path):
-    compiler, emulator = "aarch64-linux-gnu-g++", "qemu-aarch64"
-    if not (shutil.which(compiler) and shutil.which(emulator)):
+    builder, emulator = Builder("aarch64-linux-gnu-g++", tmp_path), "qemu-aarch64"
+    if not (shutil.which(builder.compiler) and shutil.which(emulator)):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs g++-aarch64-linux-gnu and qemu-user")
-    flags = ["-std=c++17", f"-I{SOURCES}", *(SOURCES / "flags.txt").read_text().split()]
-
-    def build(source, *extra):
-        target = tmp_path / f"{source.stem}{len(extra)}.o"
-        subprocess.run([compiler, *flags, *extra, "-c", source, "-o", target], check=True)
-        return target
-
-    def run(objects, cpu="neoverse-n1"):
-        subprocess.run([compiler, "-static", "-pthread", *objects, "-o", tmp_path / "check"], check=True)
-        lines = subprocess.check_output([emulator, "-cpu", cpu, tmp_path / "check"], text=True).splitlines()
-        found = {}
-        for variant, kernel, value in (line.split(",") for line in lines):
-            found.setdefault(variant, {})[kernel] = int(value)
-        return found
-
     neon = SOURCES / "isa/neon.cpp"
-    sources = {
-        *SOURCES.glob("*.cpp"),
-        *SOURCES.glob("isa/*.cpp"),
-        Path(__file__).with_name("self_check_main.cpp"),
-    }
-    with ThreadPoolExecutor(2) as pool:
-        exact = pool.submit(build, neon)
-        inexact = pool.submit(build, neon, "-funsafe-math-optimizations", "-O1")  # It compiles sooner.
-        rest = list(pool.map(build, sources - {neon}))
-    assert run([*rest, exact.result()]) == dict.fromkeys(["neondot", "neon", "portable"], GOLDEN)
-    assert run([*rest, exact.result()], "cortex-a53") == dict.fromkeys(["neon", "portable"], GOLDEN)
+    sources = [*SOURCES.glob("isa/*.cpp"), *SOURCES.glob("*.cpp"), NATIVE / "self_check_main.cpp"]
+    exact, inexact, *rest = builder.compile(
+        [neon],
+        [neon, "-funsafe-math-optimizations", "-O1"],  # It compiles sooner.
+        *([source] for source in sources if source != neon),
+    )
+    program, names = builder.link([*rest, exact]), ["neoni8mm", "neondot", "neon", "portable"]
+    assert hashes_from(emulator, "-cpu", "max", program) == dict.fromkeys(names, GOLDEN)
+    for cpu, lacking in (("neoverse-n1", 1), ("cortex-a53", 2)):
+        assert hashes_from(emulator, "-cpu", cpu, program, names[lacking]) == {names[lacking]: GOLDEN}
+        assert not hashes_from(emulator, "-cpu", cpu, program, names[lacking - 1])
     # The control: a compiler that may reorder arithmetic changes the bits, and the check sees it.
-    assert run([*rest, inexact.result()])["neon"] != GOLDEN
+    assert hashes_from(emulator, builder.link([*rest, inexact]), "neon")["neon"] != GOLDEN
 
 
 @pytest.mark.skipif(

@@ -170,6 +170,6 @@ class Poisoned(RandomTensors):
 
 
 @functools.cache
-def model_of(family, precision, threads=1, isa=None):
+def model_of(family, precision, threads=1, isa=None, version=None):
     fields = fields_of(family) | {"tie_word_embeddings": False}
-    return random_model(fields, CpuKernels(numerics_of(precision), threads, isa), Poisoned())
+    return random_model(fields, CpuKernels(numerics_of(precision, version), threads, isa), Poisoned())

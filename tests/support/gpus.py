@@ -20,7 +20,7 @@ BATCH = [Request(i, prompt, 4, SAMPLING, logprobs=1) for i, prompt in enumerate(
 
 
 def gpu_model(family, kernels, placement=ResidentExperts, **fields):
-    kernels = GpuKernels(numerics_of(kernels)) if isinstance(kernels, str) else kernels
+    kernels = GpuKernels(numerics_of(kernels, device="cuda")) if isinstance(kernels, str) else kernels
     return random_model(
         fields_of(family) | {"tie_word_embeddings": False} | fields, kernels, Poisoned(), placement
     )

@@ -57,6 +57,9 @@ class ReferenceKernels(ReferenceMixers):
     def expert_set(self, experts: Sequence[GatedWeights]) -> ExpertSet:
         return [[*map(self.matrix, expert[:3]), expert.activation] for expert in experts]
 
+    def gated_sets(self, weights: GatedWeights, wide: bool) -> list[ExpertSet]:
+        return [self.expert_set([weights])]
+
     def zeros(self, rows: int, width: int) -> Doubles:
         return np.zeros((rows, width))
 

@@ -28,10 +28,10 @@ class Cache(NamedTuple):
 
 
 class ReferenceMixers:
-    def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
+    def page_bytes(self, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> int:
         return PAGE_TOKENS * heads * (head_dim + value_dim) * 8
 
-    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> Cache:
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> Cache:
         return Cache(*(np.zeros((count, PAGE_TOKENS, heads, size)) for size in (head_dim, value_dim)))
 
     def state_floats(self, shape: Recurrence) -> int:

@@ -11,7 +11,8 @@ from isobatch.kernels._native import STATE_COLUMNS, Format
 from isobatch.kernels.expert_form import ExpertForm
 from isobatch.kernels.interface import ActivationKind, Floats, GatedWeights, Recurrence, Weights
 from isobatch.kernels.memory import staggered, zeroed
-from isobatch.kernels.numerics import Numerics
+from isobatch.kernels.numerics import BLOCKED, Numerics
+from isobatch.kernels.outliers import NEURONS, split_outliers
 from isobatch.kernels.packing import Packer
 from isobatch.kernels.variants import choose_variant
 from isobatch.step import Ints, Step
@@ -28,11 +29,19 @@ class CpuKernels(_native.Cpu):
     vector = floats = ints = staticmethod(host.same)
     runs, rotary_frequencies = _native.Runs, staticmethod(_native.rotary_frequencies)
 
-    def __init__(self, numerics: Numerics, threads: int, isa: str | None = None) -> None:
+    def __init__(
+        self,
+        numerics: Numerics,
+        threads: int,
+        isa: str | None = None,
+        nodes: Sequence[tuple[int, list[int]]] = (),
+    ) -> None:
+        """`nodes` are the NUMA nodes that share the threads, with their CPUs."""
         self.isa = isa or choose_variant()
         self.numerics = numerics
-        super().__init__(self.isa, threads)
-        self._expert_format, self._kv_format = Format[numerics.feed_forward], Format[numerics.kv]
+        super().__init__(self.isa, threads, list(nodes))
+        self._expert_format = Format[numerics.feed_forward]
+        self._kv_formats = {False: Format[numerics.kv], True: Format[numerics.wide_kv]}
         self._caches = itertools.count()
         self.packer = Packer(_native.Cpu(self.isa, 1))
 
@@ -54,12 +63,21 @@ class CpuKernels(_native.Cpu):
     def expert_set(self, experts: Sequence[GatedWeights]) -> _native.ExpertSet:
         return self.packer.expert_set(self._expert_format, experts)
 
-    def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
-        return _native.page_bytes(self._kv_format, heads, head_dim, value_dim)
+    def gated_sets(self, weights: GatedWeights, wide: bool) -> list[_native.ExpertSet]:
+        wider = Format[self.numerics.weights]
+        if wide or wider == self._expert_format or weights.down.weight.width <= NEURONS:
+            return [self.packer.expert_set(wider if wide else self._expert_format, [weights])]
+        outliers, rest = split_outliers(weights)
+        return [self.packer.expert_set(wider, [outliers]), self.expert_set([rest])]
 
-    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> _native.Pages:
-        memory = staggered(count * self.page_bytes(heads, head_dim, value_dim), next(self._caches))
-        return _native.Pages(memory, self._kv_format, count, heads, head_dim, value_dim)
+    def page_bytes(self, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> int:
+        return _native.page_bytes(self._kv_formats[wide], heads, head_dim, value_dim)
+
+    def pages(
+        self, count: int, heads: int, head_dim: int, value_dim: int, wide: bool = False
+    ) -> _native.Pages:
+        memory = staggered(count * self.page_bytes(heads, head_dim, value_dim, wide), next(self._caches))
+        return _native.Pages(memory, self._kv_formats[wide], count, heads, head_dim, value_dim)
 
     def state_floats(self, shape: Recurrence) -> int:
         return shape.heads * shape.key_dim * (shape.value_dim + -shape.value_dim % STATE_COLUMNS)
@@ -97,7 +115,7 @@ class CpuKernels(_native.Cpu):
 
     def usable_rate(self) -> float:
         """A quick figure for the peak, as far as products can be fed at it."""
-        on_unit = self.isa == "amx" and self.numerics.activations == "int8"
+        on_unit = self.isa == "amx" and (self.numerics.quantised or self.numerics.weights == BLOCKED)
         return self.peak_rate(seconds=0.002, trials=3) * (MATRIX_UNIT_SHARE if on_unit else 1)
 
     def peak_rate(self, seconds: float, trials: int) -> float:

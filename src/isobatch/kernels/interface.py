@@ -145,10 +145,13 @@ class Kernels(Protocol):
 
     def expert_set(self, experts: Sequence[GatedWeights]) -> ExpertSet: ...
 
-    def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int: ...
+    def gated_sets(self, weights: GatedWeights, wide: bool) -> Sequence[ExpertSet]:
+        """One block, as experts whose results are added in order. A `wide` one keeps at least 8 bits."""
 
-    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> Pages:
-        """One layer's KV cache."""
+    def page_bytes(self, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> int: ...
+
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> Pages:
+        """One layer's KV cache. A `wide` one is not quantised, and only that can serve sparse attention."""
 
     def state_floats(self, shape: Recurrence) -> int: ...
 

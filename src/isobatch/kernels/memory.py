@@ -40,11 +40,13 @@ class Arena:
         """`packed` is the blocks of an earlier arena end to end, to be taken again in the same order."""
         self.filled = packed is not None
         self.blocks: list[Bytes] = []
+        self.mappings: list[Bytes] = [] if packed is None else [packed]
         self._rest: Bytes = np.empty(0, np.uint8) if packed is None else packed
 
     def take(self, size: int) -> Bytes:
         if size > len(self._rest) and not self.filled:
             self._rest = zeroed(max(size, CHUNK_BYTES))
+            self.mappings.append(self._rest)
         block, self._rest = self._rest[:size], self._rest[size:]
         self.blocks.append(block)
         return block

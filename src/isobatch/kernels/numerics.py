@@ -7,7 +7,11 @@ is a new format in the kernels and a new entry here. See docs/reference/numerics
 from typing import Literal, NamedTuple
 
 Precision = Literal["f32", "bf16", "int8", "int4"]
-Format = Literal["f32", "bf16", "int8", "int4"]
+Format = Literal["f32", "bf16", "bf16_blocked", "int8", "int8_bounded", "int4"]
+BLOCKED: Format = "bf16_blocked"
+BOUNDED: Format = "int8_bounded"
+# The latest that the GPU's kernels follow.
+GPU_VERSION = 1
 
 
 class Numerics(NamedTuple):
@@ -18,8 +22,13 @@ class Numerics(NamedTuple):
     """The weights of experts and of gated feed-forward blocks, in place of `weights`."""
     head: Format
     embeddings: Format
-    activations: Format
     kv: Format
+    wide_kv: Format
+    """For layers whose attention 8 bits would harm."""
+
+    @property
+    def quantised(self) -> bool:
+        return self.precision in ("int8", "int4")
 
     @property
     def label(self) -> str:
@@ -27,11 +36,14 @@ class Numerics(NamedTuple):
         return self.precision if self.version == 1 else f"{self.precision}-v{self.version}"
 
 
+# Version 2 leaves f32 as it was.
 KNOWN = [
-    Numerics(1, "f32", "f32", "f32", head="f32", embeddings="f32", activations="f32", kv="f32"),
-    Numerics(1, "bf16", "bf16", "bf16", head="bf16", embeddings="bf16", activations="bf16", kv="bf16"),
-    Numerics(1, "int8", "int8", "int8", head="int8", embeddings="bf16", activations="int8", kv="bf16"),
-    Numerics(2, "int4", "int8", "int4", head="int8", embeddings="int8", activations="int8", kv="bf16"),
+    Numerics(1, "f32", "f32", "f32", "f32", embeddings="f32", kv="f32", wide_kv="f32"),
+    Numerics(1, "bf16", "bf16", "bf16", "bf16", embeddings="bf16", kv="bf16", wide_kv="bf16"),
+    Numerics(1, "int8", "int8", "int8", "int8", embeddings="bf16", kv="bf16", wide_kv="bf16"),
+    Numerics(2, "bf16", BLOCKED, BLOCKED, BLOCKED, embeddings=BLOCKED, kv=BLOCKED, wide_kv=BLOCKED),
+    Numerics(2, "int8", BOUNDED, BOUNDED, "int8", embeddings="bf16", kv="int8", wide_kv=BLOCKED),
+    Numerics(2, "int4", BOUNDED, "int4", BOUNDED, embeddings=BOUNDED, kv="int8", wide_kv=BLOCKED),
 ]
 
 
@@ -39,8 +51,10 @@ def latest_version() -> int:
     return max(numerics.version for numerics in KNOWN)
 
 
-def numerics_of(precision: str, version: int | None = None) -> Numerics:
+def numerics_of(precision: str, version: int | None = None, device: str = "cpu") -> Numerics:
     """That version, if the precision has it, or else the latest. Stored work then fails its own check."""
+    if device.startswith("cuda"):
+        version = GPU_VERSION
     versions = (numerics for numerics in KNOWN if numerics.precision == precision)
     return max(versions, key=lambda numerics: (numerics.version == version, numerics.version))
 

@@ -13,6 +13,8 @@ from isobatch.step import Capacity
 
 # Estimates of time count every key, or none if the window is as short as this.
 SHORT_WINDOW = 1024
+# Keys with a larger bias, or a larger weight in their norm, would spend their 8 bits on a few channels.
+MOST_FOR_INT8_KEYS = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class KvState:
     head_dim: int
     value_dim: int
     window: int = 0
+    wide: bool = False
+    """Whether they stay in floating point when the weights are quantised."""
 
     def __post_init__(self) -> None:
         if self.head_dim % 2 or self.head_dim > self.kernels.max_head_dim:
@@ -33,12 +37,12 @@ class KvState:
 
     @property
     def footprint(self) -> Footprint:
-        size = self.kernels.page_bytes(self.heads, self.head_dim, self.value_dim)
+        size = self.kernels.page_bytes(self.heads, self.head_dim, self.value_dim, self.wide)
         return Footprint(window_page_bytes=size, window=self.window) if self.window else Footprint(size)
 
     def allocate(self, capacity: Capacity) -> Pages:
         count = capacity.window_pages if self.window else capacity.pages
-        return self.kernels.pages(count, self.heads, self.head_dim, self.value_dim)
+        return self.kernels.pages(count, self.heads, self.head_dim, self.value_dim, self.wide)
 
 
 class Attention:
@@ -58,10 +62,12 @@ class Attention:
         sinks: Tensor | None = None,
         gate: Weights | None = None,
         output_norm: RmsNorm | None = None,
+        wide: bool = False,
     ) -> None:
         queries, keys, values = (part.weight.height for part in qkv)
         self._kernels = kernels
-        self._cache = KvState(kernels, keys // head_dim, head_dim, head_dim, window)
+        wide = wide or sinks is not None or _has_outlying_keys(qkv[1], norms)
+        self._cache = KvState(kernels, keys // head_dim, head_dim, head_dim, window, wide)
         self._qkv = kernels.matrix(*qkv)
         self._output = kernels.matrix(output)
         self._gate = kernels.matrix(gate) if gate else None
@@ -107,3 +113,8 @@ class Attention:
         if self._gate is not None:
             self._kernels.gate(mixed, self._kernels.linear(x, self._gate), "sigmoid")
         return mixed
+
+
+def _has_outlying_keys(keys: Weights, norms: Sequence[HeadNorm]) -> bool:
+    bias = float(abs(keys.bias.floats()).max()) if keys.bias else 0
+    return max([bias, *(norm.largest for norm in norms)]) > MOST_FOR_INT8_KEYS

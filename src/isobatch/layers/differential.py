@@ -11,7 +11,7 @@ class Differential(Attention):
     """The rotary positions and the scale must be those of half a head."""
 
     def __init__(self, *attention: Any, second_weight: float) -> None:
-        super().__init__(*attention)
+        super().__init__(*attention, wide=True)  # The difference would magnify the rounding.
         self._second_weight = second_weight
         self.work = self.work._replace(per_key=2 * self.work.per_key, floats=4 * self.work.floats)
 

@@ -22,14 +22,18 @@ class Mlp:
 class GatedMlp:
     """With `share`, the result is weighted by the sigmoid of that one output."""
 
-    def __init__(self, kernels: Kernels, weights: GatedWeights, share: Weights | None = None) -> None:
+    def __init__(
+        self, kernels: Kernels, weights: GatedWeights, share: Weights | None = None, wide: bool = False
+    ) -> None:
         self._kernels = kernels
-        self._weights = kernels.expert_set([weights])
+        self._sets = kernels.gated_sets(weights, wide)
         self._share = kernels.matrix(share, exact=True) if share else None
         self.work = _work([weights], top_k=1)
 
     def __call__(self, x: Array, chosen: list[Array]) -> Array:
-        result = self._kernels.experts(x, None, self._weights)
+        result, *others = (self._kernels.experts(x, None, each) for each in self._sets)
+        for other in others:
+            self._kernels.add_scaled(result, other, 1.0)
         if self._share is not None:
             self._kernels.gate(result, self._kernels.linear(x, self._share), "sigmoid")
         return result

@@ -36,7 +36,7 @@ class LatentAttention:
         self._heads, self._mixed_width = len(to_latent), output.weight.width
         self._rank, self._plain = to_latent[0].weight.height, to_latent[0].weight.width
         self._rotated = latent.weight.height - self._rank
-        self.state = KvState(kernels, 1, latent.weight.height, self._rank)
+        self.state = KvState(kernels, 1, latent.weight.height, self._rank, wide=True)
         self._low_rank = (kernels.matrix(low_rank[0]), low_rank[1]) if low_rank else None
         self._queries, self._latent, self._output = map(kernels.matrix, (queries, latent, output))
         self._to_latent, self._to_value = (

@@ -28,6 +28,7 @@ class HeadNorm:
 
     def __init__(self, kernels: Kernels, weight: Floats, eps: float, first: int = 0) -> None:
         self._kernels = kernels
+        self.largest = float(abs(weight).max())
         self._arguments = first, kernels.vector(weight), eps
 
     def __call__(self, x: Array) -> None:

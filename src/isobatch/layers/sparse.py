@@ -32,7 +32,7 @@ class NativeSparse(Attention):
     """`gate` has a row for each head of the compressed branch, then of the selected, then of the window."""
 
     def __init__(self, *attention: Any, gate: Weights, block: int, chosen: int, window: int) -> None:
-        super().__init__(*attention, gate=gate)
+        super().__init__(*attention, gate=gate, wide=True)
         self._block, self._chosen, self._window = block, chosen, window
         self.state = BlockState(self._cache, block)
         self.work = self.work._replace(per_key=self.work.per_key // block, floats=4 * self.work.floats)

@@ -80,4 +80,4 @@ def _failed_check(precision: str) -> str | None:
     from isobatch.loading.gpu_check import fault_of
 
     log.info("Checking the GPU. The first time, its kernels are compiled.")
-    return fault_of(GpuKernels(numerics_of(precision)))
+    return fault_of(GpuKernels(numerics_of(precision, device="cuda")))

@@ -79,12 +79,13 @@ def _load(
         engine, digest, weight_bytes = load_on_gpu(files.name, config, tensors, numerics, options, threads)
         return engine, Loaded(threads, digest, weight_bytes, path_for("costs", "cuda"))
     weight_bytes, budget = place(files.name, config, tensors, numerics, options, rank_info)
-    kernels, free = CpuKernels(numerics, threads), rank_info.free - weight_bytes
+    nodes, free = machine.numa_nodes(threads), rank_info.free - weight_bytes
+    kernels = CpuKernels(numerics, threads, nodes=nodes)
     offload = Offload(kernels, budget, rank_info.rank, rank_info.ranks) if budget else None
     group = ExpertParallelGroup(kernels, options.expert_overlap) if rank_info.ranks > 1 else None
     with ThreadPoolExecutor(loaders := min(threads, LOADING_THREADS)) as executor:
         # Only quantising is worth a copy on disk. The other precisions pack as fast as the file is read.
-        if numerics.activations == "int8" and not (offload or group):
+        if numerics.quantised and not (offload or group):
             model, digest = _build_cached(config, tensors, kernels, executor)
         else:
             model = _build(config, tensors, kernels, executor, _placement(kernels, rank_info, offload, group))
@@ -93,6 +94,8 @@ def _load(
                 digest = offload.open(entry, partial(tensors.digest, executor), loaders)
             else:
                 digest = tensors.digest(executor)
+    if nodes and not all(map(kernels.place, kernels.packer.arena.mappings)):
+        log.info("This system does not let the weights be spread over its %d NUMA nodes.", len(nodes))
     cost_path = cost_path_for(config, model, threads)
     peak = kernels.usable_rate()
     cost = (None if group else read_saved(cost_path, FittedCost)) or rough_cost(model, peak)

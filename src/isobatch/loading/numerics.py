@@ -14,7 +14,8 @@ from isobatch.loading.options import EngineOptions
 def numerics_for(tensors: Tensors, options: EngineOptions) -> Numerics:
     stored = tensors.parameters()
     usual = "f32" if 2 * stored["f32"] > stored.total() else "bf16"
-    return numerics_of(usual if options.precision == "auto" else options.precision, options.numerics_version)
+    precision = usual if options.precision == "auto" else options.precision
+    return numerics_of(precision, options.numerics_version, options.device)
 
 
 def as_begun(options: EngineOptions, parts: Mapping[str, Any]) -> EngineOptions:

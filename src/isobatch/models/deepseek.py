@@ -8,7 +8,7 @@ import numpy as np
 from isobatch.checkpoint.views import picked, split, transposed
 from isobatch.kernels.interface import Routing, Weights
 from isobatch.layers.block import Block
-from isobatch.layers.feed_forward import GatedMlp, Moe
+from isobatch.layers.feed_forward import Moe
 from isobatch.layers.latent import LatentAttention, LatentWeights
 from isobatch.layers.norm import HeadNorm, RmsNorm
 from isobatch.models.common import (
@@ -115,7 +115,7 @@ class DeepseekV2(Decoder, kw_only=True):
         count, inner, shared = self.n_routed_experts, self.moe_intermediate_size, None
         if self.n_shared_experts:
             weights = parts.gated(f"{name}.shared_experts", inner * self.n_shared_experts, self.mlp_bias)
-            shared = GatedMlp(parts.kernels, weights)
+            shared = parts.dense(weights)
         bias = (
             parts.tensors.take(f"{name}.gate.e_score_correction_bias", count)
             if self.routing.sigmoid

@@ -4,7 +4,6 @@ from typing import Literal
 
 from isobatch.checkpoint.files import Fields
 from isobatch.kernels.interface import Recurrence
-from isobatch.layers.feed_forward import GatedMlp
 from isobatch.layers.interface import FeedForward, Mixer
 from isobatch.models.common import Count, Whole
 from isobatch.models.granitemoe import GraniteMoe
@@ -60,5 +59,5 @@ class GraniteMoeHybrid(GraniteMoe, kw_only=True):
 
     def feed_forward(self, parts: Parts, layer: str) -> FeedForward:
         names = f"{layer}.shared_mlp.input_linear.weight", f"{layer}.shared_mlp.output_linear.weight"
-        shared = GatedMlp(parts.kernels, parts.fused(*names, self.shared_intermediate_size)[0])
+        shared = parts.dense(parts.fused(*names, self.shared_intermediate_size)[0])
         return self.moe(parts, f"{layer}.block_sparse_moe", shared) if self.num_local_experts else shared

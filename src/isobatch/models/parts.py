@@ -31,6 +31,8 @@ from isobatch.models.heads import LmHead
 from isobatch.models.model import Embedding, Model
 
 SILU = Activation()
+# So many first and last layers keep 8 bits in their dense blocks, since 4 would cost most there.
+WIDE_END_LAYERS = 3
 GATED_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
@@ -67,6 +69,7 @@ class Parts:
     def __init__(self, config: Decoder, tensors: Tensors, kernels: Kernels, place: Placement) -> None:
         self.config, self.tensors, self.kernels, self.width = config, tensors, kernels, config.hidden_size
         self._place, self._norm_offset, self._root = place, np.float32(config.NORM_OFFSET), config.ROOT
+        self._layer = 0
 
     @cached_property
     def rotary(self) -> Rotary:
@@ -134,7 +137,13 @@ class Parts:
         return [self.gated(f"{name}.{i}", inner, names=names) for i in range(count)]
 
     def mlp(self, name: str, bias: bool = False, activation: Activation = SILU) -> GatedMlp:
-        return GatedMlp(self.kernels, self.gated(name, self.config.intermediate_size, bias, activation))
+        return self.dense(self.gated(name, self.config.intermediate_size, bias, activation))
+
+    def dense(self, weights: GatedWeights, share: Weights | None = None) -> GatedMlp:
+        """A block that every token takes, in the layer that is being built."""
+        layers = self.config.num_hidden_layers
+        ends = min(WIDE_END_LAYERS, layers // 8)
+        return GatedMlp(self.kernels, weights, share, wide=not ends <= self._layer < layers - ends)
 
     def moe(
         self,
@@ -160,7 +169,10 @@ class Parts:
         embedding, head = embedding_and_head(
             config, self.tensors, self.kernels, f"{root}model.embed_tokens", self.width, f"{root}lm_head"
         )
-        layers = [block(i, f"{root}model.layers.{i}") for i in range(config.num_hidden_layers)]
+        layers = []
+        for i in range(config.num_hidden_layers):
+            self._layer = i
+            layers.append(block(i, f"{root}model.layers.{i}"))
         lm_head = LmHead(
             self.kernels, self.norm(f"{root}model.norm"), head(), config.vocab_size, logit_divisor
         )

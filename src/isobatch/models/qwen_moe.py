@@ -3,7 +3,6 @@
 from isobatch.checkpoint.files import Fields
 from isobatch.kernels.interface import Routing
 from isobatch.layers.attention import Attention
-from isobatch.layers.feed_forward import GatedMlp
 from isobatch.layers.interface import FeedForward
 from isobatch.models.common import Count, Whole, check_experts
 from isobatch.models.parts import Parts
@@ -37,7 +36,7 @@ class Qwen2Moe(Qwen2, kw_only=True):
         shared = None
         if inner := self.shared_expert_intermediate_size:
             share = parts.tensors.linear(f"{name}.shared_expert_gate", 1, self.hidden_size)
-            shared = GatedMlp(parts.kernels, parts.gated(f"{name}.shared_expert", inner), share)
+            shared = parts.dense(parts.gated(f"{name}.shared_expert", inner), share)
         experts = parts.experts(f"{name}.experts", self.num_experts, self.moe_intermediate_size)
         return parts.moe(
             f"{name}.gate", experts, Routing(self.num_experts_per_tok, normalise=self.norm_topk_prob), shared

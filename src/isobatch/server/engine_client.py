@@ -40,7 +40,8 @@ class EngineClient:
             numerics_version=_numerics_version(database),
         )
         service = open_service(settings.model, settings.revision, options, settings.date)
-        if (used := service.engine.model.kernels.numerics) != numerics_of(used.precision):
+        used = service.engine.model.kernels.numerics
+        if used != numerics_of(used.precision, device=service.identity["device"]):
             log.warning("Keeping numerics version %d until a start finds no batch unfinished.", used.version)
         gap = settings.token_gap or settings.pace
         self.service = service.on(engine := for_serving(service.engine, gap and gap / 1000))

@@ -81,7 +81,11 @@ def down_of(kernels: GpuKernels, experts: int, width: int, inner: int) -> Matric
 
 
 def overlap(scale: float) -> Iterator[Finding]:
-    kernels, rng, group = GpuKernels(numerics_of("bf16")), np.random.default_rng(0), scaled(1024, scale)
+    kernels, rng, group = (
+        GpuKernels(numerics_of("bf16", device="cuda")),
+        np.random.default_rng(0),
+        scaled(1024, scale),
+    )
     width, epochs = scaled(2048, scale, 128), scaled(EPOCHS, scale, 3)
     down = down_of(kernels, EXPERTS, width, scaled(2048, scale, 64))
     windows = partial(virtual_windows, kernels.gpu, RANKS, RANKS * EXPERTS * group, width)
@@ -130,7 +134,7 @@ def _in_symmetric_memory(kernels: GpuKernels, down: Matrices, counts: Ints) -> b
 
 
 def proxy(scale: float) -> Iterator[Finding]:
-    gpu, count, words = GpuKernels(numerics_of("bf16")).gpu, scaled(1 << 14, scale, 2), 64
+    gpu, count, words = GpuKernels(numerics_of("bf16", device="cuda")).gpu, scaled(1 << 14, scale, 2), 64
     rows, size = torch.randn(count, words, device=gpu.where), 4 * words
     puts = [(i % 2, i * words, 1, i * size, i * size, size, 0) for i in range(count)]
     with (

@@ -27,8 +27,8 @@ def products(scale: float) -> Iterator[Finding]:
 
 
 def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
-    bf16 = GpuKernels(numerics_of("bf16"))
-    int8 = GpuKernels(numerics_of("int8"))
+    bf16 = GpuKernels(numerics_of("bf16", device="cuda"))
+    int8 = GpuKernels(numerics_of("int8", device="cuda"))
     name = f"{rows} x {outputs} x {inputs}"
     gpu, weights = bf16.gpu, Weights(RandomTensors().take("weight", outputs, inputs))
     x, out = torch.randn(rows, inputs, device=gpu.where), gpu.empty(rows, outputs)
@@ -54,7 +54,7 @@ def _product(rows: int, outputs: int, inputs: int) -> Iterator[Finding]:
 
 def cpu_share(scale: float) -> Iterator[Finding]:
     """MoE-Gen's split: the link and the CPU work at once, so the best share has them end together."""
-    kernels = HostedKernels(numerics_of("bf16"), usable_cores())
+    kernels = HostedKernels(numerics_of("bf16", device="cuda"), usable_cores())
     rows = scaled(256, scale)
     pages = scaled(32, scale)
     cache = kernels.pages(rows * pages, KV_HEADS, HEAD_DIM, HEAD_DIM)

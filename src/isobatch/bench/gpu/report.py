@@ -26,7 +26,7 @@ class GpuReport:
 
 
 def measure_gpu(scale: float) -> GpuReport:
-    kernels = GpuKernels(numerics_of("bf16"))
+    kernels = GpuKernels(numerics_of("bf16", device="cuda"))
     real = kernels.gpu.is_real
     report = GpuReport(
         f"{torch.cuda.get_device_name()}, {kernels.device}" if real else kernels.device, [], []

@@ -59,7 +59,7 @@ class HostedKernels(GpuKernels):
         """For each layer's cache, the one that came next with the same batch."""
         self._busy: list[SplitBatch] = []
 
-    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> HostPages:
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> HostPages:
         size = self.cpu.page_bytes(heads, head_dim, value_dim)
         memory = self.gpu.pinned(count * size, dtype=torch.uint8)
         native = _native.Pages(memory.numpy(), self._format, count, heads, head_dim, value_dim)

@@ -78,10 +78,13 @@ class GpuKernels(RowKernels, RoutingKernels, RecurrentKernels, AssociativeKernel
     def expert_set(self, experts: Sequence[GatedWeights]) -> Experts:
         return self.packer.experts(self.dtype, experts)
 
-    def page_bytes(self, heads: int, head_dim: int, value_dim: int) -> int:
+    def gated_sets(self, weights: GatedWeights, wide: bool) -> list[Experts]:
+        return [self.expert_set([weights])]
+
+    def page_bytes(self, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> int:
         return int(PAGE_TOKENS * heads * (stored(head_dim) + stored(value_dim)) * self.kv_dtype.itemsize)
 
-    def pages(self, count: int, heads: int, head_dim: int, value_dim: int) -> Array:
+    def pages(self, count: int, heads: int, head_dim: int, value_dim: int, wide: bool = False) -> Array:
         keys, values = (
             self.gpu.zeros(count, heads, PAGE_TOKENS, stored(size), dtype=self.kv_dtype)
             for size in (head_dim, value_dim)

@@ -4,10 +4,11 @@
 
 #include "kernels.h"
 
-int main() {
+int main(int count, char** names) {
   isobatch::Threads threads(2);
   for (const isobatch::Variant* variant : isobatch::supported_variants()) {
-    for (const auto& [kernel, hash] : isobatch::self_check(*variant, threads)) {
+    if (count > 1 && names[1] != std::string(variant->name)) continue;
+    for (const auto& [kernel, hash] : isobatch::self_check(*variant, threads, true)) {
       std::printf("%s,%s,%" PRIu64 "\n", variant->name, kernel.c_str(), hash);
     }
   }
