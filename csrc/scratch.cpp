@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 #include <new>
+#include <utility>
 
 namespace isobatch {
 
@@ -13,7 +14,7 @@ namespace isobatch {
 // A rounded or recycled block would hide an overrun or a late use from the sanitizer.
 constexpr std::align_val_t kAlignment{64};
 
-Scratch::Scratch(size_t bytes) : capacity_(bytes), data_(operator new(bytes, kAlignment)) {}
+Scratch::Scratch(size_t bytes, bool) : capacity_(bytes), data_(operator new(bytes, kAlignment)) {}
 
 Scratch::~Scratch() { operator delete(data_, kAlignment); }
 
@@ -38,10 +39,32 @@ struct Shelf {
 // Never destroyed: arrays held by Python may outlive this library's statics.
 Shelf& shelf = *new Shelf;
 
+// Each task of an expert takes small blocks. A thread keeps its last few, which are in its core's cache, and
+// so waits for no lock.
+struct OwnShelf {
+  static constexpr size_t kLargest = 1 << 20;
+  Block blocks[4] = {};  // newest first
+
+  ~OwnShelf() {
+    for (const Block& block : blocks) {
+      if (block.data) munmap(block.data, block.capacity);
+    }
+  }
+};
+thread_local OwnShelf own;
+
 }  // namespace
 
-Scratch::Scratch(size_t bytes) : capacity_(kSmallest) {
+Scratch::Scratch(size_t bytes, bool local) : capacity_(kSmallest) {
   while (capacity_ < bytes) capacity_ *= 2;
+  local_ = local && capacity_ <= OwnShelf::kLargest;
+  if (local_) {
+    for (Block& block : own.blocks) {
+      if (block.capacity != capacity_) continue;
+      data_ = std::exchange(block, {}).data;
+      return;
+    }
+  }
   {
     std::lock_guard guard(shelf.lock);
     // Newest first, since that one is likeliest to be in the CPU's cache.
@@ -61,9 +84,16 @@ Scratch::Scratch(size_t bytes) : capacity_(kSmallest) {
 }
 
 Scratch::~Scratch() {
+  Block spare = {data_, capacity_};
+  if (local_) {
+    for (Block& block : own.blocks) {
+      std::swap(block, spare);
+      if (!spare.data) return;
+    }
+  }
   std::lock_guard guard(shelf.lock);
-  shelf.blocks.push_back({data_, capacity_});
-  shelf.bytes += capacity_;
+  shelf.blocks.push_back(spare);
+  shelf.bytes += spare.capacity;
   while (shelf.bytes > kMostKept && shelf.blocks.size() > 1) {
     munmap(shelf.blocks.front().data, shelf.blocks.front().capacity);
     shelf.bytes -= shelf.blocks.front().capacity;

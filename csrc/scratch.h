@@ -9,7 +9,8 @@ namespace isobatch {
 // Uninitialised memory, aligned to 64 bytes.
 class Scratch {
  public:
-  explicit Scratch(size_t bytes);
+  // A `local` block is one that a kernel gives back before it returns.
+  explicit Scratch(size_t bytes, bool local = false);
   ~Scratch();
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -22,6 +23,7 @@ class Scratch {
  private:
   size_t capacity_;
   void* data_;
+  bool local_ = false;
 };
 
 }  // namespace isobatch

@@ -62,7 +62,7 @@ void experts(Threads& threads, const float* x, int rows, const int32_t* choices,
 std::shared_ptr<const void> expert_inputs(Threads& threads, const float* x, int rows, int width,
                                           Format kind) {
   return with_format(kind, [&](auto format) -> std::shared_ptr<const void> {
-    const auto* inputs = new Operands<decltype(format)>(rows, width);
+    const auto* inputs = new Operands<decltype(format)>(rows, width, false);
     const std::shared_ptr<const void> owner(inputs);
     inputs->fill(threads, x, rows, width, width);
     return owner;

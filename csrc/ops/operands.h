@@ -6,7 +6,8 @@ struct Operands {
   int64_t stride;
   Scratch memory;
 
-  Operands(int64_t rows, int width) : stride(stride_for(width)), memory(rows * stride * sizeof(Operand)) {}
+  Operands(int64_t rows, int width, bool local = true)
+      : stride(stride_for(width)), memory(rows * stride * sizeof(Operand), local) {}
 
   // The extra line keeps the rows of a tile in different cache sets, and holds int8's scale.
   static int64_t stride_for(int width) {

@@ -133,4 +133,7 @@ INLINE void tile(const typename F::Operand* const* rows, int count, const Strips
 }
 
 // The height of the next tile. Heights are evened out, because a tile of one or two rows waits on latency.
-INLINE int next_tile_rows(int left) { return int(ceil_div(left, ceil_div(left, kTileRows))); }
+INLINE int next_tile_rows(unsigned left) {
+  const unsigned tiles = (left + kTileRows - 1) / kTileRows;
+  return int((left + tiles - 1) / tiles);
+}
