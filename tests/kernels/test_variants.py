@@ -15,6 +15,8 @@ from isobatch.errors import SetupError
 from isobatch.kernels import _native, variants
 
 SOURCES, NATIVE = Path(__file__).parents[2] / "csrc", Path(__file__).with_name("native")
+# A tile that reads past its rows or pages would still give the right bits.
+CHECKED = ["-fsanitize=address"]
 # Numerics version 1. A change here is a change to users' results: see docs/reference/numerics.md.
 GOLDEN = {
     "linear f32": 199475474119005249,
@@ -89,7 +91,7 @@ class Builder:
 
     def link(self, objects):
         program = self.folder / f"check{next(self.count)}"
-        subprocess.run([self.compiler, "-static", "-pthread", *objects, "-o", program], check=True)
+        subprocess.run([self.compiler, "-pthread", *objects, "-o", program], check=True)
         return program
 
 
@@ -102,15 +104,15 @@ def hashes_from(*command):
 
 
 def test_amx_and_avx512_have_the_golden_bits_on_models_of_their_instructions(tmp_path, monkeypatch):
-    builder, model = Builder("g++", tmp_path), [NATIVE / "modelled_variant.cpp", "-O0", "-Wno-psabi"]
+    builder, model = Builder("g++", tmp_path), [NATIVE / "modelled_variant.cpp", "-O0", "-Wno-psabi", *CHECKED]
     common = {*SOURCES.glob("*.cpp"), NATIVE / "self_check_main.cpp", NATIVE / "modelled_variants.cpp"}
     objects = builder.compile(
         [*model, "-DNAME=amx", "-DHAS_QUAD_DOT", "-DHAS_MATRIX_UNIT"],
         [*model, "-DNAME=avx512bf16", "-DHAS_QUAD_DOT", "-DHAS_PAIR_DOT"],
         [*model, "-DNAME=avx512"],
-        *([source, "-O0"] for source in common - {SOURCES / "variants.cpp"}),
+        *([source, "-O0", *CHECKED] for source in common - {SOURCES / "variants.cpp"}),
     )
-    program = builder.link(objects)
+    program = builder.link([*objects, *CHECKED])
     assert hashes_from(program) == dict.fromkeys(["amx", "avx512bf16", "avx512"], GOLDEN)
     # The control: the check that runs at every start sees a unit that sums in another order.
     monkeypatch.setenv("ONE_CHAIN", "1")
@@ -130,13 +132,13 @@ def test_arm_has_the_golden_bits_under_emulation(tmp_path):
         [neon, "-funsafe-math-optimizations", "-O1"],  # It compiles sooner.
         *([source] for source in sources if source != neon),
     )
-    program, names = builder.link([*rest, exact]), ["neoni8mm", "neondot", "neon", "portable"]
+    program, names = builder.link([*rest, exact, "-static"]), ["neoni8mm", "neondot", "neon", "portable"]
     assert hashes_from(emulator, "-cpu", "max", program) == dict.fromkeys(names, GOLDEN)
     for cpu, lacking in (("neoverse-n1", 1), ("cortex-a53", 2)):
         assert hashes_from(emulator, "-cpu", cpu, program, names[lacking]) == {names[lacking]: GOLDEN}
         assert not hashes_from(emulator, "-cpu", cpu, program, names[lacking - 1])
     # The control: a compiler that may reorder arithmetic changes the bits, and the check sees it.
-    assert hashes_from(emulator, builder.link([*rest, inexact]), "neon")["neon"] != GOLDEN
+    assert hashes_from(emulator, builder.link([*rest, inexact, "-static"]), "neon")["neon"] != GOLDEN
 
 
 @pytest.mark.skipif(

@@ -56,7 +56,7 @@ def test_a_second_start_packs_nothing_on_any_variant(start, monkeypatch):
 )
 def test_a_damaged_entry_is_rebuilt(start, cache, damage):
     results, _ = start()
-    (entry,) = cache.glob("*.int8")
+    (entry,) = cache.glob("*.int8-v2")
     data = entry.read_bytes()
     entry.unlink()
     entry.write_bytes(damage(data))
@@ -72,7 +72,7 @@ def test_an_entry_is_replaced_when_its_source_or_version_changes(start, cache, t
     assert start()[1]
     monkeypatch.setattr(packed_cache, "VERSION", 2)
     assert start()[1]
-    assert len(list(cache.glob("*.int8"))) == 1
+    assert len(list(cache.glob("*.int8-v2"))) == 1
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(start, cache, caplog):
@@ -90,4 +90,4 @@ def test_concurrent_first_starts(start, tiny_copy, tmp_path, cache):
     (digest, _), packed = start()
     assert not packed
     assert {json.loads((tmp_path / f"{i}.json").read_text())["digest"] for i in range(4)} == {digest}
-    assert sorted(path.suffix for path in cache.iterdir()) == [".int8", ".lock"]
+    assert sorted(path.suffix for path in cache.iterdir()) == [".int8-v2", ".lock"]

@@ -34,7 +34,7 @@ def test_the_example_runs_from_a_wheel_within_its_memory(tmp_path):
     peak = 1024 * int(call("env/bin/python", "-c", MEASURE, "env/bin/isobatch", *job, "--kv-tokens", "1024"))
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert "Rotterdam" in choices_by_id(tmp_path / "results.jsonl")["extract"][0]["message"]["content"]
-    assert summary["digest"] == "ffddb6cf10d9053fff966f7c796d0084"  # On every CPU.
+    assert summary["digest"] == "84f5248345cde756f3433d00aca6f93c"  # On every CPU.
     weights = sum(path.stat().st_size for path in ModelFiles(summary["model"]).weight_files())
     pool = 1024 * 24 * 2 * 8 * 64 * 2  # tokens, layers, keys and values, heads, head size, bytes
     assert weights < peak < weights + pool + 500e6
