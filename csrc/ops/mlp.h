@@ -27,6 +27,19 @@ void run_mlp(Threads& threads, const float* x, int rows, const Matrix& up, const
 
 void mlp(Threads& threads, const float* x, int rows, const Matrix& up, const Matrix& down,
          ActivationKind kind, float* out) {
-  with_format(up.format,
-              [&](auto format) { run_mlp<decltype(format)>(threads, x, rows, up, down, kind, out); });
+  with_format(up.format, [&](auto format) {
+    using F = decltype(format);
+    // With rows enough, a thread takes a block through both products, and its hidden rows stay in L2.
+    // A matrix unit would outrun the weights, which each block reads again.
+    constexpr int kBlockRows = 48;
+    if (kOnUnit<F> || rows < 2 * kBlockRows * threads.count())
+      return run_mlp<F>(threads, x, rows, up, down, kind, out);
+    const int64_t tiles = ceil_div(rows, kTileRows), blocks = round_up(rows / kBlockRows, threads.count());
+    threads.run(int(blocks), [&](int i) {
+      const int64_t first = tiles * i / blocks * kTileRows;
+      const int64_t end = std::min<int64_t>(rows, tiles * (i + 1) / blocks * kTileRows);
+      Threads alone(1);
+      run_mlp<F>(alone, x + first * up.inputs, int(end - first), up, down, kind, out + first * down.outputs);
+    });
+  });
 }

@@ -95,6 +95,13 @@ def test_many_rows_equal_a_few_at_a_time(cpu, normal):
     )
 
 
+def test_a_plain_block_is_the_same_when_threads_take_its_rows_in_blocks(cpu, normal):
+    up, down, x = cpu.matrix(weights(normal(90, 70))), cpu.matrix(weights(normal(70, 90))), normal(205, 70)
+    assert bits(cpu.mlp(x, up, down, "gelu")) == bits(
+        np.vstack([cpu.mlp(part, up, down, "gelu") for part in np.split(x, 5)])
+    )
+
+
 def round_bf16(x):
     word = x.view(np.uint32)
     rounded = ((word + 0x7FFF + (word >> 16 & 1)) & 0xFFFF0000).view(np.float32)

@@ -104,7 +104,10 @@ def hashes_from(*command):
 
 
 def test_amx_and_avx512_have_the_golden_bits_on_models_of_their_instructions(tmp_path, monkeypatch):
-    builder, model = Builder("g++", tmp_path), [NATIVE / "modelled_variant.cpp", "-O0", "-Wno-psabi", *CHECKED]
+    builder, model = (
+        Builder("g++", tmp_path),
+        [NATIVE / "modelled_variant.cpp", "-O0", "-Wno-psabi", *CHECKED],
+    )
     common = {*SOURCES.glob("*.cpp"), NATIVE / "self_check_main.cpp", NATIVE / "modelled_variants.cpp"}
     objects = builder.compile(
         [*model, "-DNAME=amx", "-DHAS_QUAD_DOT", "-DHAS_MATRIX_UNIT"],

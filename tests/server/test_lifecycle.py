@@ -13,6 +13,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from isobatch.kernels.numerics import numerics_of
 from support.batches import chat, choices_by_id, completion, isobatch, limit_files
 from support.servers import LONG, until
 
@@ -152,7 +153,7 @@ def test_what_is_refused_before_starting(own_server, tiny, tmp_path):
             )
 
 
-def test_a_server_of_format_1_carries_on(own_server, job):
+def test_a_server_of_format_1_carries_on(own_server, job, monkeypatch):
     """The folder was left by a killed server, with one batch ended and one part done. Never regenerate it."""
     stored, server = Path(__file__).parent / "format_1", own_server()
     shutil.copytree(stored / "files", server.data / "files")
@@ -162,6 +163,7 @@ def test_a_server_of_format_1_carries_on(own_server, job):
     server.keys["a"] = f"isb-{'1' * 12}-{'2' * 64}"
     server.start("--precision", "bf16", "--privacy-horizon", 64)
     unfinished, ended = server.client().batches.list()
+    monkeypatch.setattr("isobatch.kernels.numerics.KNOWN", [numerics_of("bf16", 1)])
     job.run(ROWS[:6], precision="bf16")
     assert choices(server.finish(unfinished)[1]) == choices_by_id(job.output)
     assert [len(records) for records in server.finish(ended)[1:]] == [1, 1]

@@ -25,7 +25,7 @@ RESERVE_BYTES = 500 << 20
 def best_step_tokens(model: Model) -> int:
     """Enough to give each expert the rows that hide fetching it. More pushes activations out of cache."""
     _, experts, top_k = model.expert_shape
-    return max(512, ROWS_PER_EXPERT * round(experts / max(top_k, 1)))
+    return max(512 if model.causal else 1024, ROWS_PER_EXPERT * round(experts / max(top_k, 1)))
 
 
 def most_step_tokens(model: Model, workspace: int = WORKSPACE_BYTES) -> int:

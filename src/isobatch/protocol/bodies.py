@@ -190,6 +190,7 @@ class EmbeddingBody(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 class RowEmbeddingBody(EmbeddingBody, kw_only=True):
     """What a table's row asks of an embedding model."""
 
+    prompts: list[Any] | None = None
     notes: dict[str, bool] = {}
 
 

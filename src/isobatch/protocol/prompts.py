@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 from isobatch.errors import RequestError, plural
-from isobatch.protocol.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, Input, RowBody, TextBody
+from isobatch.protocol.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    Input,
+    RowBody,
+    RowEmbeddingBody,
+    TextBody,
+)
 from isobatch.protocol.dialects.chats import render_chat
 from isobatch.protocol.dialects.thinking import Phase
 from isobatch.protocol.labels import LabelTree, label_tree
@@ -32,7 +41,7 @@ def prompts_of(
     body: Body, processor: Processor, on_prompt: Callable[[int], None] = lambda _: None
 ) -> list[Prompt]:
     """`on_prompt` hears of each prompt's length before the next is tokenised, and may refuse it."""
-    if isinstance(body, RowBody) and body.prompts:
+    if isinstance(body, RowBody | RowEmbeddingBody) and body.prompts:
         return body.prompts
     check_kind(processor, isinstance(body, EmbeddingBody))
     prompts = []

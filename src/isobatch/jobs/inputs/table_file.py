@@ -132,7 +132,10 @@ class TableTask:
         if self.spec.reports_cuts:
             # With room for one token more than the model has, a text that is too long shows.
             (longer,) = prompts_of(body, replace(processor, context=processor.context + 1))
-            body.notes = {"truncated": True} if len(longer.tokens) > processor.context else {}
+            if len(longer.tokens) > processor.context:
+                body.notes = {"truncated": True}
+            else:
+                body.prompts = [longer]
         return body
 
     def _fit(self, cells: list[str], processor: Processor) -> Body:
