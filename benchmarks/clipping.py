@@ -53,9 +53,9 @@ def network(examples: Examples, individual: bool) -> nn.Module:
 
 
 def by_opacus(images: Images, settings: PrivateSettings, poisson: bool) -> tuple[float, float]:
-    """With every image private. Its multiplier is twice our sigma, unless its own accountant sets it."""
+    """On the nine tenths that are private. Its multiplier is twice our sigma, unless its own accountant sets it."""
     torch.manual_seed(settings.seed)
-    private = images.train
+    _, private = images.train.split(len(images.train.labels) // PUBLIC)
     model, engine = network(private, True), opacus.PrivacyEngine()
     noise = settings.noise or noise_for(settings.epsilon, settings.epochs, 1, DELTA)
     wrap = (
