@@ -171,4 +171,4 @@ def _build_cached(
 
 
 def _recipe(config: ModelConfig, kernels: CpuKernels) -> object:
-    return [version("isobatch"), kernels.numerics.version, type(config).__name__, config]
+    return [version("isobatch"), kernels.numerics, type(config).__name__, config]
