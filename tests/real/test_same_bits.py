@@ -33,7 +33,7 @@ def run(tmp_path):
     return run
 
 
-@pytest.fixture(scope="module", params=["bf16", "int8"])
+@pytest.fixture(scope="module", params=["bf16", "int8", "int4"])
 def precision(request):
     return request.param
 
