@@ -53,7 +53,7 @@ def network(examples: Examples, individual: bool) -> nn.Module:
 
 
 def by_opacus(images: Images, settings: PrivateSettings, poisson: bool) -> tuple[float, float]:
-    """On the nine tenths that are private. Its multiplier is twice our sigma, unless its own accountant sets it."""
+    """On the same private images. Its multiplier is twice our sigma, unless its own accountant sets it."""
     torch.manual_seed(settings.seed)
     _, private = images.train.split(len(images.train.labels) // PUBLIC)
     model, engine = network(private, True), opacus.PrivacyEngine()
