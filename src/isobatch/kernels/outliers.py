@@ -1,8 +1,7 @@
 """Splitting a gated block into its outlying neurons and the rest.
 
-A few neurons write the huge activations that make a first token an attention sink (Sun et al., "Massive
-Activations in Large Language Models", 2024). Their weights' rounding reaches every later token, and they can
-be told by their large weights in the down projection.
+A few neurons write the massive activations that make a first token an attention sink. Their weights' rounding
+reaches every later token, and they can be told by their large weights in the down projection.
 """
 
 from collections.abc import Callable, Iterator

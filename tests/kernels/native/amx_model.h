@@ -1,4 +1,4 @@
-// AMX's instructions in plain C++, from Intel's manual. What would fault on the CPU aborts here.
+// AMX's instructions in plain C++. What would fault on the CPU aborts here.
 
 struct TileRegister {
   int rows = 0, bytes = 0;
@@ -70,7 +70,7 @@ void add_byte_tiles() {
 
 template <int kSums, int kLeft, int kRight>
 void add_bf16_tiles() {
-  // The control's unit has one chain, as in the pseudocode of Intel's Intrinsics Guide.
+  // The control's unit has one chain.
   static const int chains = std::getenv("ONE_CHAIN") ? 1 : 2;
   multiply_tiles(configured(kSums), configured(kLeft), configured(kRight),
                  [](uint32_t sum, const void* a, const void* b, int words) {

@@ -1,4 +1,4 @@
-// The primitives of isa/avx512.h and avx512bf16.cpp in plain C++, from Intel's manual.
+// The primitives of isa/avx512.h and avx512bf16.cpp in plain C++.
 
 constexpr int kLanes = 16, kAccumulators = 24;
 using Reg = float __attribute__((vector_size(64)));
