@@ -66,10 +66,8 @@ struct Bf16Pairs {
 };
 
 // kSpan is the steps that one instruction takes of a chain.
-template <class Steps, int kStepsAtOnce = 1>
-struct Blocked : Steps {
-  static constexpr int kSpan = kStepsAtOnce;
-};
+template <class Steps, int kSpan = 1>
+struct Blocked : Steps {};
 
 #if defined(HAS_PAIR_DOT)
 struct Bf16 : Bf16Pairs {

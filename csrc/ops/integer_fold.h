@@ -11,7 +11,7 @@
 // The weights n have 14 bits, since a sink may outweigh its 63 neighbours by hundreds to one. They are two
 // signed bytes of 7 bits, for any unit that multiplies bytes.
 
-constexpr float kLog2E = 0x1.715476p0f, kMostWeight = 16383;
+constexpr float kMostWeight = 16383;
 
 #ifdef SUMS_IN_16_BITS
 constexpr int kLimbs = 1;  // These multiply 16 bits anyway.

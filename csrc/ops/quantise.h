@@ -8,9 +8,6 @@
 // to kHuge, every q is 0 and the scale is 0 or NaN. s is 1, but for the rows of bounded.h, where `shrinkage`
 // finds it from exact sums.
 
-// Adding this leaves the nearest integer in the low bits.
-constexpr float kShifter = 0x1.8p23f;
-
 // Rounded numbers are handed on 32 at a time, each in the low bits of its lane.
 constexpr int kGroupRegs = bounded::kGroupInputs / kLanes;
 using Rounded = Ints[kGroupRegs];
