@@ -105,6 +105,7 @@ def trade(ranks, host, overlap, turns, precision="bf16", share=Dawdling, before=
     [
         (2, "on", 1, "bf16"),
         (2, "off", 4, "int8"),
+        (3, "on", 2, "int8"),
         (3, "on", 2, "int4"),
         (4, "auto", 4, "f32"),
         (7, "on", 4, "bf16"),

@@ -112,11 +112,12 @@ def test_amx_and_avx512_have_the_golden_bits_on_models_of_their_instructions(tmp
     objects = builder.compile(
         [*model, "-DNAME=amx", "-DHAS_QUAD_DOT", "-DHAS_MATRIX_UNIT"],
         [*model, "-DNAME=avx512bf16", "-DHAS_QUAD_DOT", "-DHAS_PAIR_DOT"],
+        [*model, "-DNAME=avx512vnni", "-DHAS_QUAD_DOT"],
         [*model, "-DNAME=avx512"],
         *([source, "-O0", *CHECKED] for source in common - {SOURCES / "variants.cpp"}),
     )
     program = builder.link([*objects, *CHECKED])
-    assert hashes_from(program) == dict.fromkeys(["amx", "avx512bf16", "avx512"], GOLDEN)
+    assert hashes_from(program) == dict.fromkeys(["amx", "avx512bf16", "avx512vnni", "avx512"], GOLDEN)
     # The control: the check that runs at every start sees a unit that sums in another order.
     monkeypatch.setenv("ONE_CHAIN", "1")
     differing = dict(hashes_from(program, "amx")["amx"].items() - GOLDEN.items())
