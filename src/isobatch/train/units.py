@@ -16,6 +16,13 @@ Norm = Callable[[int], nn.Module]
 WHITENING: Norm = functools.partial(IterNorm, affine=False)
 
 
+def _convolution(inputs: int, outputs: int, kernel: int, stride: int, form: str) -> nn.Conv2d:
+    """With He's start, as in the paper. No norm follows in the new unit, so the weights' scale counts."""
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=form != "old")
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    return convolution
+
+
 class Shift(nn.Module):  # type: ignore[misc]
     """Moves each ninth of the channels by one offset of a 3 x 3 window."""
 
@@ -56,7 +63,7 @@ class Unit(nn.Sequential):  # type: ignore[misc]
             # The norm need see only the pixels that are kept. On AVX2, PyTorch 2.13 also corrupts memory in
             # the gradient of a strided 1 x 1 convolution, if its input has few channels and they come last.
             moves, stride = [nn.AvgPool2d(1, stride)], 1
-        convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=form != "old")
+        convolution = _convolution(inputs, outputs, kernel, stride, form)
         layers = (convolution, norm(outputs)) if form == "old" else (norm(inputs), convolution)
         super().__init__(*moves, *layers)
 
@@ -88,8 +95,7 @@ class ResNet(nn.Sequential):  # type: ignore[misc]
         form: str = "new",
         norm: Norm = WHITENING,
     ) -> None:
-        old, kernel = form == "old", 2 * stride + 1
-        stem = nn.Conv2d(channels, widths[0], kernel, stride, kernel // 2, bias=not old)
+        old, stem = form == "old", _convolution(channels, widths[0], 2 * stride + 1, stride, form)
         layers, before = [stem, *([norm(widths[0])] if old else []), nn.ReLU()], widths[0]
         for stage, width in enumerate(widths):
             for block in range(blocks):
