@@ -15,7 +15,9 @@ import isobatch
 from isobatch import machine
 from isobatch.bench.random_model import write_random_model
 from isobatch.checkpoint.expert_file import ExpertFile
-from isobatch.engine.request import Request
+from isobatch.engine.request import Request, Sampling
+from isobatch.engine.speculative import NO_SPECULATION
+from isobatch.experts.offloaded import Offload
 from isobatch.experts.stream import Stream
 from isobatch.kernels.expert_form import ExpertForm
 from isobatch.layers.interface import Footprint
@@ -100,6 +102,16 @@ def test_reading_ahead_never_reads_an_expert_twice_in_a_pass(tiny, reads):
     assert engine.counters.steps <= max(reads.values()) <= engine.counters.steps + 1
 
 
+@pytest.mark.parametrize(("rows", "drafts"), [(8, True), (1, False)])
+def test_only_steps_that_read_every_expert_anyway_are_filled_with_drafts(tiny, monkeypatch, rows, drafts):
+    monkeypatch.setattr(Offload, "_time_reading", lambda self: (1.0, self.stream.load([0], keep=False)))
+    engine = isobatch.LLM(tiny, expert_memory=4 * TINY_EXPERT)._service.engine
+    plain = engine.variant(speculation=NO_SPECULATION)
+    requests = [Request(i, [i, 1], 40, Sampling(temperature=0, logit_bias={1: 99})) for i in range(rows)]
+    assert run_requests(engine, requests) == run_requests(plain, requests)
+    assert (engine.counters.steps < plain.counters.steps / 2) == drafts
+
+
 def test_packing_holds_one_expert_at_a_time(tmp_path):
     fields = {"num_experts": 64, "hidden_size": 128, "moe_intermediate_size": 256}
     weights = write_random_model(tmp_path / "model", fields_of("qwen3_moe") | fields)
@@ -135,7 +147,7 @@ def test_the_budget_shrinks_gently_and_leaves_room_for_the_pool_that_was_asked_f
         return placement._budget_for(model, share, placement.RankInfo(0, 1, int(free), int(free)), kv_tokens)
 
     assert budget(15e9) == share and 0.85 * share < budget(14.9e9) < share
-    assert budget(4.5e9) == pytest.approx(1e9, rel=0.01)
+    assert budget(4.5e9) == pytest.approx(0.5e9, rel=0.01)
     assert budget(14.9e9, kv_tokens=160_000) < 3.5e9
 
 

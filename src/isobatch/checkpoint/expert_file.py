@@ -57,9 +57,10 @@ class ExpertFile:
     ) -> None:
         """Opens the file, after packing it if need be. Each of `threads` then holds one expert at a time.
 
-        `forms` has one for each expert. Every block is as large as the largest.
+        `forms` has one for each expert. Every block is as large as the largest, and zeros fill the rest.
         """
-        self.path, self._key, self._size = entry.path, entry.key, max(form.bytes for form in forms)
+        self.sizes = [form.bytes for form in forms]
+        self.path, self._key, self._size = entry.path, entry.key, max(self.sizes)
         if not self._open(len(experts)):
             with entry.building():
                 if not self._open(len(experts)):  # Another process may have packed it meanwhile.
@@ -75,14 +76,15 @@ class ExpertFile:
 
     def read(self, index: int, block: Bytes) -> None:
         """Any thread may call it. An expert's checksum is tested the first time that it is read."""
-        start, done = index * self._size, 0
+        start, size, done = index * self._size, self.sizes[index], 0
         with os_errors(f"Cannot read an expert from {self.path}", PlacementError):
-            while done < self._size and (count := os.preadv(self._fd, [block[done:].data], start + done)):
+            while done < size and (count := os.preadv(self._fd, [block[done:size].data], start + done)):
                 done += count
             if not self._direct and hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(self._fd, start, self._size, os.POSIX_FADV_DONTNEED)
-        expected = self._unchecked.get(index)
-        if done < self._size or (expected and expected != _checksum(block)):
+        if expected := self._unchecked.get(index):
+            block[size:] = 0
+        if done < size or (expected and expected != _checksum(block)):
             with contextlib.suppress(OSError):
                 if os.path.samestat(self.path.stat(), os.fstat(self._fd)):
                     self.path.unlink()

@@ -18,6 +18,8 @@ class Speculation(NamedTuple):
     """The most draft tokens for one sequence in a step."""
     step_tokens: int = sys.maxsize
     """Drafts fill a step only up to this size."""
+    least_decodes: int = 0
+    """A step with fewer has no drafts, where each would have experts read for it alone."""
 
 
 NO_SPECULATION = Speculation()

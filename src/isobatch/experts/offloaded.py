@@ -76,6 +76,8 @@ class Offload:
         kept = (layer[: len(share_of(plan.resident, i, len(layers)))] for i, layer in enumerate(layers))
         self.stream.load([expert for layer in kept for expert in layer], keep=True)
         self.read_seconds = self.costs.read * (shape.layers * shape.experts - plan.resident)
+        # Those whose arithmetic a step's reads hide.
+        self.hidden_tokens = int(self.read_seconds / (row * token_work * len(layers)))
         return plan
 
     def outputs(self, rows: int, width: int) -> Floats:

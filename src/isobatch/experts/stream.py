@@ -1,5 +1,6 @@
 """Experts passing from disk through a bounded buffer, read ahead of their use."""
 
+import math
 import threading
 import time
 import weakref
@@ -18,6 +19,11 @@ from isobatch.kernels.memory import Bytes
 READERS = 4
 # A layer that needs this share of its experts foretells that the next layers will need nearly all of theirs.
 DENSE = 0.8
+
+
+def dense_tokens(chance: float) -> int:
+    """From this size a step reads nearly every expert, if each token takes each with this chance."""
+    return math.ceil(math.log(1 - DENSE) / math.log(1 - chance)) if chance < 1 else 1
 
 
 class _Read(NamedTuple):
@@ -104,13 +110,13 @@ class Stream:
 
     def _start(self, expert: int) -> _Read:
         read = self._reads[expert] = _Read(self._free.pop(), futures.Future())
-        self.bytes_read += len(self._blocks[0])
+        self.bytes_read += self._file.sizes[expert]
         self._orders.put((expert, read))
         return read
 
     def _drop(self, expert: int) -> None:
         if (read := self._reads[expert]).future.cancel():
-            self.bytes_read -= len(self._blocks[0])
+            self.bytes_read -= self._file.sizes[expert]
         else:
             self._await(read)
         self._free.append(self._reads.pop(expert).block)

@@ -22,6 +22,7 @@ from isobatch.experts.interface import Experts, Placement, share_of
 from isobatch.experts.offloaded import Offload
 from isobatch.experts.parallel import ExpertParallelGroup, run_orders
 from isobatch.experts.resident import ResidentExperts, ResidentShare
+from isobatch.experts.stream import dense_tokens
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.interface import GatedWeights, Kernels
 from isobatch.kernels.memory import Arena
@@ -37,8 +38,6 @@ log = logging.getLogger(__name__)
 
 LOADING_THREADS = 16
 UNLIMITED = 1 << 62
-# When experts go to disk for want of memory, the KV pool takes what is left, up to this.
-SPARE_KV_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -134,11 +133,14 @@ def _offloaded_config(
     step_tokens = most_tokens if options.step_tokens else plan.step_tokens
     free -= max(step_tokens * sizing.token_workspace(model) - sizing.WORKSPACE_BYTES, 0)
     if options.expert_memory is None:
-        capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, SPARE_KV_TOKENS)
+        capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, sizing.SPARE_KV_TOKENS)
     else:
         capacity = sizing.capacity_for(model, options, sizing.usual_room(free))
     cost = OffloadedCost(cost, offload.read_seconds, top_k / experts)
-    return EngineConfig(capacity, step_tokens, cost=cost, attention_tokens=plan.attention_tokens)
+    speculation = Speculation(USUAL_DRAFT, offload.hidden_tokens, dense_tokens(top_k / experts))
+    return EngineConfig(
+        capacity, step_tokens, cost=cost, speculation=speculation, attention_tokens=plan.attention_tokens
+    )
 
 
 def _placement(

@@ -162,7 +162,7 @@ def _budget_for(model: Survey, share: int, rank_info: RankInfo, kv_tokens: int) 
         return share
     # The more must be read, the better memory serves as KV, since more sequences then share each read.
     spare = rank_info.free - model.dense_bytes - RESERVE_BYTES
-    pool = min(max(share - spare, 0) + share // 8, 2 * spare // 3)
+    pool = min(max(share - spare, 0) + share // 8, 5 * spare // 6)
     budget = spare - max(pool, pages_for(kv_tokens) * model.footprint.page_bytes)
     least = LEAST_BUFFER * model.expert_bytes
     # With nothing to spare in either case, the simpler one is as likely to work.

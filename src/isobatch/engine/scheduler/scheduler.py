@@ -99,7 +99,8 @@ class Scheduler:
             if plan.chunks and self.target:
                 plan.seconds = self.target.allowed
             self._share(plan, background, blocked)
-        if self.speculation.each and plan.tokens < self.speculation.step_tokens:
+        each, most, least = self.speculation
+        if each and least <= plan.tokens < most:
             self._draft(plan)
         return plan
 
