@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,18 +28,29 @@ from isobatch.experts.stream import READERS
 READ_BYTES = 4 << 20
 
 
-def run(job: Path, *options: object) -> dict:
+def write_job(job: Path, data: Path, rows: int) -> list[dict]:
+    bodies = [
+        {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        for prompt, tokens in generate(data, random.Random(0), rows / 96)
+    ]
+    lines = ({"custom_id": str(i), "url": "/v1/completions", "body": body} for i, body in enumerate(bodies))
+    job.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return bodies
+
+
+def run(job: Path, *options: object, within: Sequence[str] = ()) -> dict:
     summary = job.with_name("summary")
     command = [sys.executable, "-m", "isobatch", "run", job, "-o", job.with_name("out"), "--overwrite"]
     process = subprocess.Popen(
-        [*map(str, (*command, "--summary", summary, *options))], stderr=subprocess.DEVNULL
+        [*map(str, (*within, *command, "--summary", summary, *options))], stderr=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"The job failed with {options}.")
     totals = json.loads(summary.read_text())
     rate = (totals["prompt_tokens"] + totals["completion_tokens"]) / totals["seconds"]
-    kept = {name: totals[name] for name in ("rows", "seconds", "step_tokens", "expert_bytes_read", "digest")}
+    names = ("rows", "seconds", "completion_tokens", "step_tokens", "expert_bytes_read", "digest")
+    kept = {name: totals[name] for name in names}
     return kept | {"tokens_per_second": round(rate, 1), "peak_bytes": 1024 * usage.ru_maxrss}
 
 
@@ -71,10 +83,7 @@ def main() -> None:
         "batches of 8": [*offloaded, "--max-running", 8, "--limit", args.few],
     }
     with tempfile.TemporaryDirectory() as folder:
-        with (job := Path(folder, "job.jsonl")).open("w") as file:
-            for i, (prompt, tokens) in enumerate(generate(args.data, random.Random(0), args.rows / 96)):
-                body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-                print(json.dumps({"custom_id": str(i), "url": "/v1/completions", "body": body}), file=file)
+        write_job(job := Path(folder, "job.jsonl"), args.data, args.rows)
         for name, options in runs.items():
             print(json.dumps({"run": name} | run(job, "--model", args.model, *options)), flush=True)
     packed = max(cache_folder().glob("*-experts"), key=lambda path: path.stat().st_mtime)

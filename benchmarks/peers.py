@@ -21,9 +21,10 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.client import HTTPResponse
 from itertools import groupby
 from pathlib import Path
 
@@ -78,52 +79,19 @@ def vllm(model: str, args: argparse.Namespace) -> Iterator[Run]:
 
 
 @contextmanager
-def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
-    """Requests are sent sorted by prompt, which lets a slot reuse its last prefix."""
+def llama_server(gguf: str, *flags: object, within: Sequence[str] = ()) -> Iterator[str]:
+    """Gives its URL. `within` is a command that executes it."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    pool = ThreadPoolExecutor(slots := args.batch or 32)  # Not waited for, so that patience can run out.
+    command = [*within, "llama-server", "-m", Path(gguf).resolve(), "--host", "127.0.0.1", "--port", port]
     server = subprocess.Popen(
-        [
-            "llama-server",
-            "-m",
-            Path(args.gguf).resolve(),
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "-t",
-            str(CORES),
-            "-np",
-            str(slots),
-            "-c",
-            str(max(8192, 1024 * slots)),
-            *(["--webui", "none", "-rtr"] if args.peer == "ik_llama.cpp" else ["--no-webui"]),
-            *args.flag,
-        ],
+        [*map(str, (*command, "-t", CORES, *flags))],
         cwd=tempfile.gettempdir(),  # ik_llama.cpp writes a log there.
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
-
-    def complete(body: dict) -> str:
-        payload = {
-            "prompt": body["prompt"],
-            "n_predict": body["max_tokens"],
-            "temperature": 0,
-            "ignore_eos": True,
-            "cache_prompt": True,
-        }
-        with urllib.request.urlopen(f"{url}/completion", json.dumps(payload).encode(), 3600) as reply:
-            return json.load(reply)["content"]
-
-    def run(bodies: list[dict]) -> list[str]:
-        order = sorted(range(len(bodies)), key=lambda i: bodies[i]["prompt"])
-        texts = dict(zip(order, pool.map(complete, [bodies[i] for i in order]), strict=True))
-        return [texts[i] for i in range(len(bodies))]
-
     try:
         for _ in range(240):
             try:
@@ -131,10 +99,35 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
                 break
             except OSError:
                 time.sleep(0.5)
-        yield run
+        yield url
     finally:
         server.kill()
         server.wait()
+
+
+def completion(url: str, body: dict, stream: bool = False) -> HTTPResponse:
+    payload = {"prompt": body["prompt"], "n_predict": body["max_tokens"], "stream": stream}
+    payload |= {"temperature": 0, "ignore_eos": True, "cache_prompt": True}
+    return urllib.request.urlopen(f"{url}/completion", json.dumps(payload).encode(), 3600)
+
+
+@contextmanager
+def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
+    """Requests are sent sorted by prompt, which lets a slot reuse its last prefix."""
+    pool = ThreadPoolExecutor(slots := args.batch or 32)  # Not waited for, so that patience can run out.
+    own = ["--webui", "none", "-rtr"] if args.peer == "ik_llama.cpp" else ["--no-webui"]
+
+    def complete(body: dict) -> str:
+        with completion(url, body) as reply:
+            return json.load(reply)["content"]
+
+    def run(bodies: list[dict]) -> list[str]:
+        order = sorted(range(len(bodies)), key=lambda i: bodies[i]["prompt"])
+        texts = dict(zip(order, pool.map(complete, [bodies[i] for i in order]), strict=True))
+        return [texts[i] for i in range(len(bodies))]
+
+    with llama_server(args.gguf, "-np", slots, "-c", max(8192, 1024 * slots), *own, *args.flag) as url:
+        yield run
 
 
 @contextmanager

@@ -26,7 +26,7 @@ COMMON = {
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,
     "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
+    "tie_word_embeddings": False,
     "bos_token_id": 0,
     "eos_token_id": 0,
 }
@@ -92,10 +92,12 @@ def random(shape: tuple[int, ...], spread: float) -> torch.Tensor:
 
 
 def write_plain(config: dict, folder: Path) -> None:
-    # The embeddings outweigh what the layers add, so that tokens spread over the experts.
+    # The embeddings outweigh what the layers add, so that tokens spread over the experts. A head that was
+    # tied to them would repeat one token.
     weights = {
         "model.embed_tokens.weight": random((config["vocab_size"], config["hidden_size"]), 1),
-        "model.norm.weight": random((config["hidden_size"],), 1) / config["hidden_size"],
+        "lm_head.weight": random((config["vocab_size"], config["hidden_size"]), 0.02),
+        "model.norm.weight": random((config["hidden_size"],), 1),
     }
     for layer in range(config["num_hidden_layers"]):
         for name, shape in layer_shapes(config).items():
@@ -105,7 +107,7 @@ def write_plain(config: dict, folder: Path) -> None:
 
 
 def write_family(fields: dict, folder: Path) -> None:
-    config = transformers.AutoConfig.for_model(**fields | {"tie_word_embeddings": False})
+    config = transformers.AutoConfig.for_model(**fields)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_()
     model.save_pretrained(folder)

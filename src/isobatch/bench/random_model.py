@@ -83,13 +83,13 @@ def write_random_model(folder: Path, fields: Fields, seed: int = 0) -> int:
             raise SetupError(f"vocab_size must be at least {VOCAB}, for the bytes and an end token.")
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors.made, folder / "model.safetensors", {"format": "pt"})
-        write_all_but_weights(folder, fields)
+        _write_all_but_weights(folder, fields)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"Cannot write {folder}: {getattr(error, 'strerror', None) or error}.") from error
     return sum(tensor.size for tensor in tensors.made.values())
 
 
-def write_all_but_weights(folder: Path, fields: Fields) -> None:
+def _write_all_but_weights(folder: Path, fields: Fields) -> None:
     (folder / "tokenizer.json").write_text(_byte_tokenizer().to_str(), "utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": END, "chat_template": TEMPLATE}))
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
