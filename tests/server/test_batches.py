@@ -6,9 +6,12 @@ import json
 import openai
 import pytest
 
+from isobatch.bench.random_model import write_random_model
 from isobatch.files.shard import MAX_LINE
 from isobatch.server.batches.scanning import MAX_ROWS
 from support.batches import chat, completion, error_of
+from support.dialects import THOUGHTS, processor_for
+from support.families import fields_of
 from support.servers import LONG, jsonl, until
 from support.tiny import POISON
 
@@ -47,6 +50,20 @@ def test_a_bad_line_fails_alone(server):
         ("huge", "line_too_long", "line 10"),
         (None, "invalid_custom_id", "line 11"),
     ]
+
+
+def test_a_batchs_usage_counts_the_thoughts_of_its_rows(own_server, tmp_path):
+    write_random_model(model := tmp_path / "model", fields_of("llama") | {"vocab_size": 261})
+    processor_for(model, THOUGHTS["opened"][0])
+    server, thinks = own_server(model).start(), {"logit_bias": {"50": 100}, "max_tokens": 20}
+    batch, output, _ = server.finish(server.submit([chat(n, **thinks) for n in "ab"], "/v1/chat/completions"))
+    own = [r["response"]["body"]["usage"]["completion_tokens_details"]["reasoning_tokens"] for r in output]
+    assert batch["usage"]["output_tokens_details"]["reasoning_tokens"] == sum(own) > 0
+    body = {"input": "Hello", "max_output_tokens": 20, "logit_bias": thinks["logit_bias"]}
+    batch, *_ = server.finish(
+        server.submit([{"custom_id": "c", "url": "/v1/responses", "body": body}], "/v1/responses")
+    )
+    assert batch["usage"]["output_tokens_details"]["reasoning_tokens"] == own[0]
 
 
 def test_a_batch_whose_rows_all_fail_still_completes(server):

@@ -102,7 +102,7 @@ class BatchRows:
 
     def _write(self, batch: sqlite3.Row, outcomes: Iterable[RowResult], room: float) -> bool:
         """A row that has an outcome keeps it."""
-        counts, size, usage, fit = [0, 0], 0, Usage(), True
+        counts, size, thought, usage, fit = [0, 0], 0, 0, Usage(), True
         where = "WHERE batch = ? AND line = ? AND succeeded IS NULL"
         with self._database.transaction() as db:
             for line, record, used, load in outcomes:
@@ -116,13 +116,13 @@ class BatchRows:
                 db.execute(f"UPDATE rows SET succeeded = ?, record = ? {where}", (succeeded, data, *key))
                 counts[succeeded] += 1
                 size, usage = size + growth, usage.plus(used)
+                thought += _reasoning_tokens(record["response"]["body"]) if succeeded else 0
                 if self._statistics:
                     self._statistics.count_row(batch, line, load)
-            names = ("failed", "completed", "record_bytes", *Usage._fields[1:])
+            names = ("failed", "completed", "record_bytes", "reasoning_tokens", *Usage._fields[1:])
             sums = ", ".join(f"{name} = {name} + ?" for name in names)
-            db.execute(
-                f"UPDATE batches SET {sums} WHERE number = ?", (*counts, size, *usage[1:], batch["number"])
-            )
+            added = (*counts, size, thought, *usage[1:])
+            db.execute(f"UPDATE batches SET {sums} WHERE number = ?", (*added, batch["number"]))
             if usage.requests:
                 self._meter.write(batch["tenant"], "batch", usage)
         return fit
@@ -151,3 +151,9 @@ class BatchRows:
                     db.execute(query, (number, AT_ONCE))
                     return True
         return False
+
+
+def _reasoning_tokens(body: Json) -> int:
+    usage = body["usage"]
+    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
+    return int(details.get("reasoning_tokens", 0))

@@ -147,7 +147,7 @@ def _describe(row: sqlite3.Row) -> Json:
             "input_tokens": row["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": row["cached_tokens"]},
             "output_tokens": row["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": row["reasoning_tokens"]},
             "total_tokens": row["prompt_tokens"] + row["completion_tokens"],
         },
         "metadata": msgspec.json.decode(row["metadata"]),

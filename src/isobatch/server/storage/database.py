@@ -14,7 +14,7 @@ import msgspec
 from isobatch.errors import SetupError, os_errors
 from isobatch.protocol.conventions import OF_FORMAT_1
 
-VERSION = 3
+VERSION = 4
 APPLICATION_ID = 0x69736F62
 LOADS = """CREATE TABLE loads (
     arrival INTEGER, line INTEGER, record BLOB, PRIMARY KEY (arrival, line)
@@ -40,7 +40,8 @@ CREATE TABLE batches (
     cached_tokens INTEGER NOT NULL DEFAULT 0, completion_tokens INTEGER NOT NULL DEFAULT 0,
     created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL, in_progress_at INTEGER, finalizing_at INTEGER,
     cancelling_at INTEGER, ended_at INTEGER, conventions BLOB, numerics INTEGER NOT NULL DEFAULT 1,
-    arrival INTEGER  -- Its place in the statistics, unless it began under others.
+    arrival INTEGER,  -- Its place in the statistics, unless it began under others.
+    reasoning_tokens INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX batches_by_tenant ON batches (tenant, number);
 CREATE INDEX batches_by_end ON batches (ended_at);
@@ -132,7 +133,9 @@ def _migrate(db: sqlite3.Connection, version: int) -> None:
             db.execute(LOADS)
         if version < 3:
             db.execute("ALTER TABLE batches ADD COLUMN numerics INTEGER NOT NULL DEFAULT 1")
-            db.execute("PRAGMA user_version = 3")
+        if version < 4:
+            db.execute("ALTER TABLE batches ADD COLUMN reasoning_tokens INTEGER NOT NULL DEFAULT 0")
+            db.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def remove_unused(folder: Path) -> None:
