@@ -10,6 +10,7 @@
 file after S seconds, and only transformers can go on to another. `--alone N` times nothing: it runs each
 file's first N rows together and then one at a time, and counts those whose text differs. That also works for
 the peer `isobatch`. `--texts DIR` keeps the answers, which should be read before a time is trusted.
+On AMX, llama.cpp built by GCC 12 needs a memory barrier before it loads the tile configuration.
 """
 
 import argparse
