@@ -25,8 +25,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import openpyxl
+import peft
 import pyarrow as pa
 import pyarrow.parquet as pq
+import transformers
 
 from isobatch import api, cli
 from isobatch.jobs import job
@@ -37,6 +39,9 @@ from isobatch.kernels.variants import usable_variants
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.batches import completion, read_records, varied_rows, write_rows
+from support.ggufs import write_gguf
+from support.images import picture, url_of, write_vision_model
+from support.pooling import write_classifier
 from support.tables import csv_text, jsonl_text, read_table
 from support.tiny import write_encoder, write_model
 
@@ -67,6 +72,7 @@ class Case(NamedTuple):
     """Empty for a Batch file."""
     model: str = "granitemoe"
     remote: bool = False
+    options: tuple[str, ...] = ()
 
     @property
     def journal(self) -> str:
@@ -92,13 +98,36 @@ CASES = {
     "CSV to CSV, gzip, packed labels": Case("table.csv.gz", "out.csv.gz", (*LABEL, "--pack", "3")),
     "xlsx to JSONL": Case("table.xlsx", "out.jsonl", WRITE),
     "Parquet shards to CSV, labels": Case("tables", "out.csv", LABEL),
+    "Batch, int4": Case("batch.jsonl", "out.jsonl", options=("--precision", "int4")),
+    "Batch, GGUF with experts on disk": Case(
+        "batch.jsonl", "out.jsonl", (), "moe.gguf", options=("--expert-memory", "1MB")
+    ),
+    "Batch, adapters": Case("adapted.jsonl", "out.jsonl", (), "llama", options=("--adapter", "own=adapter")),
+    "Batch, responses": Case("responses.jsonl", "out.jsonl"),
+    "Images to CSV": Case(
+        "pictures.jsonl", "out.csv", ("--prompt", "{image}{id}", "--max-tokens", "3"), "smolvlm"
+    ),
+    "Pairs to Parquet, classes": Case(
+        "table.csv", "out.parquet", (*ASK, "--classify", "--pair", "{id}"), "classifier"
+    ),
+    "A sample, with examples": Case(
+        "table.csv", "out.csv", (*LABEL, "--examples", "examples.csv", "--sample", "90")
+    ),
 }
 
 
-def write_inputs(folder: Path) -> None:
+def write_models(folder: Path) -> None:
     for family in ("granitemoe", "llama"):
         write_model(folder / family, family)
     write_encoder(folder / "bert")
+    write_gguf(folder / "moe.gguf", moe=True)
+    write_vision_model(folder / "smolvlm", "smolvlm")
+    write_classifier(folder / "classifier", "bert")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "llama")
+    peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(folder / "adapter")
+
+
+def write_inputs(folder: Path) -> None:
     for name in ("batches", "tables"):
         (folder / name).mkdir()
 
@@ -129,6 +158,17 @@ def write_inputs(folder: Path) -> None:
         pq.write_table(pa.Table.from_pylist(table[i::3]), folder / f"tables/part-{i}.parquet")
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     (folder / "schema.json").write_text(json.dumps(schema | {"additionalProperties": False}))
+
+    responses = ({"input": text, "max_output_tokens": 4} for text in texts)
+    write_rows(
+        folder / "responses.jsonl",
+        [{"custom_id": str(i), "url": "/v1/responses", "body": body} for i, body in enumerate(responses)],
+    )
+    named = [completion(str(i), text, model=("own", "llama")[i % 2]) for i, text in enumerate(texts)]
+    write_rows(folder / "adapted.jsonl", named)
+    pictures = [row | {"image": url_of(picture(str(i % 9)))} for i, row in enumerate(table[:40])]
+    (folder / "pictures.jsonl").write_text(jsonl_text(pictures))
+    (folder / "examples.csv").write_text("text,output\ngood,yes\nbad,no\n")
 
 
 def kill_after(seconds: float) -> None:
@@ -242,7 +282,8 @@ class Trial:
     def run(self, aim: Aim | None = None) -> Run:
         case = self.case
         arguments = ["run", case.input, "-o", self.output.as_uri() if case.remote else str(self.output)]
-        arguments += ["--model", case.model, *case.question, "--summary", str(self.folder / "summary.json")]
+        arguments += ["--model", case.model, *case.question, *case.options]
+        arguments += ["--summary", str(self.folder / "summary.json")]
         # Small steps, so that rows finish a few at a time and out of order.
         arguments += ["--device", "cpu", "--threads", "1", "--max-running", "12", "--kv-tokens", "4096"]
         return run_command(arguments, self.folder, aim)
@@ -261,8 +302,10 @@ class Trial:
             # These describe the run, and the checksum covers them.
             del (record["error"] or record["response"])["request_id"]
             body = (record["response"] or {}).get("body", {})
-            body.pop("created", None)
-            body.get("usage", {}).pop("prompt_tokens_details", None)
+            for name in ("created", "created_at"):
+                body.pop(name, None)
+            for name in ("prompt_tokens_details", "input_tokens_details"):
+                body.get("usage", {}).pop(name, None)
         return [json.dumps(record) for record in records]
 
     def result(self, status: int) -> Result:
@@ -331,7 +374,8 @@ def main() -> None:
     usable_variants()  # Once, and not in every fork.
     phases, cases, faults, missed = Counter(), Counter(), [], 0
     with tempfile.TemporaryDirectory() as folder:
-        write_inputs(root := Path(folder))
+        write_models(root := Path(folder))
+        write_inputs(root)
         trials = {name: Trial(CASES[name], root) for name in names}
         caught = {name: controls(Trial(CASES[name], root)) for name in ("Batch", "xlsx to JSONL")}
         for number in range(args.jobs):

@@ -49,6 +49,17 @@ def test_a_harness_passes_its_first_seeds(target, name, tmp_path):
     ("name", "data"),
     [
         ("answers", b'PLAIN think\n{"input":"a","max_output_tokens":2,"min_tokens":%d}\n' % 2**64),
+        (
+            "ranks",
+            b'{"type":"Turn","rows":[],"job":{"type":"TableJob","spec":{"prompt":"{a}","schema":"x"},'
+            b'"seed":0,"conventions":{}}}',
+        ),
+        ("quantised", b'[null,1,32,{"weight":["I8",[1,32]],"SCB":["F32",[1,0]]}]'),
+        (
+            "quantised",
+            b'[{"quant_method":"awq","group_size":%d},8,32,{"qweight":["I32",[32,1]],' % 2**64
+            + b'"scales":["F16",[1,8]],"qzeros":["I32",[1,1]]}]',
+        ),
         ("transport", b"2\n[]"),
         ("transport", b'2\n["\\u0000",["::1",-426],"\\u0000"]'),
         ("transport", b'2\n["\\u0000",["a..b",1],"\\u0000"]'),

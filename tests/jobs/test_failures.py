@@ -75,7 +75,7 @@ def test_sigkill_at_random_moments(job, undisturbed):
 
 def test_the_benchmark_of_kills_finds_no_fault_in_any_format():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
-    done = subprocess.run([sys.executable, script, "--jobs", "39"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--jobs", "40"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -87,7 +87,7 @@ def by_outputs(stored: Catalogue, module: str, outputs: int, inputs: int) -> Vie
     )
     scales = stored.take(scale_name, None)
     size = scales.height * scales.width
-    if size != 1 and scales.shape not in ((outputs,), (outputs, scales.width)):
+    if not size or (size != 1 and scales.shape not in ((outputs,), (outputs, scales.width))):
         raise stored.misshapen(scale_name, f"its weights have {outputs} outputs")
     groups, zeros = max(size // outputs, 1), None
     if (name := f"{module}.weight_zero_point") in stored:
@@ -140,7 +140,7 @@ def _groups(stored: Catalogue, name: str, scales: str, inputs: int, groups: int,
     size = usual if usual and usual > 0 and -(-inputs // usual) == groups else inputs // max(groups, 1)
     if not size or -(-inputs // size) != groups:
         raise stored.misshapen(scales, f"its groups do not divide {inputs} inputs")
-    return np.arange(inputs, dtype=np.int32) // size
+    return np.arange(inputs, dtype=np.int32) // min(size, inputs)
 
 
 def _view(

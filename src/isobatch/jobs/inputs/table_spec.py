@@ -75,6 +75,10 @@ class TableSpec(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True):
     classes: tuple[str, ...] = ()
     """A classifier's own labels, once it is loaded."""
 
+    def __post_init__(self) -> None:
+        if self.schema is not None and not isinstance(json.loads(self.schema), dict):
+            raise ValueError("the schema is not an object")
+
     @property
     def use(self) -> Use:
         return "embed" if self.embed else "classify" if self.classify else "generate"
