@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from isobatch.audio.checkpoints import Network
+from isobatch.audio.voices.loss import matched
 from isobatch.audio.voices.separator import (
     RATE,
     MulCat,
@@ -82,7 +83,9 @@ class BandSeparator(Network):
         return torch.stack(stages).unflatten(1, (rows, -1))
 
     def voices_of(self, mixtures: Tensor) -> Tensor:
-        return self(mixtures)[-1]
+        """The mean of two passes, whose frames lie half a hop apart and so err differently."""
+        first, second = (self(functional.pad(mixtures, (lead, 0)))[-1, ..., lead:] for lead in (0, HOP // 2))
+        return (first + matched(second, first)) / 2
 
     def _encoded(self, spectra: Tensor) -> Tensor:
         """A bin's log magnitude, and its group delay, which says where in the frame its sound lies."""
