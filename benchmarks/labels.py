@@ -79,7 +79,7 @@ def main() -> None:
                             spec=msgspec.structs.replace(job.spec, wording=wording_of_format_1(spelt)),
                         )
                     service.clear()
-                    summary = run_job(job, place_of(output), lambda *_: executor_of(service))
+                    summary = run_job(job, place_of(output), lambda *_: executor_of(service)).summary
                     found = list(map(json.loads, output.read_bytes().splitlines()))
                     chosen = [spelt.index(row["output"]) for row in found]
                     right = statistics.mean(i == row["label"] for i, row in zip(chosen, found, strict=True))

@@ -93,7 +93,7 @@ def _run(is_table: bool, folder: Path) -> None:
     (path := folder / "in").write_text(INPUTS[is_table])
     question = TableSpec(prompt="{text}", labels=("y", "n")) if is_table else None
     job = Job(input=Place(str(path)), model="m", spec=question, progress=False)
-    assert run_job(job, Place(str(folder / "out.jsonl")), cast(Any, Executor)).rows == 5
+    assert run_job(job, Place(str(folder / "out.jsonl")), cast(Any, Executor)).summary.rows == 5
 
 
 @cache

@@ -84,7 +84,7 @@ def run(
                 stack.enter_context(closing(open_service(name, commit, tuned, day, ray_address)))
             )
 
-        return run_job(job, path_of(output), open_executor)
+        return run_job(job, path_of(output), open_executor).summary
 
 
 def compare(

@@ -25,7 +25,7 @@ from isobatch.files.json_lines import MAX_DEPTH, deeper_than
 from isobatch.files.places import JOURNAL, Place
 from isobatch.jobs.comparison import Comparison, compared, jobs_to_compare, output_for
 from isobatch.jobs.executor import Executor
-from isobatch.jobs.job import Finished, Job, finish_job, write_summary
+from isobatch.jobs.job import Finished, Job, run_job, write_summary
 from isobatch.jobs.summary import Summary
 from isobatch.kernels.numerics import numerics_of
 from isobatch.loading.options import EngineOptions
@@ -185,7 +185,7 @@ class LLM:
             return executor_of(stack.enter_context(closing(older)))
 
         with ExitStack() as stack:
-            done = finish_job(job, output, open_executor)
+            done = run_job(job, output, open_executor)
         self.summary = done.summary
         return done
 

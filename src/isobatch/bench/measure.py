@@ -127,7 +127,7 @@ def _time_job(
     times, peak = [], kernels.peak_rate(seconds=0.04, trials=5)
     for _ in range(repeat):
         service.clear()
-        summary = run_job(job, place_of(output), lambda *_: executor_of(service))
+        summary = run_job(job, place_of(output), lambda *_: executor_of(service)).summary
         if summary.failed:
             raise SetupError(f"{plural(summary.failed, 'row')} of {file.name} failed, so it cannot be timed.")
         times.append(summary.seconds)

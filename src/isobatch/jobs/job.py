@@ -140,11 +140,7 @@ class Finished(NamedTuple):
     """For a frame, its rows with their answers."""
 
 
-def run_job(job: Job, output: Place, open_executor: OpenExecutor) -> Summary:
-    return finish_job(job, output, open_executor).summary
-
-
-def finish_job(job: Job, output: Place, open_executor: OpenExecutor) -> Finished:
+def run_job(job: Job, output: Place, open_executor: OpenExecutor) -> Finished:
     """The executor is opened once the files are checked. A frame's `output` is its journal."""
     has_table = job.spec is not None and isinstance(job.input, Place)
     store = store_of(output, has_table, cache_folder() / "jobs" / hash_of(str(output)))
@@ -299,14 +295,12 @@ def _begin(job: Job, ledger: Ledger, model: str, info: EngineInfo, earlier: Mani
         "input": ledger.source.name,
         "model": valid_text(model),
         "revision": info.revision,
-    }
-    settings |= {
         "overrides_model": bool(job.model),
         "limit": job.limit,
         "sample": job.sample,
         "reading": asdict(job.reading),
+        "conventions": job.conventions,
     }
-    settings["conventions"] = job.conventions
     if job.adapters:
         settings["adapters"] = {name: valid_text(whole_path(source)) for name, source in job.adapters.items()}
     if job.spec:
@@ -322,15 +316,14 @@ def _begin(job: Job, ledger: Ledger, model: str, info: EngineInfo, earlier: Mani
     if isinstance(ledger.source, TableFile) and not earlier:
         store.output.unlink(missing_ok=True)
     ledger.begin()
-    # Only now, or a crash could leave old results under the new fingerprint.
-    same = earlier and hash_of(earlier.parts) == hash_of(
-        parts
-    )  # A migration adds parts, and changes no result.
+    # A migration adds parts, and changes no result.
+    same = earlier and hash_of(earlier.parts) == hash_of(parts)
     manifest = Manifest(
         fingerprint=earlier.fingerprint if earlier and same else hash_of(parts),
         parts=parts,
         settings=settings,
     )
+    # Only now, or a crash could leave old results under the new fingerprint.
     manifest.write(store.manifest)
     store.publish()
     return manifest

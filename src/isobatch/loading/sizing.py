@@ -68,9 +68,8 @@ def capacity_for(
     asked, least_window_pages = pages_for(options.kv_tokens or 0), window_pages_for(each.window)
     scale = MULTI_TENANT_SCALE if options.multi_tenant else 1
     tokens, context = int(scale * tokens), int(scale * model.context)
-    least_window_pages *= (
-        4 if options.multi_tenant and not asked else 1
-    )  # Two windows for each of two tenants.
+    if options.multi_tenant and not asked:
+        least_window_pages *= 4  # Two windows for each of two tenants.
     window_pages, pages = 0, pages_for(max(INDEXED_TOKENS, context))
     if each.window_page_bytes:
         window_pages = max(

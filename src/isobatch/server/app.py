@@ -88,6 +88,5 @@ def _schemas() -> Any:
     streaming = schemas.pop("Streaming")["properties"]
     for name in ("ChatBody", "CompletionBody", "ResponseRequest"):
         schemas[name]["properties"] |= streaming
-    return json.loads(
-        json.dumps(schemas).replace(r"\\Z", "$")
-    )  # JSON Schema's spelling of the end of a text.
+    # JSON Schema's spelling of the end of a text.
+    return json.loads(json.dumps(schemas).replace(r"\\Z", "$"))
