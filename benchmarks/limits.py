@@ -37,14 +37,19 @@ def peer(gguf: str, bodies: list[dict], slots: int, seconds: float, within: list
                 if line.startswith(b"data: "):
                     times += [time.perf_counter()] * (json.loads(line[6:])["tokens_predicted"] - len(times))
 
+    def watch(duration: float) -> None:
+        """A request that failed would make the peer look slow."""
+        time.sleep(duration)
+        for each in asked:
+            if each.done():
+                each.result()
+
     context = max(SLOT_TOKENS * slots, 4096)
     with llama_server(gguf, "-np", slots, "-c", context, *FLAGS, within=within) as url:
         asked = [pool.submit(ask, body, times) for body, times in zip(bodies, moments, strict=True)]
         while len(firsts := sorted(times[0] for times in moments if times)) < slots:
-            time.sleep(1)
-            [each.result() for each in asked if each.done()]
-        time.sleep(seconds)
-        [each.result() for each in asked if each.done()]
+            watch(1)
+        watch(seconds)
         pool.shutdown(wait=False, cancel_futures=True)
     later = [moment for times in moments for moment in times if moment > firsts[slots - 1]]
     return {"completion_tokens": len(later), "seconds": max(later) - firsts[slots - 1]}
@@ -57,7 +62,7 @@ def main() -> None:
     parser.add_argument("--within", type=shlex.split, required=True, help="executes a command under limits")
     parser.add_argument("--rows", type=int, default=1319)
     parser.add_argument("--slots", type=int, nargs="*", default=[4, 32, 256])
-    parser.add_argument("--seconds", type=float, default=100)
+    parser.add_argument("--seconds", type=float, default=80)
     args = parser.parse_args()
 
     def report(name: str, result: dict) -> None:

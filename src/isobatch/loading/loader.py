@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 LOADING_THREADS = 16
 UNLIMITED = 1 << 62
+# When experts go to disk for want of memory, the KV pool takes what is left, up to this.
+SPARE_KV_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ def _offloaded_config(
     step_tokens = most_tokens if options.step_tokens else plan.step_tokens
     free -= max(step_tokens * sizing.token_workspace(model) - sizing.WORKSPACE_BYTES, 0)
     if options.expert_memory is None:
-        capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, sizing.SPARE_KV_TOKENS)
+        capacity = sizing.capacity_for(model, options, free - sizing.RESERVE_BYTES, SPARE_KV_TOKENS)
     else:
         capacity = sizing.capacity_for(model, options, sizing.usual_room(free))
     cost = OffloadedCost(cost, offload.read_seconds, top_k / experts)

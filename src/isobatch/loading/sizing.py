@@ -11,8 +11,6 @@ WORKSPACE_BYTES = 160 << 20
 ROWS_PER_EXPERT = 128
 KV_TOKENS = 65536
 LEAST_KV_TOKENS = 1024
-# When experts go to disk for want of memory, the KV pool takes what is left, up to this.
-SPARE_KV_TOKENS = 1 << 20
 # A tenant may hold half of the pool, less the watermark.
 MULTI_TENANT_SCALE = 2.04
 # Where no layer keeps whole pages, they only index the prefixes, and can be many.
