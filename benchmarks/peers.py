@@ -5,6 +5,7 @@
     peers.py vllm FILE...                    (a CPU build of vLLM, in an environment of its own)
     peers.py llama.cpp FILE... --gguf F      (llama-server on PATH; it listens on loopback only)
     peers.py ik_llama.cpp FILE... --gguf F   (the same, with that fork's llama-server)
+    peers.py openvino FILE... --exported D   (openvino-genai, on a folder from `optimum-cli export openvino`)
 
 `--batch N` sets how many requests run together; give it once, or once for each file. `--patience S` stops a
 file after S seconds, and only transformers can go on to another. `--alone N` times nothing: it runs each
@@ -25,6 +26,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPResponse
 from itertools import groupby
 from pathlib import Path
@@ -80,6 +82,34 @@ def vllm(model: str, args: argparse.Namespace) -> Iterator[Run]:
 
 
 @contextmanager
+def openvino(model: str, args: argparse.Namespace) -> Iterator[Run]:
+    """Rows share a prefix only once it is cached, so they go in sorted, and a first prompt goes alone."""
+    import openvino_genai as genai
+
+    config = genai.SchedulerConfig()
+    config.enable_prefix_caching, config.cache_size = True, 2
+    config.max_num_batched_tokens, config.max_num_seqs = 512, args.batch or 256
+    pipeline = genai.ContinuousBatchingPipeline(args.exported, config, "CPU")
+    settings = partial(genai.GenerationConfig, ignore_eos=True, apply_chat_template=False)
+
+    def generate(bodies: list[dict]) -> list[str]:
+        limits = [settings(max_new_tokens=body["max_tokens"]) for body in bodies]
+        return [each.m_generation_ids[0] for each in pipeline.generate([b["prompt"] for b in bodies], limits)]
+
+    def run(bodies: list[dict]) -> list[str]:
+        alone = int(bodies[0]["max_tokens"] == 1)
+        return [text for part in (bodies[:alone], bodies[alone:]) if part for text in generate(part)]
+
+    yield partial(in_sorted_order, run)
+
+
+def in_sorted_order(run: Run, bodies: list[dict]) -> list[str]:
+    order = sorted(range(len(bodies)), key=lambda i: bodies[i]["prompt"])
+    texts = dict(zip(order, run([bodies[i] for i in order]), strict=True))
+    return [texts[i] for i in range(len(bodies))]
+
+
+@contextmanager
 def llama_server(gguf: str, *flags: object, within: Sequence[str] = ()) -> Iterator[str]:
     """Gives its URL. `within` is a command that executes it."""
     with socket.socket() as probe:
@@ -122,13 +152,8 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
         with completion(url, body) as reply:
             return json.load(reply)["content"]
 
-    def run(bodies: list[dict]) -> list[str]:
-        order = sorted(range(len(bodies)), key=lambda i: bodies[i]["prompt"])
-        texts = dict(zip(order, pool.map(complete, [bodies[i] for i in order]), strict=True))
-        return [texts[i] for i in range(len(bodies))]
-
     with llama_server(args.gguf, "-np", slots, "-c", max(8192, 1024 * slots), *own, *args.flag) as url:
-        yield run
+        yield partial(in_sorted_order, lambda bodies: list(pool.map(complete, bodies)))
 
 
 @contextmanager
@@ -153,6 +178,7 @@ PEERS = {
     "isobatch": isobatch,
     "transformers": transformers,
     "vllm": vllm,
+    "openvino": openvino,
     "llama.cpp": llama_cpp,
     "ik_llama.cpp": llama_cpp,
 }
@@ -187,6 +213,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--batch", type=int, action="append", dest="batches")
     parser.add_argument("--gguf")
+    parser.add_argument("--exported")
     parser.add_argument("--flag", action="append", default=[], help="passed on to llama-server")
     parser.add_argument("--eager", action="store_true", help="vLLM without torch.compile")
     parser.add_argument("--precision", default="bf16", help="isobatch's")
