@@ -15,6 +15,7 @@ from isobatch.checkpoint.random import CENTRES
 from isobatch.kernels.cpu import CpuKernels
 from isobatch.kernels.numerics import numerics_of
 from isobatch.kernels.variants import usable_variants
+from isobatch.planning.cost.timings import Timer
 from isobatch.step import SharingKey
 from support.batches import Workspace, choices_by_id, completion, read_records, varied_rows
 from support.batches import isobatch as command
@@ -294,3 +295,15 @@ def test_what_names_no_model_takes_no_named_adapter(base, adapters):
     for audit in ("prompts", "causal"):
         done = command("audit", audit, "--model", base, "--adapter", f"one={adapters['one']}")
         assert "without a name such as one" in done.stderr
+
+
+def test_steps_are_timed_under_the_adapters_and_that_cost_is_kept_apart(base, adapters, monkeypatch):
+    services = [isobatch.LLM(model, threads=1)._service for model in (base, adapters["one"])]
+    services.append(named := isobatch.LLM(base, adapter=adapters, threads=1)._service)
+    assert len({service.loaded.cost_path for service in services}) == 3
+    used, launch = set(), named.engine.launch
+    monkeypatch.setattr(
+        named.engine, "launch", lambda step, places: used.update(step.adapters()) or launch(step, places)
+    )
+    Timer(named).batch(8)
+    assert used == {1, 2, 3}

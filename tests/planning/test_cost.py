@@ -55,7 +55,7 @@ def test_the_cost_is_the_product_that_was_fitted_and_goes_on_straight():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_steps_of_every_family_can_be_timed(family):
     service = SimpleNamespace(
-        engine=engine_of(model_of(family, "bf16")), loaded=SimpleNamespace(offload=None)
+        engine=engine_of(model_of(family, "bf16")), loaded=SimpleNamespace(offload=None, adapters=())
     )
     timings = Timer(service).batch(8)
     assert len({timing.tokens for timing in timings}) > 3 and all(timing.seconds > 0 for timing in timings)

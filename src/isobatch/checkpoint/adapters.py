@@ -77,6 +77,11 @@ class Adapter:
             raise SetupError(f"The adapter {files.name} changes no part of a model.")
         self._waiting = set(self._modules)
 
+    @property
+    def size(self) -> int:
+        """The number of its weights."""
+        return sum(math.prod(tensor.shape) for tensor in self._stored.values())
+
     def update(self, name: str, outputs: int, inputs: int) -> LowRank | None:
         if not (module := self._modules.get(key := WRAPPERS.sub("", name))):
             return None

@@ -51,11 +51,11 @@ def serve_virtually(
     return moments
 
 
-def synthetic_plan(capacity: Capacity, chunks: Iterable[tuple[list[int], int]], causal: bool) -> Plan:
-    """Each chunk is tokens, and how many of them count as computed. Those that find no room are left out."""
+def synthetic_plan(capacity: Capacity, chunks: Iterable[tuple[list[int], int, int]], causal: bool) -> Plan:
+    """Each chunk is tokens, how many count as computed, and an adapter. Those with no room are left out."""
     cache, plan = CacheManager(capacity), Plan(1 << 30)
-    for number, (tokens, past) in enumerate(chunks):
-        sequence = Sequence(Request(number, tokens, 1, key=SharingKey(str(number))), tokens, causal)
+    for number, (tokens, past, adapter) in enumerate(chunks):
+        sequence = Sequence(Request(number, tokens, 1, key=SharingKey(str(number), adapter)), tokens, causal)
         if pages_for(len(tokens)) > cache.pages.available:
             continue
         cache.start(Plan(0), sequence, pages_for(len(tokens)), True, ())

@@ -106,7 +106,7 @@ def _load(
     model = replace(model, adapted=bool(adapters))
     if nodes and not all(map(kernels.place, kernels.packer.arena.mappings)):
         log.info("This system does not let the weights be spread over its %d NUMA nodes.", len(nodes))
-    cost_path = cost_path_for(config, model, threads)
+    cost_path = cost_path_for(config, model, threads, [each.size for each in tensors.adapters if each])
     peak = kernels.usable_rate()
     cost = (None if group else read_saved(cost_path, FittedCost)) or rough_cost(model, peak)
     if offload:

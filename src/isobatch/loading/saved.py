@@ -2,6 +2,7 @@
 
 import logging
 from collections import namedtuple
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,9 +30,11 @@ def path_for(kind: str, *key: object) -> Path:
     return cache_folder() / kind / f"{name}.json"
 
 
-def cost_path_for(config: ModelConfig, model: Model, threads: int) -> Path:
-    works = [_StoredWork(*work) for work in model.works]
-    return path_for("costs", type(config).__name__, works, model.vocab, model.kernels.numerics.label, threads)
+def cost_path_for(config: ModelConfig, model: Model, threads: int, adapter_sizes: Sequence[int]) -> Path:
+    works, label = [_StoredWork(*work) for work in model.works], model.kernels.numerics.label
+    return path_for(
+        "costs", type(config).__name__, works, model.vocab, label, threads, *sorted(adapter_sizes)
+    )
 
 
 def read_saved(path: Path, kind: type[T]) -> T | None:

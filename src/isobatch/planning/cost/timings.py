@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ class Timer:
     def __init__(self, service: Service) -> None:
         self._engine, self._offload = engine, _ = service.engine, service.loaded.offload
         self._rng, self._causal = np.random.default_rng(0), engine.model.causal
+        # A job is taken to use the adapters that it loads, in turn.
+        self._adapters = cycle([i for i, each in enumerate(service.loaded.adapters) if each] or [0])
         capacity = engine.config.capacity
         pages = min(capacity.pages, pages_for(PAST_TOKENS), capacity.window_pages or capacity.pages)
         self._capacity = capacity._replace(pages=pages, window_pages=min(capacity.window_pages, pages))
@@ -73,7 +76,7 @@ class Timer:
             # Low ids are the common words, so experts are chosen about as unevenly as for text.
             least = min(256, vocab // 2)
             tokens = least - 1 + (vocab - least) ** self._rng.random(past + count)
-            drawn.append((tokens.astype(int).tolist(), past))
+            drawn.append((tokens.astype(int).tolist(), past, next(self._adapters)))
         return synthetic_plan(self._capacity, drawn, self._causal)
 
     def _time(self, plan: Plan, outputs: bool = True) -> Timing:
