@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import isobatch
+from support.batches import completion, error_of, read_records
 from support.tiny import TEMPLATE, add_tokens
 
 STORED = Path(__file__).with_name("format_1_jobs")
@@ -40,6 +41,15 @@ def test_it_verifies_and_resumes_with_the_question_that_it_began_with(name):
         assert (summary.digest, summary.fingerprint) == (job["digest"], job["fingerprint"])
         assert summary.resumed >= job["resumed"] and not isobatch.verify(name, job["output"]).wrong
     assert run(name, overwrite=True, **encoding).digest != job["digest"]
+
+
+def test_max_tokens_beyond_the_context_fails_all_through_a_job_that_began_so():
+    with Path("batch.jsonl").open("a") as file:
+        print(json.dumps(completion("long", "x" * 390, max_tokens=11)), file=file)
+    run("batch.jsonl")
+    assert error_of(read_records(Path("batch.out.jsonl"))[-1])["code"] == "context_length_exceeded"
+    run("batch.jsonl", overwrite=True)
+    assert not error_of(read_records(Path("batch.out.jsonl"))[-1])
 
 
 def test_a_job_whose_encoding_was_guessed_says_to_name_it():

@@ -19,7 +19,8 @@ class Conventions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     moves_system: bool = True
     """Whether system messages go where the template will not drop them."""
     dialects: bool = True
-    """Whether a model thinks and calls in its own form, within a budget, and others' token ids fail."""
+    """Whether a model thinks and calls in its own form, within a budget, others' token ids fail, and a
+    `max_tokens` beyond the context is lowered."""
     truncate_dim: bool = True
     """Whether embeddings are cut to the size that their model was saved with."""
 

@@ -77,15 +77,16 @@ def prompts_of(
     _check_tokens(body.logit_bias, processor, "logit_bias")
     _check_tokens(body.stop_token_ids, processor, "stop_token_ids")
     longest = body.longest_answer if isinstance(body, RowBody) else context
+    # A table's rows are cut to fit instead, so there the whole answer must have room.
+    whole = isinstance(body, RowBody) or not processor.conventions.dialects
     for prompt in _tokenised(body, processor):
         if not (tokens := prompt.tokens):
             raise RequestError(f"{field} is empty.", field)
         _check_tokens(tokens, processor, field)
-        # A table's rows are cut to fit instead, so there the whole answer must have room.
-        needed = 1 if limit is None else limit if isinstance(body, RowBody) else min(limit, 1)
+        needed = 1 if limit is None else limit if whole else min(limit, 1)
         if len(tokens) + needed > context:
             count = plural(len(tokens), "token")
-            asked = f" and max_tokens is {limit:,}" if limit is not None and isinstance(body, RowBody) else ""
+            asked = f" and max_tokens is {limit:,}" if limit is not None and whole else ""
             raise RequestError(
                 f"The prompt has {count}{asked}, but the model's context is {context:,}.",
                 field,
