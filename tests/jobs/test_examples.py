@@ -123,7 +123,7 @@ def test_a_file_gives_what_a_list_does_and_the_job_verifies_without_it(table):
         ({"examples": 3}, "must be a table's file"),
         ({"examples": "missing.csv"}, "missing.csv"),
         ({"examples": EXAMPLES, "labels": None, "embed": True}, "--embed cannot be combined with --examples"),
-        ({"examples": EXAMPLES * 100}, "tokens"),
+        ({"examples": EXAMPLES * 100}, "tokens.* Give fewer or shorter --examples"),
     ],
 )
 def test_bad_examples_are_refused_with_their_place(table, options, message):

@@ -147,7 +147,10 @@ class TableTask:
                 self.body(["a"] * len(self.columns)), Origin(None, 0, conventions=self.conventions)
             )
         except RequestError as error:
-            raise SetupError(str(error).replace("response_format", "The schema", 1)) from error
+            hint = " Give fewer or shorter --examples." * (
+                error.code == TOO_LONG and bool(self.spec.examples)
+            )
+            raise SetupError(str(error).replace("response_format", "The schema", 1) + hint) from error
         if self.spec.guard:
             Probe.of(self.spec.guard).check(service, self.spec.prompt)
 
