@@ -11,10 +11,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 from huggingface_hub import hf_hub_download
-from shapes import COMMON, TOKENISER
+from shapes import COMMON, SHAPES, TOKENISER
 from to_gguf import write_tokenizer
 
-WIDTH, INNER, EXPERTS, TOP_K, HEADS, KV_HEADS, HEAD_DIM = 2048, 768, 128, 8, 32, 4, 128
+SHAPE = COMMON | SHAPES["qwen3-30b-a3b"]
+WIDTH, INNER, HEAD_DIM = SHAPE["hidden_size"], SHAPE["intermediate_size"], SHAPE["head_dim"]
+EXPERTS, TOP_K = SHAPE["num_local_experts"], SHAPE["num_experts_per_tok"]
+HEADS, KV_HEADS = SHAPE["num_attention_heads"], SHAPE["num_key_value_heads"]
 Q4, Q6 = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
 rng = np.random.default_rng(0)
 

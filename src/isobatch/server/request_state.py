@@ -12,7 +12,7 @@ from isobatch.protocol.origin import Origin
 from isobatch.protocol.responses import Json
 from isobatch.protocol.service import Service
 from isobatch.server.tenants.memory import Claim
-from isobatch.server.tenants.usage import Usage
+from isobatch.server.tenants.usage import Usage, token_details
 from isobatch.step import Ints
 
 # Bytes at the peak, when the response exists both as objects and as JSON. A test holds them to the truth.
@@ -71,10 +71,7 @@ class RequestState:
 
     def usage(self) -> Usage:
         """The tokens to account for, also of a request that was cut short."""
-        counts = self.outcome["usage"] if isinstance(self.outcome, dict) else {}
-        cached = (counts.get("prompt_tokens_details") or counts.get("input_tokens_details", {})).get(
-            "cached_tokens", 0
-        )
+        cached = token_details(self.outcome).get("cached_tokens", 0) if isinstance(self.outcome, dict) else 0
         return Usage(1, self.prompt_tokens, cached, sum(len(part.tokens) for part in self.parts))
 
     def load(self) -> Ints | None:

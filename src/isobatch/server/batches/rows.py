@@ -20,7 +20,7 @@ from isobatch.server.storage.database import Database
 from isobatch.server.storage.file_store import FileStore
 from isobatch.server.tenants.keyring import Keyring
 from isobatch.server.tenants.statistics import Statistics
-from isobatch.server.tenants.usage import Meter, Usage
+from isobatch.server.tenants.usage import Meter, Usage, token_details
 from isobatch.step import Ints
 
 # Other threads wait while the database is in use, so long jobs take it for this many rows at a time.
@@ -116,7 +116,8 @@ class BatchRows:
                 db.execute(f"UPDATE rows SET succeeded = ?, record = ? {where}", (succeeded, data, *key))
                 counts[succeeded] += 1
                 size, usage = size + growth, usage.plus(used)
-                thought += _reasoning_tokens(record["response"]["body"]) if succeeded else 0
+                if succeeded:
+                    thought += token_details(record["response"]["body"]).get("reasoning_tokens", 0)
                 if self._statistics:
                     self._statistics.count_row(batch, line, load)
             names = ("failed", "completed", "record_bytes", "reasoning_tokens", *Usage._fields[1:])
@@ -151,9 +152,3 @@ class BatchRows:
                     db.execute(query, (number, AT_ONCE))
                     return True
         return False
-
-
-def _reasoning_tokens(body: Json) -> int:
-    usage = body["usage"]
-    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
-    return int(details.get("reasoning_tokens", 0))

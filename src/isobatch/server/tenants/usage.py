@@ -18,6 +18,14 @@ class Usage(NamedTuple):
         return Usage(*map(sum, zip(self, other, strict=True)))
 
 
+def token_details(body: Json) -> dict[str, int]:
+    """Such as `cached_tokens` and `reasoning_tokens`, under the names of a chat or of a response."""
+    groups = (
+        body["usage"].get(f"{name}_tokens_details") for name in ("prompt", "input", "completion", "output")
+    )
+    return {name: count for group in groups if group for name, count in group.items()}
+
+
 class Meter:
     def __init__(self, database: Database) -> None:
         self._database = database
