@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import isobatch
+from isobatch.jobs.inputs import image_cells
 from support.batches import error_of, read_records, write_rows
 from support.images import chat_of, file_of, picture, url_of
 from support.servers import Server
@@ -90,6 +91,14 @@ def test_a_cell_that_gives_no_image_fails_its_row(pages):
     *errors, last = pages.column("error")
     assert all(part in error for part, error in zip(said.values(), errors, strict=True))
     assert (last, summary.succeeded) == (None, 1)
+
+
+def test_a_list_of_more_images_than_memory_may_hold_fails_its_row(pages, monkeypatch):
+    monkeypatch.setattr(image_cells, "MAX_CELL_BYTES", 2 * len(FILES[0]))
+    rows = rows_of([["a.png"] * 3, [url_of(FILES[0])] * 3, ["a.png"] * 2])
+    pages.run(jsonl_text(rows), "in.jsonl", image_folder=pages.folder / "scans")
+    *errors, last = pages.column("error")
+    assert last is None and all("MiB of images" in error for error in errors)
 
 
 def test_a_sentence_that_ends_in_a_files_name_stays_text(pages):

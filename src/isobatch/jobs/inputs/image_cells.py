@@ -20,6 +20,8 @@ from isobatch.errors import RequestError, SetupError, excerpt, reason
 from isobatch.files.table import is_text
 
 MAX_FILE_BYTES = 128 << 20
+# A running row holds all its files, in base64 and decoded.
+MAX_CELL_BYTES = 512 << 20
 SAMPLED_ROWS = 100
 FILE_NAME = re.compile(r"[^\n]{1,1000}\.(png|jpe?g|webp|tiff?|gif|bmp|avif|heic|pdf)", re.IGNORECASE)
 # How PNG, JPEG, GIF, WebP and TIFF files begin in base64, which is how JSON and CSV files hold bytes.
@@ -31,6 +33,7 @@ class ImageCell(msgspec.Struct, array_like=True):
     """A row's key follows the digest, so an image runs again when its file changes, and not when it moves."""
 
     digest: str
+    size: int
     url: str = ""
     path: bytes = b""
     """A file is read again when its row runs, so that a job holds no copy of the folder."""
@@ -79,9 +82,16 @@ class ImageCells:
         named = self._folder and any(
             _is_file_name(each) and (column in self._unseen or self._exists(each)) for each in items
         )
-        if column in self.columns or named or _is_image(value):
-            return [self._one(column, each) for each in items or [None]]
-        return None
+        if not (column in self.columns or named or _is_image(value)):
+            return None
+        images, size = [], 0
+        for each in items or [None]:
+            images.append(image := self._one(column, each))
+            if (size := size + image.size) > MAX_CELL_BYTES:
+                raise RequestError(
+                    f"The column {excerpt(column)} has more than {MAX_CELL_BYTES >> 20} MiB of images."
+                )
+        return images
 
     def _exists(self, value: object) -> bool:
         if not (self._folder and isinstance(value, str)):
@@ -102,12 +112,12 @@ class ImageCells:
             inline = value["bytes"] and isinstance(value["bytes"], str)
             value = f"data:;base64,{value['bytes']}" if inline else value["bytes"] or value["path"]
         if isinstance(value, bytes) and value:
-            return ImageCell(_digest(value), _url(value))
+            return ImageCell(_digest(value), len(value), _url(value))
         if not isinstance(value, str) or not (name := value.strip()):
             raise RequestError(f"The column {excerpt(column)} has no image.")
         name = f"data:;base64,{name}" if BASE64.fullmatch(name) else name
         if name.startswith("data:"):
-            return ImageCell(_digest(name.encode()), name)
+            return ImageCell(_digest(name.encode()), len(name) * 3 // 4, name)
         if re.match(r"[A-Za-z][\w+.-]*://", name):
             raise RequestError(f"The image {excerpt(name)} is a URL, and none is fetched.")
         if not self._folder:
@@ -117,7 +127,7 @@ class ImageCells:
         # Lexically, since a link inside the folder is its owner's doing, and a cell may be anybody's.
         if not (path := self._path(name)).is_relative_to(self._folder):
             raise RequestError(f"The image {excerpt(name)} is outside --image-folder.")
-        return ImageCell(_digest(_read(path)), path=os.fsencode(path))
+        return ImageCell(_digest(data := _read(path)), len(data), path=os.fsencode(path))
 
 
 def _parsed(value: object) -> object:
