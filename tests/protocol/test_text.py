@@ -1,6 +1,7 @@
 """Tokens to text, text to tokens, and chat templates."""
 
 import datetime
+import sys
 
 import pytest
 import tokenizers
@@ -12,7 +13,7 @@ import isobatch
 from isobatch.errors import RequestError
 from isobatch.protocol.dialects.chat_template import ChatTemplate
 from isobatch.protocol.text import TextBuilder
-from isobatch.protocol.tokenizer import Tokenizer
+from isobatch.protocol.tokenizer import PIECE_CHARACTERS, Tokenizer
 from support.tiny import END, ROLE, edit_json
 
 WORDS = [
@@ -159,3 +160,10 @@ def test_where_a_template_can_be_stored(tiny_copy):
     assert prompt_tokens() == 2
     (tiny_copy / "chat_template.jinja").write_text("abc")
     assert prompt_tokens() == 3
+
+
+def test_a_long_text_is_not_counted_in_pieces_where_there_is_no_limit(llm, monkeypatch):
+    tokenizer, text, encoded = llm._service.processor.tokenizer, "ab " * PIECE_CHARACTERS, []
+    monkeypatch.setattr(tokenizer, "_ids", lambda text: encoded.append(len(text)) or [])
+    tokenizer.encode_prompt(text, sys.maxsize)
+    assert encoded == [len(text)]

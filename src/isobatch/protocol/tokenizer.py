@@ -183,6 +183,8 @@ class Tokenizer:
         return ids
 
     def _refuse_long(self, text: str, limit: int) -> None:
+        if limit == sys.maxsize:
+            return
         count = 0
         for start in range(0, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
             count += len(self._ids(text[start : start + PIECE_CHARACTERS])) - TOKENS_PER_CUT
