@@ -31,6 +31,11 @@ struct OffsetWeights : BoundedSteps {
   static INLINE Reg add(Reg a, Reg b, Reg sum, int) { return add_byte_pairs(b, a, sum); }
 };
 
+// For many rows, which share a copy of the weights that has the offset already.
+struct UnsignedWeights : OffsetWeights {
+  static INLINE Reg right(const uint32_t* words, int) { return load(words); }
+};
+
 struct DecodedLevels : Int4Steps {
   static constexpr int kPasses = 1;
 

@@ -10,6 +10,9 @@ constexpr int kRowsToWiden = 96;
 // From so many rows on, it is quicker to decode a panel of int4 once than in every tile.
 constexpr int kRowsToDecode = 3 * kTileRows + 1;
 
+// The same for adding the offset of bounded int8: by 3% at 240 rows on a Zen 3, where 48 lost 2%.
+constexpr int kRowsToOffset = 96;
+
 // These point the strips at a copy in the form that a tile reads.
 INLINE void as_packed(Strips&) {}
 
@@ -31,6 +34,17 @@ INLINE void decode(Strips& right) {
   for (int s = 0; s < right.count; s++, decoded += stride)
     decode_strip(std::exchange(right.starts[0][s], decoded), right.steps, decoded);
 }
+
+#ifdef SUMS_IN_16_BITS
+INLINE void add_offset(Strips& right) {
+  Line* copy = panel_memory(kPanelStrips * right.steps);
+  for (int s = 0; s < right.count; s++, copy += right.steps) {
+    const uint32_t* words = std::exchange(right.starts[0][s], copy)->words;
+    for (int i = 0; i < right.steps * kStrip; i += kLanes)
+      store(copy->words + i, OffsetWeights::right(words + i, 0));
+  }
+}
+#endif
 
 // finish(i, the operand of row i, sums, strip) takes a row's sums for the panel at `strip`.
 template <class F, void prepare(Strips&) = as_packed, class RowOf, class Finish>
@@ -78,7 +92,9 @@ void run_product(const ProductTask& task, const RowOf& row_of, const Emit& emit)
 #endif
 #ifdef SUMS_IN_16_BITS
   } else if constexpr (std::is_same_v<F, BoundedInt8>) {
-    product_in_tiles<Grouped<OffsetWeights>>(task, row_of, finish);
+    task.group.rows >= kRowsToOffset
+        ? product_in_tiles<Grouped<UnsignedWeights>, add_offset>(task, row_of, finish)
+        : product_in_tiles<Grouped<OffsetWeights>>(task, row_of, finish);
   } else if constexpr (std::is_same_v<F, Int4>) {
     task.group.rows >= kRowsToDecode ? product_in_tiles<Grouped<DecodedLevels>, decode>(task, row_of, finish)
                                      : product_in_tiles<Grouped<PackedLevels>>(task, row_of, finish);
