@@ -8,7 +8,7 @@
     peers.py openvino FILE... --exported D   (openvino-genai, on a folder from `optimum-cli export openvino`)
 
 `--batch N` sets how many requests run together; give it once, or once for each file. `--patience S` stops a
-file after S seconds, and only transformers can go on to another. `--alone N` times nothing: it runs each
+file after S seconds, unless the peer is a server. `--alone N` times nothing: it runs each
 file's first N rows together and then one at a time, and counts those whose text differs. That also works for
 the peer `isobatch`. `--texts DIR` keeps the answers, which should be read before a time is trusted.
 On AMX, llama.cpp built by GCC 12 needs a memory barrier before it loads the tile configuration.
@@ -17,10 +17,11 @@ On AMX, llama.cpp built by GCC 12 needs a memory barrier before it loads the til
 import argparse
 import json
 import os
-import signal
 import socket
 import subprocess
+import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
@@ -145,7 +146,7 @@ def completion(url: str, body: dict, stream: bool = False) -> HTTPResponse:
 @contextmanager
 def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
     """Requests are sent sorted by prompt, which lets a slot reuse its last prefix."""
-    pool = ThreadPoolExecutor(slots := args.batch or 32)  # Not waited for, so that patience can run out.
+    pool = ThreadPoolExecutor(slots := args.batch or 32)
     own = ["--webui", "none", "-rtr"] if args.peer == "ik_llama.cpp" else ["--no-webui"]
 
     def complete(body: dict) -> str:
@@ -184,22 +185,28 @@ PEERS = {
 }
 
 
-def timed(run: Run, bodies: list[dict], patience: int, kept: Path | None) -> dict:
-    def stop(*_: object) -> None:
-        raise TimeoutError
-
-    signal.signal(signal.SIGALRM, stop)
-    signal.alarm(patience)
-    start = time.perf_counter()
-    try:
-        texts = run(bodies)
-    except TimeoutError:
-        return {"seconds": patience, "stopped": True}
-    signal.alarm(0)
+def timed(
+    run: Run, bodies: list[dict], patience: float, give_up: Callable[[], None], kept: Path | None
+) -> dict:
+    watchdog, start = threading.Timer(patience, give_up), time.perf_counter()
+    watchdog.daemon = True
+    watchdog.start()
+    texts = run(bodies)
     seconds = round(time.perf_counter() - start, 2)
+    watchdog.cancel()
     if kept:
         kept.write_text(json.dumps(texts, indent=0))
     return {"seconds": seconds}
+
+
+def report(peer: str, file: Path, result: dict) -> None:
+    print(json.dumps({"peer": peer, "workload": file.stem} | result), flush=True)
+
+
+def start_after(file: Path, args: argparse.Namespace) -> None:
+    """Only a new process is sure to stop a peer's own threads."""
+    report(args.peer, file, {"seconds": args.patience, "stopped": True})
+    os.execv(sys.executable, [sys.executable, *sys.argv, "--skip", str(args.files.index(file) + 1)])
 
 
 def changed_by_the_batch(run: Run, rows: list[dict]) -> dict:
@@ -217,14 +224,17 @@ def main() -> None:
     parser.add_argument("--flag", action="append", default=[], help="passed on to llama-server")
     parser.add_argument("--eager", action="store_true", help="vLLM without torch.compile")
     parser.add_argument("--precision", default="bf16", help="isobatch's")
-    parser.add_argument("--patience", type=int, default=0)
+    parser.add_argument("--patience", type=int, default=threading.TIMEOUT_MAX)
+    parser.add_argument("--skip", type=int, default=0, help="so many of the files")
     parser.add_argument("--alone", type=int)
     parser.add_argument("--texts", type=Path)
     args = parser.parse_args()
+    if args.gguf and args.patience < threading.TIMEOUT_MAX:
+        parser.error("--patience would leave llama-server running")
     batches = args.batches or [None]
     sizes = dict(zip(args.files, batches * len(args.files) if len(batches) == 1 else batches, strict=True))
     jobs = {f: [json.loads(line)["body"] for line in f.read_text().splitlines()] for f in args.files}
-    for batch, files in groupby(args.files, sizes.get):
+    for batch, files in groupby(args.files[args.skip :], sizes.get):
         args.batch = batch
         with PEERS[args.peer](jobs[args.files[0]][0]["model"], args) as run:
             run([{"prompt": f"{i} is a number, and the next one is", "max_tokens": 4} for i in range(4)])
@@ -232,12 +242,9 @@ def main() -> None:
                 if args.alone:
                     result = changed_by_the_batch(run, jobs[file][: args.alone])
                 else:
-                    result = timed(
-                        run, jobs[file], args.patience, args.texts and args.texts / f"{file.stem}.json"
-                    )
-                print(json.dumps({"peer": args.peer, "workload": file.stem} | result), flush=True)
-                if result.get("stopped") and file != args.files[-1] and args.peer != "transformers":
-                    raise SystemExit(f"{file} was stopped, and its leftovers would slow the next file.")
+                    kept = args.texts and args.texts / f"{file.stem}.json"
+                    result = timed(run, jobs[file], args.patience, partial(start_after, file, args), kept)
+                report(args.peer, file, result)
 
 
 if __name__ == "__main__":
