@@ -301,6 +301,7 @@ def test_steps_are_timed_under_the_adapters_and_that_cost_is_kept_apart(base, ad
     services = [isobatch.LLM(model, threads=1)._service for model in (base, adapters["one"])]
     services.append(named := isobatch.LLM(base, adapter=adapters, threads=1)._service)
     assert len({service.loaded.cost_path for service in services}) == 3
+    assert services[0].loaded.weight_bytes < services[1].loaded.weight_bytes < named.loaded.weight_bytes
     used, launch = set(), named.engine.launch
     monkeypatch.setattr(
         named.engine, "launch", lambda step, places: used.update(step.adapters()) or launch(step, places)

@@ -121,6 +121,7 @@ def _load(
     speculation = sized.speculation if options.draft_tokens is None else Speculation(options.draft_tokens)
     sized = replace(sized, max_running=options.max_running or sys.maxsize, speculation=speculation)
     held = weight_bytes if offload else sum(map(len, kernels.packer.arena.blocks))
+    held += sum(map(len, kernels.adapter_packer.arena.blocks))
     return Engine(model, sized), Loaded(threads, digest, held, cost_path, offload, group, adapters)
 
 
