@@ -60,6 +60,11 @@ def test_a_harness_passes_its_first_seeds(target, name, tmp_path):
             b'[{"quant_method":"awq","group_size":%d},8,32,{"qweight":["I32",[32,1]],' % 2**64
             + b'"scales":["F16",[1,8]],"qzeros":["I32",[1,1]]}]',
         ),
+        (
+            "quantised",
+            b'[{"quant_method":"awq","group_size":1},1,1,{"qweight":["I32",[1,1]],'
+            b'"scales":["F16",[1,1]],"qzeros":["I32",[1,1]]}]',
+        ),
         ("transport", b"2\n[]"),
         ("transport", b'2\n["\\u0000",["::1",-426],"\\u0000"]'),
         ("transport", b'2\n["\\u0000",["a..b",1],"\\u0000"]'),

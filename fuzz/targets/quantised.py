@@ -114,7 +114,10 @@ def check(data: bytes, folder: Path) -> None:
     except SetupError:
         return
     if np.isfinite(floats).all():
-        assert abs(found - floats).max() <= 0.01 * abs(floats).max(), "The kernels have other weights."
+        # Codes and zero points are summed apart, so a matrix of zeros leaves their rounding.
+        assert abs(found - floats).max() <= (0.01 * abs(floats).max() or 1e-4), (
+            "The kernels have other weights."
+        )
 
 
 def _written(case: Case, path: Path) -> Path:
