@@ -23,6 +23,7 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -150,8 +151,14 @@ def llama_cpp(model: str, args: argparse.Namespace) -> Iterator[Run]:
     own = ["--webui", "none", "-rtr"] if args.peer == "ik_llama.cpp" else ["--no-webui"]
 
     def complete(body: dict) -> str:
-        with completion(url, body) as reply:
-            return json.load(reply)["content"]
+        try:
+            with completion(url, body) as reply:
+                return json.load(reply)["content"]
+        except urllib.error.HTTPError as error:
+            # Random weights write random bytes, which the server refuses to send once it has computed them.
+            if b"invalid UTF-8" not in error.read():
+                raise
+            return "\N{REPLACEMENT CHARACTER}"
 
     with llama_server(args.gguf, "-np", slots, "-c", max(8192, 1024 * slots), *own, *args.flag) as url:
         yield partial(in_sorted_order, lambda bodies: list(pool.map(complete, bodies)))
