@@ -193,9 +193,9 @@ PEERS = {
 
 
 def timed(
-    run: Run, bodies: list[dict], patience: float, give_up: Callable[[], None], kept: Path | None
+    run: Run, bodies: list[dict], patience: int | None, give_up: Callable[[], None], kept: Path | None
 ) -> dict:
-    watchdog, start = threading.Timer(patience, give_up), time.perf_counter()
+    watchdog, start = threading.Timer(patience or None, give_up), time.perf_counter()
     watchdog.daemon = True
     watchdog.start()
     texts = run(bodies)
@@ -231,12 +231,12 @@ def main() -> None:
     parser.add_argument("--flag", action="append", default=[], help="passed on to llama-server")
     parser.add_argument("--eager", action="store_true", help="vLLM without torch.compile")
     parser.add_argument("--precision", default="bf16", help="isobatch's")
-    parser.add_argument("--patience", type=int, default=threading.TIMEOUT_MAX)
+    parser.add_argument("--patience", type=int)
     parser.add_argument("--skip", type=int, default=0, help="so many of the files")
     parser.add_argument("--alone", type=int)
     parser.add_argument("--texts", type=Path)
     args = parser.parse_args()
-    if args.gguf and args.patience < threading.TIMEOUT_MAX:
+    if args.gguf and args.patience:
         parser.error("--patience would leave llama-server running")
     batches = args.batches or [None]
     sizes = dict(zip(args.files, batches * len(args.files) if len(batches) == 1 else batches, strict=True))

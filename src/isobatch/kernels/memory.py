@@ -47,6 +47,10 @@ class Arena:
         self.mappings: list[Bytes] = [] if packed is None else [packed]
         self._rest: Bytes = np.empty(0, np.uint8) if packed is None else packed
 
+    @property
+    def taken_bytes(self) -> int:
+        return sum(map(len, self.blocks))
+
     def take(self, size: int) -> Bytes:
         if size > len(self._rest) and not self.filled:
             self._rest = zeroed(max(size, CHUNK_BYTES))

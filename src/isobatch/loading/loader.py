@@ -120,8 +120,8 @@ def _load(
         sized = EngineConfig(capacity, step_tokens, cost=cost, speculation=speculation)
     speculation = sized.speculation if options.draft_tokens is None else Speculation(options.draft_tokens)
     sized = replace(sized, max_running=options.max_running or sys.maxsize, speculation=speculation)
-    held = weight_bytes if offload else sum(map(len, kernels.packer.arena.blocks))
-    held += sum(map(len, kernels.adapter_packer.arena.blocks))
+    held = weight_bytes if offload else kernels.packer.arena.taken_bytes
+    held += kernels.adapter_packer.arena.taken_bytes
     return Engine(model, sized), Loaded(threads, digest, held, cost_path, offload, group, adapters)
 
 

@@ -72,7 +72,7 @@ def survey(config: ModelConfig, tensors: Tensors, numerics: Numerics) -> Survey:
 
     footprint = config.build(tensors, kernels, note).footprint
     tensors.check_all_taken()
-    dense = sum(map(len, kernels.packer.arena.blocks))
+    dense = kernels.packer.arena.taken_bytes
     if not found:
         return Survey(dense, 0, 0, 0, 0, footprint)
     experts = [expert for layer in found for expert in layer]
