@@ -2,7 +2,10 @@ import gc
 import os
 import re
 import shutil
+import time
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -85,6 +88,12 @@ def private_cache(tmp_path_factory):
         patch.setenv("ISOBATCH_CACHE", str(folder))
         yield
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def distinct_timestamps(monkeypatch):
+    """A test that compares two responses' times then always fails, and not only across a second's end."""
+    monkeypatch.setattr("isobatch.protocol.service.time", SimpleNamespace(time=count(time.time()).__next__))
 
 
 @pytest.fixture(scope="session")

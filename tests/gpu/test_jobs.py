@@ -82,7 +82,8 @@ def test_images(tmp_path, family, options):
     ours, cpu = (
         llm.chat([chat_of(picture("a", 16, 16), "Hi")], max_tokens=2, logprobs=True)[0] for llm in models
     )
-    assert ours.body == cpu.body and ours.body["choices"][0]["logprobs"]["content"]
+    assert ours.body | {"created": 0} == cpu.body | {"created": 0}
+    assert ours.body["choices"][0]["logprobs"]["content"]
 
 
 def test_bf16_keeps_its_device(tmp_path):
