@@ -102,6 +102,14 @@ def test_a_body_of_no_declared_size_is_cut_off_at_the_limit(server):
     assert server.call("POST", "/v1/completions", pieces).error["code"] == "request_too_large"
 
 
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
+@pytest.mark.parametrize(("who", "status"), [("a", 413), ("a wrong key", 401)])
+def test_a_client_that_sends_all_before_it_reads_gets_the_refusal(server, who, status, connection):
+    body = b" " * (4 * MAX_BODY_BYTES)
+    reply = server.call("POST", "/v1/completions", body, who, {"Connection": connection})
+    assert reply.status == status and reply.error["message"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_request(server, stream):
     until(lambda: not server.metric("kv_pages_used"))

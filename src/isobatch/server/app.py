@@ -18,6 +18,7 @@ from isobatch.server.routes import batches, files, inference, status, tokens
 from isobatch.server.routes.delivery import Relay
 from isobatch.server.routes.guard import Guard
 from isobatch.server.routes.http import refusal
+from isobatch.server.routes.lingering import LingeringClose
 from isobatch.server.state import ServerState
 
 REFERENCE = "#/components/schemas/{name}"
@@ -54,6 +55,7 @@ def create_app(state: ServerState) -> FastAPI:
     for kind in (RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, state=state)
+    app.add_middleware(LingeringClose)
     app.openapi()["components"]["schemas"] = _schemas()
     return app
 
