@@ -119,6 +119,17 @@ def test_a_setting_of_another_type_in_the_manifest(name, tmp_path):
         read_manifest(store)
 
 
+@pytest.mark.parametrize("answer", [{}, {"output": ["y"]}])
+def test_an_edited_label_is_read_with_its_line_and_not_when_it_is_counted(answer):
+    def outcome(answer):
+        choice = {"finish_reason": "stop", "probabilities": {"y": 1}} | answer
+        body = {"place": "row 1", "choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": 1}}
+        record = {"id": f"batch_req_{'0' * 32}", "custom_id": "a", "response": {"body": body}, "error": None}
+        return records.read_outcome(json.dumps(record).encode() + b"\n")
+
+    assert outcome({"output": "y"}).label == "y" and outcome(answer) is None
+
+
 @pytest.mark.parametrize("checksum", [{}, {"request_id": f"req_{'0' * 32}"}])
 def test_a_record_without_a_checksum_is_not_intact(checksum):
     record = {"id": f"batch_req_{'0' * 32}_1", "error": {"code": "a", "message": "No.", "line": 1} | checksum}

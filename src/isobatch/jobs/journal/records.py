@@ -41,12 +41,8 @@ class Outcome(NamedTuple):
     """Its reasoning tokens, if a table's row was free to think."""
     message: str = ""
     """A failure's, which starts with the row's place."""
-
-    @property
-    def label(self) -> str | None:
-        """A table row's, if it was asked for one."""
-        answer = self.choices[0] if self.place and self.choices else {}
-        return answer["output"] if "probabilities" in answer or "scores" in answer else None
+    label: str | None = None
+    """A table row's, if it was asked for one."""
 
     @property
     def digest(self) -> str:
@@ -110,6 +106,7 @@ def outcome_of(record: Json) -> Outcome:
         )
     listed = next((name for name in ("data", "results") if name in body), None)
     pooled = listed is not None
+    answer = body["choices"][0] if "place" in body else {}
     return Outcome(
         found[1],
         record["custom_id"],
@@ -123,6 +120,7 @@ def outcome_of(record: Json) -> Outcome:
         cut=not pooled and any(choice.get("truncated") for choice in body["choices"]),
         cramped="cramped" in body,
         thought=int(thought) if (thought := body["usage"].get("reasoning_tokens")) is not None else None,
+        label=msgspec.convert(answer["output"], str) if answer.keys() & {"probabilities", "scores"} else None,
     )
 
 
