@@ -202,6 +202,13 @@ def test_the_diagonal_of_an_empty_axis_and_a_full_one(tmp_path):
     assert "[3, 0, 4] has no diagonal bii" in proof_of(saved(tmp_path, model)).reason
 
 
+def test_a_scan_of_too_many_turns_is_not_begun(tmp_path):
+    body = "body = g (float[?] a) => (float[?] b) {b = Neg(a)}"
+    node = f"y = Scan<num_scan_inputs = 1, scan_input_axes = [1], {body}>(x)"
+    proof = proof_of(saved(tmp_path, parsed(f"(float[batch,{2**40}] x) => (float y) {{{node}}}")))
+    assert proof.verdict == "cannot decide" and f"{2**40:,} elements" in proof.reason
+
+
 def test_moved_rows_beside_an_axis_too_long_to_write_out(tmp_path):
     nodes = "a = Slice(x, back, end, zero, back) b = Unsqueeze(a, two) c = Expand(b, long) y = Identity(c)"
     constants = {"back": [-1], "end": [-99], "zero": [0], "two": [2], "long": [3 << 40]}

@@ -12,6 +12,7 @@ from isobatch.errors import RequestError, SetupError
 from isobatch.files.places import Place
 from isobatch.jobs.executor import EngineInfo, WorkDone
 from isobatch.jobs.inputs.table_spec import TableSpec
+from isobatch.jobs.inputs.table_task import TableTask
 from isobatch.jobs.job import Job, run_job
 from isobatch.jobs.journal import records
 from isobatch.jobs.journal.ledger import Ledger
@@ -31,6 +32,7 @@ class Executor:
         assert isinstance(revision, str | None)
 
     def prepare(self, task: object) -> EngineInfo:
+        self._mass = {"label_mass": 1.0} if isinstance(task, TableTask) and task.spec.reports_mass else {}
         return EngineInfo("main", {"precision": "f32", "grammar": "1"}, "portable", 1, 1, 1, 100, ())
 
     def run(self, ledger: Ledger, *_: object) -> WorkDone:
@@ -38,7 +40,9 @@ class Executor:
         for row in ledger.waiting():
             choice = {"output": row.key, "finish_reason": "stop", "probabilities": {"y": 0.25, "n": 0.75}}
             usage = {"prompt_tokens": 2, "completion_tokens": 1}
-            record = records.success(row, {"place": row.place, "choices": [choice], "usage": usage})
+            record = records.success(
+                row, {"place": row.place, "choices": [choice | self._mass], "usage": usage}
+            )
             if row.problem:
                 record = records.not_run(row, row.problem)
             elif b"bad" in row.data:
@@ -72,6 +76,9 @@ def check(data: bytes, folder: Path) -> None:
     # Only a line feed ends a line. A carriage return is white space in JSON.
     found, wanted = (list(map(json.loads, io.BytesIO(each))) for each in (paths[2].read_bytes(), expected))
     if is_table:
+        if "label_mass" not in found[0]:
+            assert json.loads(manifest)["version"] == 1, "Only a job of version 1 keeps its fewer columns."
+            wanted = [{name: row[name] for name in row if name != "label_mass"} for row in wanted]
         # The fuzzer learns checksums from our comparisons. No check can catch a change that has one.
         if any(_is_forged(line, genuine) for line in io.BytesIO(journal)):
             found, wanted = ([(r["text"], r["n"]) for r in rows] for rows in (found, wanted))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto
 
-from isobatch.audit.graph.labels import ROWS, UNKNOWN, core, join, mixed, stretch, total
+from isobatch.audit.graph.labels import ROWS, UNKNOWN, check_size, core, join, mixed, stretch, total
 from isobatch.audit.graph.node import Node, Undecided, rule
 from isobatch.audit.graph.rules.movement import cut, joined, viewed
 from isobatch.audit.graph.tensor import Tensor
@@ -63,6 +63,7 @@ def scan(node: Node) -> list[Tensor]:
     state, sources, made = given[:-count], given[-count:], len(body.output) - len(given) + count
     axes, backwards = node.get("scan_input_axes", [0] * count), node.get("scan_input_directions", [0] * count)
     (length,) = {source.shape[axis] for source, axis in zip(sources, axes, strict=True)}
+    check_size([length])
     scanned = []
     for turn in range(length):
         parts = zip(sources, axes, backwards, strict=True)
