@@ -202,11 +202,12 @@ def test_the_diagonal_of_an_empty_axis_and_a_full_one(tmp_path):
     assert "[3, 0, 4] has no diagonal bii" in proof_of(saved(tmp_path, model)).reason
 
 
-def test_a_scan_of_too_many_turns_is_not_begun(tmp_path):
+@pytest.mark.parametrize(("inputs", "cause"), [(1, f"{2**40:,} elements"), (2**40, "of its 1 inputs")])
+def test_a_scan_that_is_too_large_is_not_begun(inputs, cause, tmp_path):
     body = "body = g (float[?] a) => (float[?] b) {b = Neg(a)}"
-    node = f"y = Scan<num_scan_inputs = 1, scan_input_axes = [1], {body}>(x)"
+    node = f"y = Scan<num_scan_inputs = {inputs}, scan_input_axes = [1], {body}>(x)"
     proof = proof_of(saved(tmp_path, parsed(f"(float[batch,{2**40}] x) => (float y) {{{node}}}")))
-    assert proof.verdict == "cannot decide" and f"{2**40:,} elements" in proof.reason
+    assert proof.verdict == "cannot decide" and cause in proof.reason
 
 
 def test_moved_rows_beside_an_axis_too_long_to_write_out(tmp_path):

@@ -76,8 +76,8 @@ def check(data: bytes, folder: Path) -> None:
     # Only a line feed ends a line. A carriage return is white space in JSON.
     found, wanted = (list(map(json.loads, io.BytesIO(each))) for each in (paths[2].read_bytes(), expected))
     if is_table:
-        if "label_mass" not in found[0]:
-            assert json.loads(manifest)["version"] == 1, "Only a job of version 1 keeps its fewer columns."
+        if "label_mass" not in found[0]:  # Only a job of version 1 has no such column.
+            assert json.loads(manifest.decode(errors="replace"))["version"] == 1
             wanted = [{name: row[name] for name in row if name != "label_mass"} for row in wanted]
         # The fuzzer learns checksums from our comparisons. No check can catch a change that has one.
         if any(_is_forged(line, genuine) for line in io.BytesIO(journal)):

@@ -60,6 +60,8 @@ def scan(node: Node) -> list[Tensor]:
     if node.opset < 9:
         raise Undecided("it has the batch axis of opset 8")
     given = [node.tensor(i) for i in range(len(node.inputs))]
+    if not 0 < count <= len(given):
+        raise ValueError(f"it cannot scan {count:,} of its {len(given)} inputs")
     state, sources, made = given[:-count], given[-count:], len(body.output) - len(given) + count
     axes, backwards = node.get("scan_input_axes", [0] * count), node.get("scan_input_directions", [0] * count)
     (length,) = {source.shape[axis] for source, axis in zip(sources, axes, strict=True)}
